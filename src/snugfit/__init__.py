@@ -1,0 +1,1 @@
+"""Fit a language model to the hardware you have."""

@@ -1,0 +1,1 @@
+"""What is read from and written to disk: models, adapters and runs."""
