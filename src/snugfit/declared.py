@@ -1,0 +1,233 @@
+"""How options are declared, checked, and read from a `--config` file."""
+
+import dataclasses
+import difflib
+import functools
+import math
+import numbers
+import os
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from snugfit.errors import SnugfitError
+
+Kind = Literal["flag", "int", "float", "text", "choice", "path", "paths", "names", "size", "data"]
+
+
+@dataclass(frozen=True)
+class Option:
+    """The help and range of one field, attached with `Annotated`."""
+
+    help: str = ""
+    at_least: float | None = None
+    at_most: float | None = None
+    above: float | None = None
+    below: float | None = None
+    kind: Kind | None = None  # by default, told from the field's type
+    positional: bool = False
+    short: str | None = None
+    section: str | None = None  # this option opens a new section of `--help`
+
+
+@dataclass(frozen=True)
+class Declared:
+    """All that is known of one field."""
+
+    name: str
+    option: Option
+    kind: Kind
+    choices: tuple[str, ...]
+    default: Any
+    required: bool
+    optional: bool  # None is a value
+
+    @property
+    def label(self) -> str:
+        return self.name.upper() if self.option.positional else flag(self.name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The base of each command's options."""
+
+    config: Annotated[
+        str | os.PathLike[str] | None,
+        Option("a YAML or TOML file of options; flags override it"),
+    ] = None
+
+    def __post_init__(self) -> None:
+        for field in declared(type(self)):
+            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+
+    @classmethod
+    def build(cls, given: Mapping[str, Any]) -> Self:
+        """Make options from the values given, over those of the file that `config` names."""
+        fields = {field.name: field for field in declared(cls)}
+        _refuse_unknown(given, fields, "Unknown option")
+        values = {}
+        if given.get("config") is not None:
+            path = Path(_checked(fields["config"], given["config"]))
+            values = _read_config(path)
+            _refuse_unknown(values, fields.keys() - {"config"}, f"{path}: unknown key")
+        values.update(given)
+        missing = [f.label for f in fields.values() if f.required and f.name not in values]
+        if missing:
+            raise SnugfitError(f"Missing {' and '.join(missing)}; see --help.")
+        return cls(**values)
+
+    def refuse_together(self, first: str, second: str) -> None:
+        values = getattr(self, first), getattr(self, second)
+        if all(value is not None and value is not False for value in values):
+            raise SnugfitError(f"Give {flag(first)} or {flag(second)}, not both.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@functools.cache
+def declared(options: type[Options]) -> tuple[Declared, ...]:
+    """The fields of a class of options, its own first."""
+    hints = typing.get_type_hints(options, include_extras=True)
+    found = []
+    for field in sorted(dataclasses.fields(options), key=lambda field: field.name == "config"):
+        hint, option, *placed = typing.get_args(hints[field.name])
+        if placed:
+            option = dataclasses.replace(option, section=placed[0].section)
+        members = [hint] if typing.get_origin(hint) is Literal else typing.get_args(hint) or [hint]
+        choices = typing.get_args(members[0]) if typing.get_origin(members[0]) is Literal else ()
+        plain: dict[Any, Kind] = {bool: "flag", int: "int", float: "float", str: "text"}
+        is_path = os.PathLike[str] in members
+        kind = option.kind or ("choice" if choices else "path" if is_path else plain[members[0]])
+        required = field.default is dataclasses.MISSING
+        default = None if required else field.default
+        optional = type(None) in members
+        found.append(Declared(field.name, option, kind, choices, default, required, optional))
+    return tuple(found)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes in `900MB`, `6 GiB` or `1.5g`. Units without an `i` are powers of 1,000."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if match is None:
+        raise ValueError(size)
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return round(float(number) * (1024 if binary else 1000) ** power)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"did you mean {close[0]}?" if close else "see --help."
+
+
+def _refuse_unknown(names: Iterable[str], known: Iterable[str], opening: str) -> None:
+    for name in names:
+        if name not in known:
+            raise SnugfitError(f"{opening} {name!r}; {suggestion(name, known)}")
+
+
+_EXPECTED: dict[Kind, str] = {
+    "flag": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "text": "text",
+    "path": "a name or path",
+    "paths": "one or more names or paths",
+    "names": "names separated by commas",
+    "size": "a size such as 900MB or 6GiB",
+    "data": "one or more paths, or an iterable of dicts",
+}
+
+
+def _checked(field: Declared, value: Any) -> Any:
+    if value is None and field.optional:
+        return None
+    try:
+        converted = _converted(field, value)
+    except (TypeError, ValueError, OverflowError):
+        expected = _EXPECTED.get(field.kind) or f"one of {', '.join(field.choices)}"
+        raise SnugfitError(f"{field.label} must be {expected}, not {value!r:.60}.") from None
+    option = field.option
+    bounds = [
+        (words, bound, holds(bound))
+        for words, bound, holds in (
+            ("at least", option.at_least, lambda bound: converted >= bound),
+            ("above", option.above, lambda bound: converted > bound),
+            ("at most", option.at_most, lambda bound: converted <= bound),
+            ("below", option.below, lambda bound: converted < bound),
+        )
+        if bound is not None
+    ]
+    if not all(held for _, _, held in bounds):
+        wanted = " and ".join(f"{words} {bound}" for words, bound, _ in bounds)
+        raise SnugfitError(f"{field.label} must be {wanted}, not {value}.")
+    return converted
+
+
+def _converted(field: Declared, value: Any) -> Any:
+    """Raises TypeError or ValueError if `value` is not of the field's kind."""
+    if isinstance(value, bool) != (field.kind == "flag"):
+        raise TypeError
+    match field.kind, value:
+        case "flag", _:
+            return value
+        case "int", str() | numbers.Integral():
+            return int(value)
+        case "float", str() | numbers.Real() if math.isfinite(float(value)):
+            return float(value)
+        case "text", str() | int():  # a column may be named by its number
+            return str(value)
+        case "choice", str() if value in field.choices:
+            return value
+        case "size", _:
+            return parse_size(value)
+        case "names", str():
+            return _converted(field, [value])
+        case "names", list() | tuple():
+            if names := tuple(" ".join(value).replace(",", " ").split()):
+                return names
+        case "path", _:
+            return _path(value)
+        case "paths" | "data", str() | os.PathLike():
+            return (_path(value),)
+        case "paths" | "data", [str() | os.PathLike(), *_]:
+            return tuple(_path(item) for item in value)
+        case "data", _ if not isinstance(value, Mapping | bytes):
+            if isinstance(value, Iterable) or hasattr(value, "__getitem__"):
+                return value
+    raise ValueError
+
+
+def _path(value: Any) -> str:
+    path = os.fspath(value)
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise ValueError
+    return os.path.expanduser(path)  # noqa: PTH111 (Path would rewrite the slash in a hub name)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    import yaml
+
+    if path.suffix.lower() not in (".yaml", ".yml", ".toml"):
+        raise SnugfitError(f"{path}: --config takes a .yaml, .yml or .toml file.")
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        values = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text)
+    except OSError as error:
+        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SnugfitError(f"{path}{line}: {error.problem}.") from None
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise SnugfitError(f"{path}: {' '.join(str(error).split())}.") from None
+    if not isinstance(values, dict | None):
+        raise SnugfitError(f"{path} must hold option names and their values, as in `rank: 8`.")
+    return {str(key).replace("-", "_"): value for key, value in (values or {}).items()}

@@ -1,0 +1,75 @@
+"""The one way to write a file or a folder: beside its target, flushed to disk, then renamed."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from snugfit.errors import SnugfitError
+
+PARTIAL = ".partial"  # the suffix of whatever is still being written
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[Path]:
+    """Yield a path at which to make a file or folder; it becomes `target` if the block succeeds.
+
+    A file replaces an older one. A folder does not, since no rename can do that in one move.
+    """
+    partial = target.with_name(f".{target.name}.{os.getpid()}{PARTIAL}")
+    try:
+        with explaining_failure(target):
+            remove(partial)
+            yield partial
+            for path in [*partial.rglob("*"), partial]:
+                _flush(path)
+            move(partial, target)
+    finally:
+        remove(partial)
+
+
+def write_text(target: Path, text: str) -> None:
+    with writing(target) as path:
+        path.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+
+
+def write_json(target: Path, value: Any) -> None:
+    write_text(target, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def move(source: Path, target: Path) -> None:
+    source.replace(target)
+    _flush(target.parent)
+
+
+def remove(path: Path) -> None:
+    """Delete a file, link or folder if it exists."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+@contextmanager
+def explaining_failure(target: Path) -> Iterator[None]:
+    """Turn a full disk or a missing permission into one line that names `target`."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise SnugfitError(f"Cannot write {target}: {reason}.") from error
+
+
+def _flush(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,89 @@
+"""The record of a run: what was trained, on which base and data, and how it ended."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from snugfit.errors import SnugfitError
+from snugfit.files import atomic
+from snugfit.options import Method
+
+RECORD = "snugfit_run.json"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model that a run started from."""
+
+    name: str  # a hub name, or the absolute path of a folder
+    revision: str | None  # the hub commit
+    identity: str  # a digest of the model's files
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    base: Base
+    method: Method
+    precision: str  # as resolved: never "auto"
+    prompt_format: dict[str, Any]  # for `Codec.load`
+    columns: dict[str, Any]  # as the user named them: `Columns(**columns)`
+    max_length: int
+    settings: dict[str, Any] = field(default_factory=dict)  # every option that shapes the weights
+    data: dict[str, Any] = field(default_factory=dict)  # sources, counts and fingerprints
+    execution: dict[str, Any] = field(default_factory=dict)  # device, kernels, threads, passes
+    files: list[str] = field(default_factory=list)  # the outputs that the run wrote in its folder
+    results: dict[str, Any] | None = None  # None until the run has finished
+
+    @property
+    def finished(self) -> bool:
+        return self.results is not None
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RECORD).is_file()
+
+
+def write_record(folder: Path, record: RunRecord) -> None:
+    atomic.write_json(folder / RECORD, {"version": VERSION, **dataclasses.asdict(record)})
+
+
+def read_record(folder: Path) -> RunRecord:
+    """The record of a run, finished or not."""
+    path = folder / RECORD
+    stored = read_versioned(path, VERSION)
+    try:
+        known = {f.name: stored[f.name] for f in dataclasses.fields(RunRecord)}
+        return RunRecord(**{**known, "base": Base(**known["base"])})
+    except (KeyError, TypeError) as error:
+        raise SnugfitError(f"{path} is damaged: a field is missing or wrong ({error}).") from None
+
+
+def read_finished_record(folder: Path) -> RunRecord:
+    """The record of a run whose weights are there to be used."""
+    record = read_record(folder)
+    if not record.finished:
+        raise SnugfitError(
+            f"The run in {folder} has not finished; repeat its command with --resume."
+        )
+    return record
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A JSON object whose `version` is no newer than ours."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except OSError as error:
+        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        raise SnugfitError(f"{path} is damaged: it is not JSON.") from None
+    if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
+        raise SnugfitError(f"{path} is damaged: it has no version.")
+    if stored["version"] > version:
+        raise SnugfitError(
+            f"{path} has format version {stored['version']}, and this Snugfit reads up to "
+            f"{version}; upgrade Snugfit."
+        )
+    return stored
