@@ -1,0 +1,85 @@
+"""NF4, the 4-bit NormalFloat of the QLoRA paper (Dettmers et al., 2023), as bitsandbytes packs it.
+
+The flattened weight is cut into blocks of 64, so a block may straddle rows. A weight is
+`VALUES[code] * scale`, and a block's scale is `SCALE_VALUES[byte] * spread + mean`.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BLOCK = 64  # weights that share a scale
+GROUP = 256  # scales that share a spread
+
+# Quantiles of the normal distribution: seven below zero, one exact zero, eight above.
+VALUES = torch.tensor(
+    [
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ],
+    dtype=torch.float32,
+    device="cpu",
+)
+
+
+def _between(values: Tensor) -> Tensor:
+    return (values[:-1] + values[1:]) / 2
+
+
+def _scale_values() -> Tensor:
+    """The 8-bit dynamic type: seven decades, each cut twice as finely as the one below."""
+    decades = [
+        _between(torch.linspace(0.1, 1, 2**i + 1, dtype=torch.float32, device="cpu"))
+        * 10 ** (i - 6)
+        for i in range(7)
+    ]
+    positive = torch.cat(decades)
+    return torch.cat([-positive.flip(0), positive.new_zeros(1), positive, positive.new_ones(1)])
+
+
+SCALE_VALUES = _scale_values()
+
+
+class NF4(NamedTuple):
+    """A packed matrix. All parts are bytes, so that no cast of a model can spoil them."""
+
+    codes: Tensor  # [blocks, 32], the first of two weights in the high half of a byte
+    scales: Tensor  # [blocks]
+    scale_groups: Tensor  # [groups, 8], the bytes of fp32 (spread, mean)
+    shape: tuple[int, int]
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes + self.scale_groups.nbytes
+
+
+def nearest(table: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's indices into `table` once divided by its largest magnitude, and that magnitude."""
+    largest = rows.abs().amax(dim=1, keepdim=True)
+    unit = rows * (1 / largest.clamp(min=1e-38))
+    indices = torch.bucketize(unit, _between(table).to(rows.device), out_int32=True)
+    return indices.to(torch.uint8), largest[:, 0]
+
+
+def in_rows(values: Tensor, width: int) -> Tensor:
+    """`values` flattened and cut into rows, the last filled with zeros."""
+    return torch.nn.functional.pad(values.flatten(), (0, -values.numel() % width)).view(-1, width)
+
+
+def pack_scales(scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Double quantization: fp32 block scales as `NF4.scales` and `NF4.scale_groups`."""
+    mean = scales.mean()
+    indices, spread = nearest(SCALE_VALUES, in_rows(scales - mean, GROUP))
+    groups = torch.stack([spread, mean.expand_as(spread)], dim=1)
+    return indices.flatten()[: len(scales)].clone(), groups.view(torch.uint8)
+
+
+def unpack_scales(weight: NF4, first: int, last: int) -> Tensor:
+    """The fp32 scales of blocks `first` up to `last`."""
+    device = weight.scales.device
+    groups = torch.arange(first, last, device=device) // GROUP
+    spread, mean = weight.scale_groups.view(torch.float32)[groups].unbind(1)
+    return SCALE_VALUES.to(device)[weight.scales[first:last].int()] * spread + mean

@@ -1,0 +1,81 @@
+"""The operations that a model is made of. Each runs on the best backend for its device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from snugfit.errors import SnugfitError
+from snugfit.formats import nf4
+from snugfit.formats.nf4 import NF4
+from snugfit.ops.backends import backend, choose_precision, describe_kernels, kernels
+from snugfit.ops.recompute import recompute
+from snugfit.ops.specs import Gate, Heads, Norm, Precision, Projection, Rotation, Span
+
+__all__ = [
+    "attention",
+    "choose_precision",
+    "dequantize",
+    "describe_kernels",
+    "kernels",
+    "project",
+    "quantize_nf4",
+    "recompute",
+    "rms_norm",
+    "token_losses",
+]
+
+
+def quantize_nf4(weight: Tensor, name: str) -> NF4:
+    """Pack a matrix. `name` is for the error about a value that is not finite."""
+    rows, width = weight.shape
+    codes, scales = backend(weight).quantize_blocks(weight.detach())
+    if not scales.isfinite().all():
+        raise SnugfitError(f"the weight {name} holds NaN or Inf: get an undamaged copy of the model")
+    return NF4(codes, *nf4.pack_scales(scales), (rows, width))
+
+
+def dequantize(weight: NF4, dtype: torch.dtype = torch.float32) -> Tensor:
+    return backend(weight.codes).dequantize(weight, 0, weight.shape[0], dtype)
+
+
+def project(
+    x: Tensor,
+    layers: Sequence[Projection],
+    precision: Precision,
+    *,
+    before: Norm | Gate | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`residual + [layer(before(x)) for layer in layers]`, the outputs side by side.
+
+    The result has the type of `residual`, or without one the precision's activation type.
+    """
+    return backend(x).project(x, layers, precision, before, residual)
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    """Normalize the last dimension; the type stays."""
+    return backend(x).rms_norm(x, norm)
+
+
+def attention(
+    qkv: Tensor,
+    heads: Heads,
+    rotation: Rotation,
+    spans: Sequence[Span],
+    cache: Tensor | None = None,
+) -> Tensor:
+    """RoPE, then causal attention within each span: `[tokens, query heads * size]`.
+
+    `cache` is fp32 `[2, key/value heads, slots, size]`. It gains the new keys and values, and
+    allows no gradient.
+    """
+    return backend(qkv).attention(qkv, heads, rotation, spans, cache)
+
+
+def token_losses(
+    hidden: Tensor, head: Tensor | NF4, targets: Tensor, precision: Precision, softcap: float = 0.0
+) -> Tensor:
+    """Each row's fp32 cross-entropy of `hidden @ head.T`, without ever holding all the logits."""
+    return backend(hidden).token_losses(hidden, head, targets, precision, softcap)

@@ -1,0 +1,57 @@
+"""Loads the C++ kernels, lends them PyTorch's threads, and picks the instruction set."""
+
+import ctypes
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit.errors import SnugfitError
+
+REFERENCE = "reference"
+
+
+def _load() -> tuple[Any, str]:
+    try:
+        import snugfit._native as extension
+
+        # A pool of our own would fight PyTorch's, whose idle threads spin.
+        libraries = Path(torch.__file__).parent / "lib"
+        names = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
+        path = next((libraries / name for name in names if (libraries / name).exists()), names[0])
+        libtorch = ctypes.CDLL(str(path))
+        entries = libtorch.torch_parallel_for, libtorch.torch_get_num_threads
+        extension.use_threads(*(ctypes.cast(entry, ctypes.c_void_p).value for entry in entries))
+    except (ImportError, OSError, AttributeError) as error:
+        return None, str(error)
+    return extension, ""
+
+
+extension, load_error = _load()
+
+# Instruction sets that this CPU can run, from the slowest to the fastest.
+LEVELS: list[str] = [REFERENCE, *(extension.levels() if extension else [])]
+
+_RANKS = [
+    REFERENCE,
+    "portable",
+    "neon",
+    "avx2",
+    "avx2-vnni",
+    "avx512-bw",
+    "avx512",
+    "avx512-bf16",
+]
+_CAPPED = {
+    cap: max((name for name in LEVELS if _RANKS.index(name) <= rank), key=_RANKS.index)
+    for rank, cap in enumerate(_RANKS)
+}
+
+
+def level() -> str:
+    """The fastest instruction set that the CPU has and `SNUGFIT_ISA` allows."""
+    cap = os.environ.get("SNUGFIT_ISA", "").strip().lower() or _RANKS[-1]
+    if cap not in _CAPPED:
+        raise SnugfitError(f"SNUGFIT_ISA={cap!r} is unknown: use one of {', '.join(_RANKS)}")
+    return _CAPPED[cap]

@@ -1,0 +1,175 @@
+"""Every operation in plain PyTorch: what the kernels are tested against, and any device's path."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from snugfit.formats import nf4
+from snugfit.formats.nf4 import NF4
+from snugfit.ops.recompute import recompute
+from snugfit.ops.specs import (
+    ACTIVATION_DTYPES,
+    Gate,
+    Heads,
+    Norm,
+    Precision,
+    Projection,
+    Rotation,
+    Span,
+)
+
+# Bounds every temporary that would otherwise be as large as a weight, the logits or the scores.
+_PANEL = 1 << 22
+
+Dequantize = Callable[[NF4, int, int, torch.dtype], Tensor]
+
+
+def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
+    codes, scales = [], []
+    for part in weight.flatten().split(_PANEL):
+        indices, largest = nf4.nearest(nf4.VALUES, nf4.in_rows(part.float(), nf4.BLOCK))
+        codes.append(indices[:, 0::2] << 4 | indices[:, 1::2])
+        scales.append(largest)
+    return torch.cat(codes), torch.cat(scales)
+
+
+def dequantize(weight: NF4, first_row: int, last_row: int, dtype: torch.dtype) -> Tensor:
+    width = weight.shape[1]
+    first, skipped = divmod(first_row * width, nf4.BLOCK)
+    last = -(-last_row * width // nf4.BLOCK)
+    codes = weight.codes[first:last]
+    indices = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1).int()
+    values = nf4.VALUES.to(codes.device)[indices] * nf4.unpack_scales(weight, first, last)[:, None]
+    return values.flatten()[skipped:][: (last_row - first_row) * width].view(-1, width).to(dtype)
+
+
+def _panels(weight: Tensor | NF4, dtype: torch.dtype, unpack: Dequantize) -> Iterator[Tensor]:
+    rows, width = weight.shape
+    step = max(1, _PANEL // width)
+    for first in range(0, rows, step):
+        last = min(first + step, rows)
+        if isinstance(weight, NF4):
+            yield unpack(weight, first, last, dtype)
+        else:
+            yield weight[first:last].to(dtype)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """`x @ weight.T`, converting the weight again for the backward instead of keeping a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | NF4, unpack: Dequantize) -> Tensor:
+        ctx.weight, ctx.unpack = weight, unpack
+        return torch.cat([x @ panel.T for panel in _panels(weight, x.dtype, unpack)], dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        dx = dy.new_zeros((len(dy), ctx.weight.shape[1]), dtype=torch.float32)
+        rest = dy
+        for panel in _panels(ctx.weight, dy.dtype, ctx.unpack):
+            dx += rest[:, : len(panel)] @ panel
+            rest = rest[:, len(panel) :]
+        return dx.to(dy.dtype), None, None
+
+
+def product(x: Tensor, weight: Tensor | NF4, unpack: Dequantize = dequantize) -> Tensor:
+    """`x @ weight.T` in the type of `x`."""
+    if isinstance(weight, Tensor) and (weight.requires_grad or weight.dtype == x.dtype):
+        return F.linear(x, weight.to(x.dtype))
+    return _FrozenProduct.apply(x, weight, unpack)
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    wide = x.float()
+    unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
+    return (unit * (norm.offset + norm.weight.float())).to(x.dtype)
+
+
+def _gated(x: Tensor, kind: Gate) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return (F.silu(gate) if kind == "silu" else F.gelu(gate, approximate="tanh")) * up
+
+
+def project(
+    x: Tensor,
+    layers: Sequence[Projection],
+    precision: Precision,
+    before: Norm | Gate | None,
+    residual: Tensor | None,
+    multiply: Callable[[Tensor, Tensor | NF4], Tensor] = product,
+) -> Tensor:
+    if before is not None:
+        x = rms_norm(x, before) if isinstance(before, Norm) else _gated(x, before)
+    x = x.to(ACTIVATION_DTYPES[precision])
+    # PyTorch's bf16 products are very slow on most CPUs that run our int8 ones.
+    lora_input = x.float() if precision == "int8" else x
+    outputs = []
+    for weight, bias, lora in layers:
+        y = multiply(x, weight)
+        if bias is not None:
+            y = y + bias.to(y.dtype)
+        if lora is not None:
+            low_rank = F.linear(F.dropout(lora_input, lora.dropout), lora.a.to(lora_input.dtype))
+            y = y + F.linear(lora.scale * low_rank, lora.b.to(low_rank.dtype)).to(y.dtype)
+        outputs.append(y)
+    y = torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+    return y if residual is None else residual + y
+
+
+def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
+    pairs = rotation.cos.shape[1]
+    first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    cos, sin = rotation
+    turned = [first * cos - second * sin, second * cos + first * sin, rest]
+    return torch.cat(turned, dim=-1).to(x.dtype)
+
+
+def _capped(scores: Tensor, softcap: float) -> Tensor:
+    return softcap * torch.tanh(scores / softcap) if softcap else scores
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
+    """One sequence, `[heads, tokens, size]`. The queries are its last tokens."""
+    k, v = (t.repeat_interleave(heads.query // heads.key_value, dim=0) for t in (k, v))
+    queries, keys = q.shape[1], k.shape[1]
+    sees_all = not 0 < heads.window < keys
+    if queries == keys and sees_all and not heads.softcap:
+        attend = F.scaled_dot_product_attention
+        return attend(q[None], k[None], v[None], is_causal=True, scale=heads.scale)[0]
+    positions = torch.arange(keys, device=q.device)
+    distance = positions[-queries:, None] - positions
+    hidden = (distance < 0) | (distance >= (heads.window or keys))
+    scores = _capped((q @ k.mT).float() * heads.scale, heads.softcap)
+    return scores.masked_fill(hidden, -torch.inf).softmax(-1).to(v.dtype) @ v
+
+
+def attention(
+    qkv: Tensor, heads: Heads, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None
+) -> Tensor:
+    by_head = qkv.unflatten(1, (-1, heads.size)).transpose(0, 1)
+    q, k, v = by_head.split([heads.query, heads.key_value, heads.key_value])
+    lengths = [span.length for span in spans]
+    parts = (t.split(lengths, dim=1) for t in (_rotated(q, rotation), _rotated(k, rotation), v))
+    outputs = []
+    for (length, past, slot), q, k, v in zip(spans, *parts, strict=True):
+        if cache is not None:
+            held = cache[:, :, slot : slot + past + length]
+            held[:, :, past:] = torch.stack([k, v])
+            k, v = held.to(q.dtype)
+        outputs.append(_attend(q, k, v, heads))
+    return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1).to(qkv.dtype)
+
+
+def token_losses(
+    hidden: Tensor, head: Tensor | NF4, targets: Tensor, precision: Precision, softcap: float
+) -> Tensor:
+    def losses(rows: Tensor, wanted: Tensor) -> Tensor:
+        logits = product(rows.to(ACTIVATION_DTYPES[precision]), head).float()
+        return F.cross_entropy(_capped(logits, softcap), wanted, reduction="none")
+
+    step = max(128, _PANEL // head.shape[0])
+    chunks = zip(hidden.split(step), targets.split(step), strict=True)
+    return torch.cat([recompute(losses, rows, wanted) for rows, wanted in chunks])
