@@ -1,0 +1,120 @@
+"""What training, evaluation and generation need of a model, whichever code runs its layers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from snugfit import ops
+from snugfit.errors import SnugfitError
+from snugfit.files.adapter import LoraSettings
+from snugfit.model.batch import Batch
+from snugfit.model.layers import Linear
+from snugfit.ops.specs import Precision, Projection
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a model's config says about it."""
+
+    architecture: str
+    native: bool  # runs on our decoder rather than on Transformers
+    layers: int
+    width: int
+    vocabulary: int
+    context_length: int | None
+    tied: bool
+    stored_dtype: torch.dtype
+    parameters: int
+    linears: dict[str, tuple[int, int]]  # the layers that LoRA can adapt: (outputs, inputs)
+    expert_parameters: int = 0  # quantized with the linear layers, but not adapted
+
+
+class Feed(NamedTuple):
+    """The next tokens of the sequence in one lane of a cache. `past` = 0 starts the lane anew."""
+
+    lane: int
+    ids: Sequence[int]
+    past: int
+
+
+# Takes feeds and returns the hidden state of each one's last token.
+Reader = Callable[[Sequence[Feed]], Tensor]
+
+
+class LanguageModel(nn.Module, ABC):
+    outline: Outline
+    precision: Precision = "fp32"
+    recompute: bool = False
+    lora: LoraSettings | None = None
+    logit_softcap: float = 0.0
+    transposed: bool = False  # the checkpoint stores matrices as [inputs, outputs]
+    # A sequence that grows past this length changes its RoPE, so what is cached of it is stale.
+    rope_switch: int | None = None
+
+    @abstractmethod
+    def hidden(self, batch: Batch) -> Tensor:
+        """What the head takes: `[tokens, width]`."""
+
+    @abstractmethod
+    def head(self) -> Projection: ...
+
+    @abstractmethod
+    def linears(self) -> dict[str, Linear]:
+        """The layers that LoRA can adapt, by their names in Transformers."""
+
+    @abstractmethod
+    def reader(self, lanes: int, capacity: int) -> Reader:
+        """Start a cache for `lanes` sequences of up to `capacity` tokens each."""
+
+    @abstractmethod
+    def save_weights(self, folder: Path) -> None: ...
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def forward(self, batch: Batch) -> Tensor:
+        self.check_ids(batch.ids)
+        return self.head_losses(self.hidden(batch).index_select(0, batch.loss_rows), batch.targets)
+
+    def token_losses(self, batch: Batch) -> Tensor:
+        """The fp32 cross-entropy of each of `batch.targets`."""
+        return self(batch)
+
+    def logits(self, batch: Batch) -> Tensor:
+        """All of `[tokens, vocabulary]`, in fp32. Training never makes these."""
+        self.check_ids(batch.ids)
+        return self.head_logits(self.hidden(batch))
+
+    def head_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        if not len(targets):
+            return hidden.float().sum(1)  # empty, and still part of the graph
+        weight, bias, _ = self.head()
+        if bias is not None:  # a bias is a weight on a constant input
+            assert isinstance(weight, Tensor)
+            hidden = F.pad(hidden, (0, 1), value=1.0)
+            weight = torch.cat([weight, bias[:, None].to(weight.dtype)], dim=1)
+        return ops.token_losses(hidden, weight, targets, self.precision, self.logit_softcap)
+
+    def head_logits(self, hidden: Tensor) -> Tensor:
+        return apply_head(hidden, self.head(), self.precision, self.logit_softcap)
+
+    def check_ids(self, ids: Tensor) -> None:
+        if (largest := int(ids.max())) >= self.outline.vocabulary:
+            raise SnugfitError(
+                f"the tokenizer gave token {largest}, but the model has only "
+                f"{self.outline.vocabulary} tokens: use the tokenizer that belongs to this model"
+            )
+
+
+def apply_head(hidden: Tensor, head: Projection, precision: Precision, softcap: float) -> Tensor:
+    # An fp32 residual keeps the result in fp32: 16-bit logits would tie between likely tokens.
+    zeros = hidden.new_zeros((len(hidden), head.weight.shape[0]), dtype=torch.float32)
+    logits = ops.project(hidden, [head], precision, residual=zeros)
+    return softcap * torch.tanh(logits / softcap) if softcap else logits

@@ -1,0 +1,197 @@
+"""Our decoder. Modules are named as in Hugging Face checkpoints, so weights load by name."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from snugfit import ops
+from snugfit.files.hub import WEIGHTS
+from snugfit.files.weights import write_safetensors
+from snugfit.model.base import Feed, LanguageModel, Outline, Reader
+from snugfit.model.batch import Batch
+from snugfit.model.config import DecoderConfig
+from snugfit.model.layers import Linear, RmsNorm, Table
+from snugfit.model.rope import Rope
+from snugfit.ops.specs import Gate, Heads, Norm, Precision, Projection, Rotation, Span
+
+
+class Layer(NamedTuple):
+    """A block's operands as plain tuples: decoding looks them up once, not once a token."""
+
+    precision: Precision
+    heads: Heads
+    gate: Gate
+    qkv: list[Projection]
+    output: list[Projection]
+    gate_up: list[Projection]
+    down: list[Projection]
+    before_attention: Norm
+    before_mlp: Norm
+    after_attention: Norm | None
+    after_mlp: Norm | None
+    qk_norms: tuple[Norm, Norm] | None
+
+    def run(
+        self, x: Tensor, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None = None
+    ) -> Tensor:
+        qkv = ops.project(x, self.qkv, self.precision, before=self.before_attention)
+        if self.qk_norms:
+            qkv = self._normalize_heads(qkv, *self.qk_norms)
+        attended = ops.attention(qkv, self.heads, rotation, spans, cache)
+        x = self._add(x, attended, self.output, None, self.after_attention)
+        gate_up = ops.project(x, self.gate_up, self.precision, before=self.before_mlp)
+        return self._add(x, gate_up, self.down, self.gate, self.after_mlp)
+
+    def _add(
+        self, x: Tensor, y: Tensor, layers: list[Projection], gate: Gate | None, after: Norm | None
+    ) -> Tensor:
+        if after is None:
+            return ops.project(y, layers, self.precision, before=gate, residual=x)
+        return x + ops.rms_norm(ops.project(y, layers, self.precision, before=gate).float(), after)
+
+    def _normalize_heads(self, qkv: Tensor, q_norm: Norm, k_norm: Norm) -> Tensor:
+        counts = [self.heads.query, self.heads.key_value, self.heads.key_value]
+        q, k, v = qkv.unflatten(1, (-1, self.heads.size)).split(counts, dim=1)
+        return torch.cat([ops.rms_norm(q, q_norm), ops.rms_norm(k, k_norm), v], dim=1).flatten(1)
+
+
+class Block(nn.Module):
+    def __init__(self, config: DecoderConfig, heads: Heads, rope: Rope) -> None:
+        super().__init__()
+        self.heads, self.rope, self.gate, self.family = heads, rope, config.gate, config.family
+        width, inner = config.width, config.mlp_width
+        queries, keys = heads.query * heads.size, heads.key_value * heads.size
+        self.qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        self.gate_up = {"gate_proj": inner, "up_proj": inner}
+        if self.family.fused:
+            self.qkv, self.gate_up = {"qkv_proj": queries + 2 * keys}, {"gate_up_proj": 2 * inner}
+
+        self.self_attn, self.mlp = nn.ModuleDict(), nn.ModuleDict()
+        for name, outputs in self.qkv.items():
+            bias = config.attention_bias or self.family.qkv_bias
+            self.self_attn[name] = Linear(width, outputs, bias)
+        self.self_attn["o_proj"] = Linear(queries, width, config.attention_bias)
+        for name, outputs in self.gate_up.items():
+            self.mlp[name] = Linear(width, outputs, config.mlp_bias)
+        self.mlp["down_proj"] = Linear(inner, width, config.mlp_bias)
+
+        self.input_layernorm = _norm(config, width)
+        self.post_attention_layernorm = _norm(config, width)
+        if self.family.gemma:
+            self.pre_feedforward_layernorm = _norm(config, width)
+            self.post_feedforward_layernorm = _norm(config, width)
+        if self.family.qk_norm:
+            self.self_attn["q_norm"] = _norm(config, heads.size)
+            self.self_attn["k_norm"] = _norm(config, heads.size)
+
+    def layer(self, precision: Precision) -> Layer:
+        attention: Any = self.self_attn
+        mlp: Any = self.mlp
+        # In Llama, the norm that is named "post attention" is the one before the MLP.
+        gemma, middle = self.family.gemma, self.post_attention_layernorm.norm()
+        return Layer(
+            precision,
+            self.heads,
+            self.gate,
+            qkv=[attention[name].projection() for name in self.qkv],
+            output=[attention["o_proj"].projection()],
+            gate_up=[mlp[name].projection() for name in self.gate_up],
+            down=[mlp["down_proj"].projection()],
+            before_attention=self.input_layernorm.norm(),
+            before_mlp=self.pre_feedforward_layernorm.norm() if gemma else middle,
+            after_attention=middle if gemma else None,
+            after_mlp=self.post_feedforward_layernorm.norm() if gemma else None,
+            qk_norms=(attention["q_norm"].norm(), attention["k_norm"].norm())
+            if self.family.qk_norm
+            else None,
+        )
+
+    def forward(
+        self, x: Tensor, precision: Precision, rotation: Rotation, spans: Sequence[Span]
+    ) -> Tensor:
+        return self.layer(precision).run(x, rotation, spans)
+
+
+class Body(nn.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.embed_tokens = Table(config.vocabulary, config.width)
+        self.blocks = tuple(Block(config, heads, rope) for heads, rope in config.attention)
+        self.layers = nn.ModuleList(self.blocks)
+        self.norm = _norm(config, config.width)
+
+
+class Decoder(LanguageModel):
+    """Built without memory; `snugfit.model.loading` fills it."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.model = Body(config)
+        self.lm_head = None if config.tied else Table(config.vocabulary, config.width)
+        self.embedding_scale = config.width**0.5 if config.family.gemma else None
+        self.logit_softcap = config.logit_softcap
+        self.ropes = {rope for _, rope in config.attention}
+        self.rope_switch = next((rope.switch for rope in self.ropes if rope.switch), None)
+        self.outline = Outline(
+            architecture=config.architecture,
+            native=True,
+            layers=len(config.attention),
+            width=config.width,
+            vocabulary=config.vocabulary,
+            context_length=config.context_length,
+            tied=config.tied,
+            stored_dtype=config.stored_dtype,
+            parameters=sum(parameter.numel() for parameter in self.parameters()),
+            linears={name: linear.shape for name, linear in self.linears().items()},
+        )
+
+    def hidden(self, batch: Batch) -> Tensor:
+        x, rotations = self._embed(batch.ids, batch.spans)
+        for block in self.model.blocks:
+            rest = self.precision, rotations[block.rope], batch.spans
+            x = ops.recompute(block, x, *rest) if self.recompute else block(x, *rest)
+        return ops.rms_norm(x, self.model.norm.norm())
+
+    def reader(self, lanes: int, capacity: int) -> Reader:
+        device, norm = self.device, self.model.norm.norm()
+        layers = []
+        for block in self.model.blocks:
+            shape = 2, block.heads.key_value, lanes * capacity, block.heads.size
+            cache = torch.empty(shape, dtype=torch.float32, device=device)
+            layers.append((block.layer(self.precision), block.rope, cache))
+
+        def read(feeds: Sequence[Feed]) -> Tensor:
+            spans = [Span(len(ids), past, lane * capacity) for lane, ids, past in feeds]
+            ids = torch.tensor([token for feed in feeds for token in feed.ids], device=device)
+            x, rotations = self._embed(ids, spans)
+            for layer, rope, cache in layers:
+                x = layer.run(x, rotations[rope], spans, cache)
+            if len(x) > len(spans):
+                x = x[[end - 1 for end in accumulate(span.length for span in spans)]]
+            return ops.rms_norm(x, norm)
+
+        return read
+
+    def head(self) -> Projection:
+        return Projection((self.lm_head or self.model.embed_tokens).weight)
+
+    def linears(self) -> dict[str, Linear]:
+        return {name: each for name, each in self.named_modules() if isinstance(each, Linear)}
+
+    def save_weights(self, folder: Path) -> None:
+        write_safetensors(folder / WEIGHTS, dict(self.named_parameters()))
+
+    def _embed(self, ids: Tensor, spans: Sequence[Span]) -> tuple[Tensor, dict[Rope, Rotation]]:
+        x = F.embedding(ids, self.model.embed_tokens.weight).float()
+        if self.embedding_scale:
+            x = x * self.embedding_scale
+        return x, {rope: rope.rotation(spans, x.device) for rope in self.ropes}
+
+
+def _norm(config: DecoderConfig, width: int) -> RmsNorm:
+    return RmsNorm(width, config.eps, offset=float(config.family.gemma))

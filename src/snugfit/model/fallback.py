@@ -1,0 +1,238 @@
+"""Any other causal language model, run by Transformers. No other module imports Transformers.
+
+Each example gets a pass of its own. That is the one way to keep examples apart that holds for
+every architecture, recurrent ones included, and it needs no padding.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from snugfit.errors import SnugfitError
+from snugfit.files.hub import CONFIG, read_json
+from snugfit.files.weights import check_finite, refuse_mismatch
+from snugfit.model.base import Feed, LanguageModel, Outline, Reader
+from snugfit.model.batch import Batch
+from snugfit.model.config import stored_dtype
+from snugfit.model.layers import Linear
+from snugfit.model.swapped import SwappedExperts, SwappedLinear, are_plain_experts
+from snugfit.ops.specs import ACTIVATION_DTYPES, Projection
+from snugfit.options import Method
+
+# An error in the layer that picks the experts sends a token to the wrong ones.
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class TransformersModel(LanguageModel):
+    def __init__(self, inner: Any, outline: Outline, method: Method) -> None:
+        super().__init__()
+        self.inner, self.outline, self.autocasts = inner, outline, method == "full"
+        for name, parameter in inner.named_parameters():
+            check_finite(parameter, name)
+        inner.requires_grad_(method == "full")
+        if method != "full":
+            self._swap_layers(quantize=method == "qlora")
+        for module in inner.modules():
+            if isinstance(module, GradientCheckpointingLayer):
+                module.forward = partial(self._run_block, module.forward)
+        rope = getattr(inner.config.get_text_config(), "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            self.rope_switch = rope["original_max_position_embeddings"]
+        self.logit_scale = 1.0
+        self.eval()._probe()
+
+    def train(self, mode: bool = True) -> "TransformersModel":
+        """Only adapters have dropout; the base's own stays off, as in our decoder."""
+        for module in self.modules():
+            module.training = mode and isinstance(module, Linear | TransformersModel)
+        return self
+
+    def hidden(self, batch: Batch) -> Tensor:
+        examples = batch.ids.split([span.length for span in batch.spans])
+        return torch.cat([self._run(ids, use_cache=False)[0] for ids in examples])
+
+    def reader(self, lanes: int, capacity: int) -> Reader:
+        caches: list[dict[str, Any]] = [{} for _ in range(lanes)]
+        seen: list[list[int]] = [[] for _ in range(lanes)]
+
+        def read_one(lane: int, ids: Sequence[int], past: int) -> Tensor:
+            seen[lane][past:] = ids
+            cache = caches[lane] if past else {}
+            new = torch.tensor(ids if cache else seen[lane], device=self.device)
+            hidden, output = self._run(new, use_cache=True, **cache)
+            found = [name for name in _CACHE_NAMES if output.get(name) is not None]
+            caches[lane] = {name: output[name] for name in found[:1]}
+            return hidden[-1]
+
+        def read(feeds: Sequence[Feed]) -> Tensor:
+            return torch.stack([read_one(*feed) for feed in feeds])
+
+        return read
+
+    def head(self) -> Projection:
+        head = self.inner.get_output_embeddings()
+        return Projection(head.weight, None if head.bias is None else head.bias * self.logit_scale)
+
+    def linears(self) -> dict[str, Linear]:
+        modules = self.inner.named_modules()
+        return {name: each.linear for name, each in modules if isinstance(each, SwappedLinear)}
+
+    def save_weights(self, folder: Path) -> None:
+        with _quiet():
+            self.inner.save_pretrained(folder)
+
+    def _swap_layers(self, quantize: bool) -> None:
+        inner = self.inner
+        for name in self.outline.linears:
+            old = inner.get_submodule(name)
+            self.transposed |= isinstance(old, Conv1D)
+            weight = old.weight.T.contiguous() if isinstance(old, Conv1D) else old.weight
+            new = SwappedLinear(name, weight, old.bias, quantize, lambda: self.precision)
+            inner.set_submodule(name, new)
+        for name in [name for name, module in inner.named_modules() if are_plain_experts(module)]:
+            old = inner.get_submodule(name)
+            inner.set_submodule(name, SwappedExperts(name, old, quantize, lambda: self.precision))
+        # What Transformers still computes, it computes in fp32. The large matrices stay as stored.
+        embedding, head = inner.get_input_embeddings(), inner.get_output_embeddings()
+        embedding.register_forward_hook(lambda _module, _inputs, output: output.float())
+        for module in inner.modules():
+            if module not in (embedding, head) and not isinstance(module, Linear):
+                for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                    if tensor.is_floating_point():
+                        tensor.data = tensor.data.float()
+
+    def _run_block(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(forward, *args, use_reentrant=False, **options)
+        return forward(*args, **options)
+
+    def _run(self, ids: Tensor, **options: Any) -> tuple[Tensor, Any]:
+        """One sequence's input to the head. The head itself is given no rows to work on."""
+        taken = []
+
+        def take(head: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+            taken.append(inputs[0])
+            return inputs[0][..., :0, :].to(head.weight.dtype)
+
+        lowers = self.autocasts and self.precision != "fp32"
+        with (
+            self.inner.get_output_embeddings().register_forward_pre_hook(take),
+            torch.autocast(ids.device.type, ACTIVATION_DTYPES[self.precision], enabled=lowers),
+        ):
+            output = self.inner(input_ids=ids[None], return_dict=True, **options)
+        return taken[-1].reshape(len(ids), -1).float() * self.logit_scale, output
+
+    @torch.no_grad()
+    def _probe(self) -> None:
+        """Learn what the model does to the head's output, and check that it reads left to right."""
+        head, name = self.inner.get_output_embeddings(), self.outline.architecture
+        ramp = torch.linspace(1, 20, len(head.weight))
+        with head.register_forward_hook(lambda *_: ramp[None, None].clone()):
+            first, output = self._run(torch.tensor([5, 6]), use_cache=False)
+        second, _ = self._run(torch.tensor([5, 7]), use_cache=False)
+        if (first[0] - second[0]).norm() > 1e-3 * first[0].norm():
+            raise SnugfitError(f"{name} is not a causal language model: a token sees later ones")
+        config, logits = self.inner.config.get_text_config(), output.logits.flatten().float()
+        cap = self.logit_softcap = getattr(config, "final_logit_softcapping", None) or 0.0
+        scale = self.logit_scale = float(cap * torch.atanh(logits[0] / cap) if cap else logits[0])
+        expected = cap * torch.tanh(ramp * scale / cap) if cap else ramp * scale
+        if logits.shape != ramp.shape or not torch.allclose(logits, expected, rtol=1e-3):
+            raise SnugfitError(f"{name} changes its logits in a way that Snugfit does not know")
+
+
+def read_outline(folder: Path) -> Outline:
+    with _explained(folder), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if (
+            config.is_encoder_decoder
+            or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        ):
+            raise SnugfitError(f"{config.model_type} is not a causal language model")
+        skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    text, head = config.get_text_config(), skeleton.get_output_embeddings()
+    if not isinstance(head, nn.Linear):
+        raise SnugfitError(f"{config.model_type} has no linear head, which Snugfit needs")
+    # The blocks are the modules in lists. A tower for images or sound is outside the decoder.
+    decoder = skeleton.get_decoder() if text is not config else skeleton
+    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
+    in_blocks = {module for blocks in lists for module in blocks.modules()}
+    linears = {
+        name: (module.nf, module.nx) if isinstance(module, Conv1D) else tuple(module.weight.shape)
+        for name, module in skeleton.named_modules()
+        if module in in_blocks and _is_linear(module) and _ROUTERS.isdisjoint(name.split("."))
+    }
+    experts = [module for module in in_blocks if are_plain_experts(module)]
+    return Outline(
+        architecture=config.model_type,
+        native=False,
+        layers=getattr(text, "num_hidden_layers", None) or max(map(len, lists), default=1),
+        width=head.in_features,
+        vocabulary=head.out_features,
+        context_length=max(getattr(text, "max_position_embeddings", None) or 0, 0) or None,
+        tied=head.weight is skeleton.get_input_embeddings().weight,
+        stored_dtype=stored_dtype(read_json(folder / CONFIG)),
+        parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
+        linears=linears,
+        expert_parameters=sum(p.numel() for module in experts for p in module.parameters()),
+    )
+
+
+def load(folder: Path, method: Method) -> TransformersModel:
+    outline = read_outline(folder)
+    with _explained(folder):
+        inner, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=torch.float32 if method == "full" else "auto",
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # so that they are reported to us, by name
+            output_loading_info=True,
+        )
+        refuse_mismatch(folder, report["missing_keys"], report["unexpected_keys"])
+        for name, found, wanted in sorted(report["mismatched_keys"]):
+            raise SnugfitError(
+                f"{folder}: tensor {name!r} has shape {list(found)}, "
+                f"but {CONFIG} implies {list(wanted)}"
+            )
+        return TransformersModel(inner, outline, method)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    # A subclass may compute something else. Falcon's is the same product, written out.
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        with _quiet():
+            yield
+    except SnugfitError:
+        raise
+    except Exception as error:  # each architecture rejects a config in a way of its own
+        cause = " ".join(str(error).split()).partition(". ")[0] or type(error).__name__
+        raise SnugfitError(f"Transformers cannot load {folder}: {cause}") from error

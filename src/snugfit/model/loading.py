@@ -1,0 +1,147 @@
+"""From a Hugging Face folder to a model, one tensor at a time, and back."""
+
+import dataclasses
+import json
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from snugfit.errors import SnugfitError
+from snugfit.files.hub import CONFIG, SMALL_FILES, read_json, weight_files
+from snugfit.files.weights import Weights, refuse_mismatch
+from snugfit.model.base import LanguageModel, Outline
+from snugfit.model.config import FAMILIES, DecoderConfig, read_config
+from snugfit.model.decoder import Decoder
+from snugfit.model.layers import Linear
+from snugfit.ops.specs import Precision
+from snugfit.options import Method
+from snugfit.progress import log, progress
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+
+
+def read_outline(folder: Path) -> Outline:
+    """Describe a model from its config alone, refusing one that could not be loaded."""
+    if config := _decoder_config(folder):
+        return Decoder(config).outline
+    from snugfit.model import fallback
+
+    return fallback.read_outline(folder)
+
+
+def load_model(
+    folder: Path,
+    method: Method = "lora",
+    precision: Precision = "fp32",
+    device: torch.device | str = "cpu",
+) -> LanguageModel:
+    """Load a model in eval mode, ready to be trained by `method`.
+
+    `qlora` turns the blocks' linear layers into NF4 and `lora` keeps them as stored; both freeze
+    everything. `full` makes every weight a trainable fp32 one.
+    """
+    config = _decoder_config(folder)
+    weights = Weights(weight_files(folder))
+    model: LanguageModel
+    if config:
+        model = _load_decoder(config, weights, method, torch.device(device), folder)
+    else:
+        from snugfit.model import fallback
+
+        model = fallback.load(folder, method).to(device)
+        log.warning(
+            "%s runs through Transformers, which is slower and takes more memory than Snugfit's "
+            "own decoder",
+            model.outline.architecture,
+        )
+    model.precision = precision
+    return model.eval()
+
+
+def save_model(model: LanguageModel, base_folder: Path, folder: Path) -> None:
+    """Write a fully trained model into `folder`, which the caller then moves into place."""
+    model.save_weights(folder)
+    for name in (*SMALL_FILES, *_OTHER_TOKENIZER_FILES):
+        if (base_folder / name).is_file():
+            shutil.copyfile(base_folder / name, folder / name)
+    config = read_json(base_folder / CONFIG) | {"tie_word_embeddings": model.outline.tied}
+    config |= dict.fromkeys(config.keys() & {"torch_dtype"} | {"dtype"}, "float32")
+    text = json.dumps(config, indent=2, sort_keys=True)
+    (folder / CONFIG).write_text(text + "\n", encoding="utf-8")
+
+
+def _decoder_config(folder: Path) -> DecoderConfig | None:
+    """None for an architecture that is left to Transformers."""
+    path = folder / CONFIG
+    values = read_json(path)
+    architecture = values.get("model_type")
+    if not isinstance(architecture, str):
+        raise SnugfitError(f"{path} names no model_type")
+    if values.get("quantization_config") or values.get("quantization"):
+        raise SnugfitError(
+            f"{folder} is already quantized (its config has a quantization_config); "
+            "use the 16-bit model that it was made from"
+        )
+    if architecture in FAMILIES:
+        return read_config(values, str(path))
+    if find_spec("transformers") is None:
+        raise SnugfitError(
+            f"Snugfit's own decoder does not run the architecture {architecture!r}; "
+            "to run it through Transformers, install snugfit[transformers]"
+        )
+    return None
+
+
+def _load_decoder(
+    config: DecoderConfig, weights: Weights, method: Method, device: torch.device, folder: Path
+) -> Decoder:
+    if config.tied and _HEAD in weights.entries and not _drop_tied_copy(weights):
+        log.warning("The config ties the head to the embedding, but they differ: keeping both")
+        config = dataclasses.replace(config, tied=False)
+    model = Decoder(config)
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    _check_tensors(shapes, weights, folder)
+
+    with progress("Loading", len(shapes), "tensor") as advance:
+        for name in shapes:
+            owner, _, attribute = name.rpartition(".")
+            module = model.get_submodule(owner)
+            advance()
+            if method == "qlora" and isinstance(module, Linear) and attribute == "weight":
+                module.quantize(weights.map(name).to(device), name)
+                continue
+            if name == _EMBEDDING and not config.tied and method != "full":
+                weights.check(name)
+                tensor = weights.map(name)  # only the rows of tokens that occur take memory
+            else:
+                tensor = weights.read(name)
+            if method == "full" or tensor.ndim == 1:
+                tensor = tensor.float()
+            setattr(module, attribute, nn.Parameter(tensor.to(device), method == "full"))
+    return model
+
+
+def _drop_tied_copy(weights: Weights) -> bool:
+    """Some checkpoints store a tied matrix twice, or only as the head."""
+    entries = weights.entries
+    if _EMBEDDING in entries and not torch.equal(weights.map(_HEAD), weights.map(_EMBEDDING)):
+        return False
+    entries.setdefault(_EMBEDDING, entries.pop(_HEAD))
+    return True
+
+
+def _check_tensors(shapes: dict[str, tuple[int, ...]], weights: Weights, folder: Path) -> None:
+    # Older checkpoints carry RoPE's speeds, which follow from the config.
+    stored = {name for name in weights.entries if not name.endswith("rotary_emb.inv_freq")}
+    refuse_mismatch(folder, shapes.keys() - stored, stored - shapes.keys())
+    for name, shape in shapes.items():
+        weights.dtype(name)
+        if (found := weights.entries[name].shape) != shape:
+            raise SnugfitError(
+                f"{folder}: tensor {name!r} has shape {list(found)}, "
+                f"but {CONFIG} implies {list(shape)}"
+            )

@@ -1,0 +1,91 @@
+"""Putting LoRA adapters on a model's linear layers, and taking them off."""
+
+import dataclasses
+import re
+from collections.abc import Collection
+
+import torch
+
+from snugfit.errors import SnugfitError
+from snugfit.files.adapter import Adapter, LoraSettings
+from snugfit.files.weights import refuse_mismatch
+from snugfit.model.base import LanguageModel
+
+
+def add_lora(model: LanguageModel, settings: LoraSettings, seed: int = 0) -> None:
+    """Add trainable adapters that change nothing yet: B is zero, and A is drawn as PEFT draws it."""
+    generator = torch.Generator().manual_seed(seed)
+    matrices = {}
+    for name in choose_targets(model.outline.linears, settings.targets):
+        outputs, inputs = model.outline.linears[name]
+        a = torch.empty(settings.rank, inputs, dtype=torch.float32)
+        a.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+        matrices[name] = a, a.new_zeros(outputs, settings.rank)
+    apply_adapter(model, Adapter(settings, matrices))
+
+
+def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
+    """Attach an adapter whose matrices fit the targeted layers exactly, or refuse it."""
+    settings, linears, device = adapter.settings, model.linears(), model.device
+    # PEFT lets a list name layers that only other families have.
+    targets = {name for name in linears if _is_target(name, settings.targets)}
+    stored = adapter.matrices.keys()
+    refuse_mismatch("the adapter", targets - stored, stored - targets)
+    if not targets:
+        raise SnugfitError("the adapter holds no tensors")
+    for name, (a, b) in adapter.matrices.items():
+        outputs, inputs = linears[name].shape
+        if a.shape != (settings.rank, inputs) or b.shape != (outputs, settings.rank):
+            raise SnugfitError(
+                f"the adapter's matrices for {name} have shapes {list(a.shape)} and "
+                f"{list(b.shape)}, but this base at rank {settings.rank} needs "
+                f"{[settings.rank, inputs]} and {[outputs, settings.rank]}"
+            )
+    for name, (a, b) in adapter.matrices.items():
+        linears[name].adapt(a.to(device), b.to(device), settings.scale, settings.dropout)
+    model.lora = settings
+
+
+def extract_adapter(
+    model: LanguageModel, base: str | None = None, revision: str | None = None
+) -> Adapter:
+    """The model's adapter. On the CPU its matrices share memory with the model's."""
+    if model.lora is None:
+        raise ValueError("the model has no adapter")
+    matrices = {
+        name: (linear.lora_A.detach().cpu(), linear.lora_B.detach().cpu())
+        for name, linear in model.linears().items()
+        if linear.lora_A is not None and linear.lora_B is not None
+    }
+    # Short names are easier to read, but only if PEFT would find these layers by them and no more.
+    short = _last_parts(matrices)
+    found = {name for name, _ in model.named_modules() if _is_target(name, short)}
+    targets = short if len(found) == len(matrices) else tuple(matrices)
+    settings = dataclasses.replace(model.lora, targets=targets)
+    return Adapter(settings, matrices, base, revision, model.transposed)
+
+
+def choose_targets(linears: Collection[str], targets: tuple[str, ...] | str) -> list[str]:
+    """The names among `linears` that `targets` select. Each target must select some."""
+    if not linears:
+        raise SnugfitError("this model has no linear layers to adapt; use --method full")
+    for target in [targets] if isinstance(targets, str) else [(each,) for each in targets]:
+        if not any(_is_target(name, target) for name in linears):
+            raise SnugfitError(
+                f"no layer matches the target {''.join(target)!r}; "
+                f"this model has {', '.join(_last_parts(linears))}"
+            )
+    return [name for name in linears if _is_target(name, targets)]
+
+
+def _last_parts(names: Collection[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.rpartition(".")[2] for name in names))
+
+
+def _is_target(name: str, targets: tuple[str, ...] | str) -> bool:
+    if not isinstance(targets, str):
+        return not targets or any(f".{name}".endswith(f".{target}") for target in targets)
+    try:
+        return re.fullmatch(targets, name) is not None
+    except re.error as error:
+        raise SnugfitError(f"the targets {targets!r} are not a valid pattern: {error}") from error

@@ -1,0 +1,106 @@
+"""The one way to open a MODEL: a hub name, a Hugging Face folder, a run or a PEFT adapter."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from snugfit import ops
+from snugfit.errors import SnugfitError
+from snugfit.files.adapter import Adapter, read_adapter
+from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, ModelSource, find_model, model_identity
+from snugfit.files.run import RunRecord, is_run, read_finished_record
+from snugfit.model.base import LanguageModel, Outline
+from snugfit.model.loading import load_model, read_outline
+from snugfit.model.lora import apply_adapter
+from snugfit.text import Codec
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model that has been found and checked. Its base's weights are not loaded yet."""
+
+    name: str  # as the user gave it
+    base: ModelSource
+    outline: Outline
+    adapter: Adapter | None
+    record: RunRecord | None
+
+    @property
+    def quantized(self) -> bool:
+        return self.record is not None and self.record.method == "qlora"
+
+    def codec(self) -> Codec:
+        return Codec.load(self.base.folder, self.record.prompt_format if self.record else None)
+
+    def load(self, precision: str = "auto", device: str = "auto") -> LanguageModel:
+        """A run comes back as it was trained: the same base weights, in the same precision."""
+        place = choose_device(device)
+        if precision == "auto" and self.record:
+            precision = self.record.precision
+        chosen = ops.choose_precision(precision, place, self.quantized)
+        model = load_model(self.base.folder, "qlora" if self.quantized else "lora", chosen, place)
+        if self.adapter:
+            try:
+                apply_adapter(model, self.adapter)
+            except SnugfitError as error:
+                raise SnugfitError(f"{self.name}: {error}") from error
+        return model.requires_grad_(False)
+
+
+def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredModel:
+    """Without `weights`, the base's weights are neither downloaded nor checked."""
+    name = os.fspath(name)
+    folder = Path(name).expanduser()
+    if is_run(folder):
+        read_finished_record(folder)  # an unfinished run is better named than its missing files
+    source = find_model(name, weights=weights)
+    record = read_finished_record(source.folder) if is_run(source.folder) else None
+    base, adapter = source, None
+    if record.method != "full" if record else (source.folder / ADAPTER_CONFIG).is_file():
+        adapter = read_adapter(source.folder)
+        named = record.base.name if record else adapter.base
+        revision = record.base.revision if record else adapter.revision
+        base = _find_base(source, named, revision, weights)
+        if record and weights and model_identity(base.folder) != record.base.identity:
+            raise SnugfitError(
+                f"the base model {base.name} has changed since {name} was trained on it; "
+                "restore the original, or train again"
+            )
+    return StoredModel(name, base, read_outline(base.folder), adapter, record)
+
+
+def choose_device(requested: str) -> torch.device:
+    if requested == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(requested)
+        module = torch.get_device_module(device)
+    except RuntimeError as error:
+        raise SnugfitError(f"unknown device {requested!r}; try cpu, cuda or mps") from error
+    if not module.is_available() or (device.index or 0) >= module.device_count():
+        raise SnugfitError(f"the device {requested} is not available here; try --device cpu")
+    return device
+
+
+def _find_base(
+    adapter: ModelSource, name: str | None, revision: str | None, weights: bool
+) -> ModelSource:
+    if not name:
+        raise SnugfitError(
+            f"{adapter.name} names no base: set base_model_name_or_path in its {ADAPTER_CONFIG}"
+        )
+    path = Path(name)
+    if path.is_absolute() and not path.is_dir():
+        beside = adapter.folder.parent / path.name
+        if not (beside / CONFIG).is_file():
+            raise SnugfitError(
+                f"the base model of {adapter.name} is no longer at {name}; "
+                f"put it, or a link to it, there or at {beside}"
+            )
+        name = str(beside)
+    try:
+        return find_model(name, revision, weights=weights)
+    except SnugfitError as error:
+        raise SnugfitError(f"cannot open the base of {adapter.name}: {error}") from error

@@ -1,0 +1,83 @@
+"""Our layers in the form that a Transformers model calls them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit import ops
+from snugfit.model.layers import Linear, frozen
+from snugfit.ops.specs import Precision
+
+
+def _linear(name: str, weight: Tensor, bias: Tensor | None, quantize: bool) -> Linear:
+    linear = Linear(weight.shape[1], weight.shape[0])
+    linear.bias = None if bias is None else frozen(bias.float())
+    if quantize:
+        linear.quantize(weight, f"{name}.weight")
+    else:
+        linear.weight = frozen(weight.detach())
+    return linear
+
+
+class SwappedLinear(nn.Module):
+    def __init__(
+        self,
+        name: str,
+        weight: Tensor,
+        bias: Tensor | None,
+        quantize: bool,
+        precision: Callable[[], Precision],
+    ) -> None:
+        super().__init__()
+        self.linear, self.precision = _linear(name, weight, bias, quantize), precision
+        self.out_features, self.in_features = weight.shape
+
+    @property
+    def weight(self) -> Tensor:
+        """For the few models that multiply by a layer's weight instead of calling the layer."""
+        return self.linear.merged_weight()
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, self.in_features).contiguous()
+        y = ops.project(rows, [self.linear.projection()], self.precision())
+        return y.to(x.dtype).view(*x.shape[:-1], self.out_features)
+
+
+def are_plain_experts(module: nn.Module) -> bool:
+    """Whether this is Transformers' usual stack of gated experts, with nothing added."""
+    names = {name for name, _ in module.named_parameters()}
+    gated = hasattr(module, "_apply_gate") and not getattr(module, "is_transposed", True)
+    return gated and names == {"gate_up_proj", "down_proj"}
+
+
+class SwappedExperts(nn.Module):
+    """Experts hold most of a mixture's weights, as 3-D tensors that no `nn.Linear` owns."""
+
+    def __init__(
+        self, name: str, experts: Any, quantize: bool, precision: Callable[[], Precision]
+    ) -> None:
+        super().__init__()
+        self.gate_up, self.down = (
+            nn.ModuleList(_linear(name, weight, None, quantize) for weight in stack)
+            for stack in (experts.gate_up_proj, experts.down_proj)
+        )
+        del experts.gate_up_proj, experts.down_proj
+        self.apply_gate, self.precision = experts._apply_gate, precision
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        def through(linear: Any, x: Tensor) -> Tensor:
+            return ops.project(x, [linear.projection()], self.precision()).to(x.dtype)
+
+        total = torch.zeros_like(hidden_states)
+        for expert in top_k_index.unique().tolist():
+            rows, ranks = torch.where(top_k_index == expert)
+            gated = self.apply_gate(through(self.gate_up[expert], hidden_states[rows]))
+            output = through(self.down[expert], gated) * top_k_weights[rows, ranks, None]
+            total.index_add_(0, rows, output)
+        return total

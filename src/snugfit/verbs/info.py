@@ -1,0 +1,121 @@
+"""`snugfit info`: this machine, and a model or run. No base weights are fetched or loaded."""
+
+import os
+import platform
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+
+from snugfit import hardware, ops
+from snugfit.files.run import is_run, read_record
+from snugfit.model.memory import weight_bytes
+from snugfit.model.opening import choose_device, open_model
+from snugfit.options import InfoOptions, Method
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str  # for an adapter, of its base
+    revision: str | None
+    architecture: str
+    runs_on: str  # "snugfit" or "transformers"
+    parameters: int
+    layers: int
+    width: int
+    vocabulary: int
+    context_length: int | None
+    dtype: str
+    targets: list[str]  # what `--targets` can name
+    weight_bytes: dict[str, int]  # resident while training, by method
+
+
+@dataclass(frozen=True)
+class AdapterInfo:
+    rank: int
+    alpha: float
+    layers: int
+    parameters: int
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    finished: bool
+    base: str
+    method: str
+    precision: str
+    max_length: int
+    results: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class InfoResult:
+    version: str
+    python: str
+    torch: str
+    cpu: str
+    threads: int
+    free_memory_bytes: int
+    device: str
+    kernels: str
+    kernels_detail: str
+    precision: str  # what `auto` means here for a 4-bit base
+    model: ModelInfo | None = None
+    adapter: AdapterInfo | None = None
+    run: RunInfo | None = None
+
+
+def info(options: InfoOptions) -> InfoResult:
+    device = choose_device("auto")
+    return InfoResult(
+        metadata.version("snugfit"),
+        platform.python_version(),
+        str(torch.__version__),
+        hardware.cpu_name(),
+        torch.get_num_threads(),
+        hardware.free_memory(),
+        str(device),
+        ops.kernels(device),
+        ops.describe_kernels(device),
+        ops.choose_precision("auto", device, quantized=True),
+        *(() if options.model is None else _describe(os.fspath(options.model))),
+    )
+
+
+def _describe(name: str) -> tuple[ModelInfo | None, AdapterInfo | None, RunInfo | None]:
+    run = None
+    if is_run(folder := Path(name).expanduser()):
+        record = read_record(folder)
+        run = RunInfo(
+            record.finished,
+            record.base.name,
+            record.method,
+            record.precision,
+            record.max_length,
+            record.results,
+        )
+        if not record.finished:
+            return None, None, run
+    stored = open_model(name, weights=False)
+    outline, adapter = stored.outline, None
+    model = ModelInfo(
+        name=stored.base.name,
+        revision=stored.base.revision,
+        architecture=outline.architecture,
+        runs_on="snugfit" if outline.native else "transformers",
+        parameters=outline.parameters,
+        layers=outline.layers,
+        width=outline.width,
+        vocabulary=outline.vocabulary,
+        context_length=outline.context_length,
+        dtype=str(outline.stored_dtype).removeprefix("torch."),
+        targets=list(dict.fromkeys(each.rpartition(".")[2] for each in outline.linears)),
+        weight_bytes={each: weight_bytes(outline, each) for each in get_args(Method)},
+    )
+    if stored.adapter:
+        settings, matrices = stored.adapter.settings, stored.adapter.matrices.values()
+        parameters = sum(a.numel() + b.numel() for a, b in matrices)
+        adapter = AdapterInfo(settings.rank, settings.alpha, len(matrices), parameters)
+    return model, adapter, run

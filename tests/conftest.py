@@ -1,0 +1,22 @@
+import pytest
+
+from tiny_models import save_tiny_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_cache(tmp_path_factory):
+    """Keeps fixtures wider than one test out of the user's cache too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SNUGFIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random two-layer Llama with a byte-level tokenizer and no chat template. Read-only."""
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))

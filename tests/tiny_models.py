@@ -1,0 +1,89 @@
+"""Tiny random models of every family, saved by Transformers as real checkpoints are."""
+
+import json
+from pathlib import Path
+
+END_OF_TEXT = "<|endoftext|>"
+VOCABULARY = 260  # four special tokens and the 256 bytes
+
+_SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+
+
+def save_tokenizer(folder, chat_template=None):
+    """One token a byte, so that any text can be encoded."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    specials = [END_OF_TEXT, "<|im_start|>", "<|im_end|>", "<|pad|>"]
+    tokens = specials + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(specials)
+    tokenizer.save(str(Path(folder) / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": END_OF_TEXT,
+        "eos_token": END_OF_TEXT,
+    }
+    if chat_template:
+        config["chat_template"] = chat_template
+    (Path(folder) / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def save_tiny_model(
+    folder, family="llama", *, seed=0, dtype="float32", shard=False, chat_template=None, **settings
+):
+    """Every parameter is random, norms and biases too, so that none can be ignored unnoticed."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(family, **(_SHAPE | settings))
+    with torch.random.fork_rng():
+        model = AutoModelForCausalLM.from_config(config)
+        torch.manual_seed(seed)
+        for name, parameter in model.named_parameters():
+            is_scale = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in family
+            parameter.data.normal_(float(is_scale), 0.2 if parameter.ndim == 1 else 0.1)
+    model.to(getattr(torch, dtype))
+    model.save_pretrained(folder, max_shard_size="100KB" if shard else "1GB")
+    save_tokenizer(folder, chat_template)
+    return Path(folder)
+
+
+def load_peer(folder):
+    """The same checkpoint in Transformers, in fp32."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def edit_json(path, drop=(), **changes):
+    content = json.loads(Path(path).read_text()) | changes
+    Path(path).write_text(json.dumps({k: v for k, v in content.items() if k not in drop}))
+
+
+def random_examples(lengths, seed=0, prompt=2):
+    """Examples whose first `prompt` tokens carry no loss."""
+    from types import SimpleNamespace
+
+    import numpy as np
+
+    random = np.random.default_rng(seed)
+    return [
+        SimpleNamespace(ids=random.integers(4, VOCABULARY, n), trained=np.arange(n) >= prompt)
+        for n in lengths
+    ]
