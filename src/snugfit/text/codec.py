@@ -1,0 +1,181 @@
+"""The tokenizer, prompt format and stop tokens that training and generation share."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from snugfit.errors import SnugfitError
+from snugfit.progress import log
+from snugfit.text.conversation import Conversation, as_text, parse_messages, trimmed
+from snugfit.text.examples import Example, Examples
+from snugfit.text.readers.records import BadRow
+from snugfit.text.settings import read_settings
+from snugfit.text.template import PLAIN_TEMPLATE, ChatTemplate, Piece
+from snugfit.text.tokenizer import TextStream, Tokenizer
+from snugfit.text.untrained import is_untrained
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    """How a prompt is put to a model. A run stores it."""
+
+    kind: Literal["chat", "plain", "raw"]
+    """The model's template; ours, for a base model; or text that is simply continued."""
+    template: str
+    """In the raw format this is the plain one, for reading data that holds conversations."""
+    stop_tokens: tuple[str, ...]
+    thinking: bool | None = None
+    """The template's `enable_thinking`; None leaves its default."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": _FORMAT_VERSION, **asdict(self), "stop_tokens": list(self.stop_tokens)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        match stored:
+            case {"version": int(version)} if version > _FORMAT_VERSION:
+                raise SnugfitError("the run's prompt format is from a newer Snugfit; upgrade it")
+            case {"kind": "chat" | "plain" | "raw", "template": str(text), "stop_tokens": [*stops]}:
+                return cls(stored["kind"], text, tuple(map(str, stops)), stored.get("thinking"))
+        raise SnugfitError("the run's record of its prompt format is damaged")
+
+
+class Codec:
+    def __init__(
+        self, tokenizer: Tokenizer, tokens: Mapping[str, str], prompt_format: PromptFormat
+    ) -> None:
+        stops = prompt_format.stop_tokens
+        self.tokenizer = tokenizer
+        self.tokens = tokens
+        self.template = ChatTemplate(prompt_format.template, tokens, tokenizer.added, stops)
+        stops = tuple(filter(None, dict.fromkeys([*stops, self.template.end_of_turn])))
+        self.format = replace(prompt_format, stop_tokens=stops)
+        ids = [i for i in map(tokenizer.id_of, stops) if i is not None]
+        self.eos_id = ids[0] if ids else None
+        self.stop_ids = frozenset(ids)
+        self.vocab_size = tokenizer.vocab_size
+        tokenizer.reserve(ids)
+        self._noted: set[str] = set()
+
+    @classmethod
+    def load(
+        cls, model_folder: str | os.PathLike[str], stored_format: Mapping[str, Any] | None = None
+    ) -> Self:
+        folder = Path(model_folder)
+        tokenizer = Tokenizer(folder)
+        tokens, stops, template = read_settings(folder, tokenizer)
+        if stored_format is not None:
+            return cls(tokenizer, tokens, PromptFormat.from_json(stored_format))
+        if template is not None:
+            codec = cls(tokenizer, tokens, PromptFormat("chat", template, tuple(stops)))
+            end = codec.template.end_of_turn
+            added = tokenizer.added
+            if end in stops or not end or not is_untrained(folder, added[end], added.values()):
+                return codec
+            log.warning("the model never learned %r, so its chat template is not used", end)
+        return cls(tokenizer, tokens, PromptFormat("raw", PLAIN_TEMPLATE, tuple(stops)))
+
+    def suited_to(self, examples: Examples) -> Self:
+        """The codec that prompts a model as these examples did: the one to store with a run."""
+        codec = copy.copy(self)
+        if examples.kind == "chat":
+            codec.format = replace(
+                self.format,
+                kind="chat" if self.format.kind == "chat" else "plain",
+                thinking=examples.summary.reasoning if self.template.can_think else None,
+            )
+        return codec
+
+    def encode_prompt(self, prompt: str | Sequence[Mapping[str, Any]] | Conversation) -> list[int]:
+        """Exactly the tokens that training puts before the answer to this prompt."""
+        try:
+            thread = self._prompt_thread(prompt)
+        except BadRow as fault:
+            raise SnugfitError(f"cannot use the prompt: {fault}") from None
+        ids = [i for piece in self.encode_threads([thread])[0] for i in piece]
+        if not ids and self.eos_id is None:
+            raise SnugfitError("the prompt is empty")
+        return ids or [self.eos_id or 0]  # After the end of one text, a base model starts another.
+
+    def encode_threads(self, threads: Sequence[Sequence[Piece]]) -> list[list[list[int]]]:
+        """The tokens of each piece of each thread, in one batch; a thread has one BOS."""
+        pairs = []
+        for thread in threads:
+            before = ""
+            for text, _ in thread:
+                pairs.append((before, text))
+                before = before[-64:] + text
+        pieces = iter(self.tokenizer.encode(pairs))
+        return [
+            [self.tokenizer.with_bos(next(pieces)), *(next(pieces) for _ in thread[1:])]
+            for thread in threads
+        ]
+
+    def escaped(self, conversation: Conversation) -> Conversation:
+        messages, tools = (_map_text(part, self.tokenizer.escape) for part in conversation)
+        return Conversation(messages, tools)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.tokenizer.decode(ids)
+
+    def stream(self) -> TextStream:
+        return TextStream(self.tokenizer)
+
+    def prompt_and_answer(self, example: Example) -> tuple[list[int], str]:
+        """The last answer, without its stop token, and all before it. Raw text is cut in half."""
+        ids: list[int] = example.ids.tolist()
+        start = int(np.flatnonzero(~example.trained)[-1]) + 1
+        if start == 1:
+            start = max(len(ids) // 2, 1)
+        end = len(ids) - (ids[-1] in self.stop_ids)
+        return ids[:start], self.decode(ids[start:end])
+
+    def spans(self, example: Example) -> list[tuple[str, bool]]:
+        """An example's text in runs, each with whether it is trained."""
+        ids, trained = example.ids.tolist(), example.trained
+        edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
+        stream = self.stream()
+        spans = [(stream.push(*ids[a:b]), bool(trained[a])) for a, b in pairwise(edges)]
+        spans[-1] = (spans[-1][0] + stream.flush(), spans[-1][1])
+        return [span for span in spans if span[0]]
+
+    def _prompt_thread(
+        self, prompt: str | Sequence[Mapping[str, Any]] | Conversation
+    ) -> list[Piece]:
+        raw = self.format.kind == "raw"
+        if isinstance(prompt, str):
+            prompt = Conversation([{"role": "user", "content": prompt if raw else trimmed(prompt)}])
+        elif not isinstance(prompt, Conversation):
+            prompt = Conversation(parse_messages(prompt))
+        conversation = self.escaped(prompt)
+        if raw:
+            return [Piece("\n".join(m["content"] for m in conversation.messages), False)]
+        thinking = self.format.thinking
+        rendered = self.template.pieces(conversation, self._note, open_turn=True, thinking=thinking)
+        return rendered.threads[-1]
+
+    def _note(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            log.warning("%s", message)
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy in plain JSON types, which is all that a template may touch."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, (list, tuple)):
+        return [_map_text(item, change) for item in value]
+    if isinstance(value, Mapping):
+        return {change(str(key)): _map_text(item, change) for key, item in value.items()}
+    if value is None or isinstance(value, (int, float)):
+        return value
+    return change(as_text(value))

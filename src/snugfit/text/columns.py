@@ -1,0 +1,69 @@
+"""Which column plays which part: as the user says, or by the names in common use."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import lru_cache
+
+from snugfit.errors import SnugfitError
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Each is a name, a number from 1 or a dotted path. What is None is detected."""
+
+    prompt: str | None = None
+    response: str | None = None
+    text: str | None = None
+    header: bool | None = None
+    """Whether a table's first row names its columns."""
+
+    def __post_init__(self) -> None:
+        if self.text and (self.prompt or self.response):
+            raise SnugfitError(
+                "--text-column is for raw text: give it or --prompt-column and --response-column"
+            )
+
+    @property
+    def given(self) -> list[str]:
+        return [str(name) for name in (self.prompt, self.response, self.text) if name is not None]
+
+
+def _names(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+CHATS = _names("messages conversations conversation dialog dialogue chat")
+# A later group counts only if no column is in an earlier one: beside `instruction`, `input` is
+# context, and beside `answer`, `category` is a tag.
+PROMPTS = (
+    _names("prompt prompts instruction instructions question questions query problem user human"),
+    _names("input inputs input_text source_text request"),
+    _names("text sentence utterance review tweet message comment content document article body"),
+    _names("source src dialogue"),
+)
+RESPONSES = (
+    _names(
+        "response responses completion answer answers output outputs output_text reply solution "
+        "assistant target targets target_text tgt"
+    ),
+    _names("label category intent class sentiment summary highlights translation"),
+)
+CONTEXTS = _names("input context passage")
+TEXTS = _names("text content document body article")
+SYSTEMS = _names("system system_prompt system_message")
+HISTORIES = _names("history")
+TOOLS = _names("tools functions")
+# These may stand beside raw text without being taken for its answer.
+METADATA = _names(
+    "id idx index uid uuid url title source meta metadata date timestamp author language lang "
+    "license path file filename split"
+)
+KNOWN = CHATS.union(*PROMPTS, *RESPONSES, CONTEXTS, SYSTEMS, HISTORIES, TOOLS)
+
+
+@lru_cache(maxsize=4096)
+def canonical(name: object) -> str:
+    """A name without its case, width and spacing: ` System Prompt` is `system_prompt`."""
+    folded = unicodedata.normalize("NFKC", str(name)).casefold()
+    return re.sub(r"[\s_-]+", "_", folded.strip(" \t\n\ufeff:"))

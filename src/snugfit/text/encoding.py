@@ -1,0 +1,168 @@
+"""Conversations and raw text to examples, a batch at a time."""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.errors import SnugfitError
+from snugfit.text.cache import Writer
+from snugfit.text.codec import Codec
+from snugfit.text.conversation import Conversation, is_trained
+from snugfit.text.examples import TOKEN, Summary, digest
+from snugfit.text.readers.records import BadRow
+from snugfit.text.template import Piece
+
+_BATCH_CHARACTERS = 1 << 19
+_CHUNK_CHARACTERS = 1 << 15
+# Text beyond this many characters per allowed token is cut off without being tokenized.
+_CHARACTERS_PER_TOKEN = 128
+# Best first: between two words, before any white space, and before a sign. Tokens end there.
+_CUTS = tuple(re.compile(rf"(?s).*{cut}") for cut in (r"\w(?= \w)", r"\S(?=\s)", r"\w(?=[^\w\s])"))
+
+
+class Encoder:
+    """Queues what it is given, tokenizes it in batches on all cores, and writes it in order."""
+
+    def __init__(
+        self, codec: Codec, writer: Writer, summary: Summary, max_length: int, limit: int | None
+    ) -> None:
+        if codec.eos_id is None:
+            raise SnugfitError(
+                "the model names no end-of-text token, so it could not learn to stop; "
+                "set eos_token in its tokenizer_config.json"
+            )
+        self._codec, self._writer, self._summary = codec, writer, summary
+        self._eos, self._max_length, self._limit = codec.eos_id, max_length, limit
+        self._threads: list[tuple[list[Piece], int, bool]] = []  # Pieces, prompt key, clipped.
+        self._chunks: list[tuple[str, str, bool]] = []  # What came before, text, ends its text.
+        self._queued = 0
+        self._carried: list[int] = []  # Of a raw text whose next window is not yet full.
+        self._previous: list[int] = []  # The last token of the window before that.
+
+    @property
+    def full(self) -> bool:
+        return self._limit is not None and self._writer.count >= self._limit
+
+    def add(self, item: Conversation | str) -> None:
+        if isinstance(item, Conversation):
+            self._add_conversation(item)
+        elif item.strip():
+            self._codec.tokenizer.escape(item)  # A bad row must fail before any of it is queued.
+            for _ in self.add_prose(io.StringIO(item)):
+                pass
+
+    def add_prose(self, text: TextIO) -> Iterator[str]:
+        """Queue a text of any size, yielding each chunk just before it is taken."""
+        if self._threads:
+            self.flush()
+        before = ""
+        for chunk, last in _chunks(text):
+            if self.full or (last and not before and not chunk.strip()):
+                return
+            yield chunk
+            chunk = self._codec.tokenizer.escape(chunk)
+            self._chunks.append((before, chunk, last))
+            before = chunk
+            self._count(len(chunk))
+
+    def flush(self) -> None:
+        examples = [*self._encode_threads(), *self._encode_chunks()]
+        self._writer.add(examples[: self._limit and self._limit - self._writer.count])
+        self._threads, self._chunks, self._queued = [], [], 0
+
+    def _add_conversation(self, conversation: Conversation) -> None:
+        if self._chunks:
+            self.flush()
+        conversation = self._codec.escaped(conversation)
+        messages = conversation.messages
+        answers = [index for index, message in enumerate(messages) if is_trained(message)]
+        if not answers:
+            raise BadRow("it has no assistant turn to train on")
+        for index in answers:
+            if not messages[index]["content"].strip() and "tool_calls" not in messages[index]:
+                raise BadRow(f"the answer in message {index + 1} is empty")
+        prompt = digest("\0".join(m["content"].strip() for m in messages[: answers[0]]).encode())
+
+        rendered = self._codec.template.pieces(conversation, self._summary.note)
+        threads = [thread for thread in rendered.threads if any(p.trained for p in thread)]
+        if len(threads) > 1:
+            self._summary.note(
+                "the chat template rewrites earlier turns, so a conversation gives an example for "
+                "each answer, with the prompt that generation would see"
+            )
+        self._summary.conversations += 1
+        self._summary.reasoning |= rendered.reasoned
+        for thread in threads:
+            while not thread[-1].trained:
+                thread.pop()
+            size, room = sum(len(p.text) for p in thread), self._max_length * _CHARACTERS_PER_TOKEN
+            if not self.full:
+                self._threads.append(
+                    (_clipped(thread, room) if size > room else thread, prompt, size > room)
+                )
+                self._count(min(size, room))
+
+    def _count(self, characters: int) -> None:
+        self._queued += characters
+        # With a limit, read no row beyond it: a fault there is none of the user's concern.
+        waiting = len(self._threads) + len(self._chunks)
+        enough = self._limit is not None and self._writer.count + waiting >= self._limit
+        if enough or self._queued >= _BATCH_CHARACTERS or waiting >= 4096:
+            self.flush()
+
+    def _encode_threads(self) -> Iterator[tuple[NDArray[np.int32], int | None]]:
+        encoded = self._codec.encode_threads([thread for thread, _, _ in self._threads])
+        for (thread, prompt, clipped), pieces in zip(self._threads, encoded, strict=True):
+            tokens: list[int] = []
+            end = 0  # Of the last trained token that fits; nothing after it is of use.
+            for piece, ids in zip(thread, pieces, strict=True):
+                if piece.trained and ids and len(tokens) < self._max_length:
+                    end = min(len(tokens) + len(ids), self._max_length)
+                tokens += [~i for i in ids] if piece.trained else ids
+            if end < 2:
+                self._summary.too_long += 1
+                continue
+            self._summary.truncated += clipped or end < len(tokens)
+            tokens[0] = max(tokens[0], ~tokens[0])
+            yield np.array(tokens[:end], TOKEN), prompt
+
+    def _encode_chunks(self) -> Iterator[tuple[NDArray[np.int32], int | None]]:
+        bos = self._codec.tokenizer.bos
+        size = self._max_length - len(bos)
+        encoded = self._codec.tokenizer.encode([chunk[:2] for chunk in self._chunks])
+        for (_, _, last), ids in zip(self._chunks, encoded, strict=True):
+            ids = self._carried + ids + [self._eos] * last
+            end = len(ids) if last else len(ids) - len(ids) % size
+            for start in range(0, end, size):
+                window = bos + ids[start : start + size]
+                if len(window) == 1:  # A lone token needs the one before it to be a target.
+                    window = self._previous + window
+                self._previous = window[-1:]
+                tokens = np.array(window, TOKEN)
+                tokens[1:] = ~tokens[1:]
+                if len(tokens) > 1:
+                    yield tokens, None
+            self._carried = ids[end:]
+
+
+def _clipped(thread: list[Piece], room: int) -> list[Piece]:
+    pieces = []
+    for text, trained in thread:
+        if room > 0:
+            pieces.append(Piece(text[:room], trained))
+        room -= len(text)
+    return pieces
+
+
+def _chunks(text: TextIO) -> Iterator[tuple[str, bool]]:
+    """Parts of a text that tokenize as the whole does, each with whether it is the last."""
+    rest = text.read(_CHUNK_CHARACTERS)
+    while more := text.read(_CHUNK_CHARACTERS):
+        cut = next((found.end() for rule in _CUTS if (found := rule.match(rest))), len(rest))
+        yield rest[:cut], False
+        rest = rest[cut:] + more
+    yield rest, True

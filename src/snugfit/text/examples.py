@@ -1,0 +1,169 @@
+"""Tokenized examples in flat arrays, and ways to split and compare them."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple, Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.errors import SnugfitError
+from snugfit.progress import log
+
+TOKEN = np.dtype("<i4")
+"""A stored token is its id, or the id's complement (a negative number) if it is trained."""
+ENTRY = np.dtype(
+    [("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("digest", "<u8"), ("prompt", "<u8")]
+)
+
+
+class Example(NamedTuple):
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+    """Whether token i is a target, predicted from those before it. Never true at 0."""
+
+
+@dataclass
+class Summary:
+    """What reading the data found."""
+
+    shapes: list[str] = field(default_factory=list)
+    used: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    bad_rows: int = 0
+    too_long: int = 0
+    """Examples left out because no answer token fits."""
+    truncated: int = 0
+    conversations: int = 0
+    reasoning: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def shape(self) -> str:
+        return "; ".join(self.shapes)
+
+    def note(self, message: str) -> None:
+        if message not in self.notes and len(self.notes) < 20:
+            self.notes.append(message)
+
+    def describe(self) -> str:
+        used = f", from {_quoted(self.used)}" if self.used else ""
+        return self.shape + used + (f"; not used: {_quoted(self.unused)}" if self.unused else "")
+
+
+class Examples(Sequence[Example]):
+    def __init__(self, tokens: NDArray[np.int32], index: NDArray[np.void], summary: Summary):
+        self._tokens, self._index = tokens, index
+        self.summary = summary
+        """Of the whole source, in a subset too."""
+
+    @classmethod
+    def of(cls, examples: Iterable[Example]) -> Self:
+        """Examples that were tokenized elsewhere."""
+        stored, entries, start = [np.empty(0, TOKEN)], [], 0
+        for ids, trained in examples:
+            stored.append(tokens := np.where(trained, ~ids, ids).astype(TOKEN))
+            prompt = tokens[: np.argmax(trained)]
+            entries.append(
+                entry(start, tokens, digest(prompt.tobytes()) if len(prompt) > 1 else None)
+            )
+            start += len(tokens)
+        return cls(np.concatenate(stored), np.array(entries, ENTRY), Summary())
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: int | slice) -> Example | Self:
+        if isinstance(index, slice):
+            return type(self)(self._tokens, self._index[index], self.summary)
+        start, length = self._index[index].item()[:2]
+        tokens = self._tokens[start : start + length]
+        return Example(np.maximum(tokens, ~tokens), tokens < 0)
+
+    def subset(self, indices: Sequence[int] | NDArray[np.integer]) -> Self:
+        return type(self)(self._tokens, self._index[np.asarray(indices, np.int64)], self.summary)
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int64]:
+        return self._index["length"].astype(np.int64)
+
+    @cached_property
+    def trained_lengths(self) -> NDArray[np.int64]:
+        return self._index["trained"].astype(np.int64)
+
+    @property
+    def prompt_keys(self) -> NDArray[np.uint64]:
+        """Equal for examples with the same first prompt, or for equal windows of raw text."""
+        return self._index["prompt"]
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def trained_tokens(self) -> int:
+        return int(self.trained_lengths.sum())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the ids, the masks and their order, and nothing else."""
+        return hashlib.sha256(self._index["digest"].tobytes()).hexdigest()[:32]
+
+    @property
+    def duplicates(self) -> int:
+        """How many examples repeat an earlier one."""
+        return len(self) - len(np.unique(self._index["digest"]))
+
+    @property
+    def skipped(self) -> int:
+        return self.summary.bad_rows + self.summary.too_long
+
+    @property
+    def truncated(self) -> int:
+        return self.summary.truncated
+
+    @property
+    def kind(self) -> Literal["chat", "text"]:
+        return "chat" if self.summary.conversations else "text"
+
+
+def digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+def entry(start: int, tokens: NDArray[np.int32], prompt: int | None) -> tuple[int, ...]:
+    """An example's row in the index. Without a prompt, it is grouped with its duplicates."""
+    whole = digest(tokens.tobytes())
+    return start, len(tokens), int(np.count_nonzero(tokens < 0)), whole, prompt or whole
+
+
+def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
+    """Split off a seeded random draw that shares no prompt with the rest. Order is kept."""
+    if not 0 <= fraction < 1:
+        raise SnugfitError(f"--eval-fraction must be at least 0 and below 1, not {fraction}")
+    _, group, sizes = np.unique(examples.prompt_keys, return_inverse=True, return_counts=True)
+    if fraction == 0 or len(sizes) < 2:
+        if fraction:
+            log.warning("nothing is held out, since there is only one prompt; see --eval-data")
+        return examples, examples[:0]
+    wanted = min(max(round(fraction * len(examples)), sizes.min()), len(examples) - 1)
+    order = np.random.default_rng(seed % 2**64).permutation(len(sizes))
+    order = order[sizes[order] <= wanted]
+    held = np.isin(group, order[np.cumsum(sizes[order]) <= wanted])
+    return examples.subset(np.flatnonzero(~held)), examples.subset(np.flatnonzero(held))
+
+
+def overlap(train: Examples, held_out: Examples) -> int:
+    """How many held-out examples have a prompt that is also trained on."""
+    return int(np.isin(held_out.prompt_keys, train.prompt_keys).sum())
+
+
+def _quoted(names: list[str]) -> str:
+    more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
+    return ", ".join(repr(name[:60]) for name in names[:20]) + more

@@ -1,0 +1,229 @@
+"""The one way in for data: examples for training and evaluation, prompts for generation."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from snugfit.errors import SnugfitError
+from snugfit.progress import log, progress
+from snugfit.text import cache
+from snugfit.text.codec import Codec
+from snugfit.text.columns import Columns
+from snugfit.text.conversation import Conversation, trimmed
+from snugfit.text.encoding import Encoder
+from snugfit.text.examples import Examples, Summary
+from snugfit.text.readers import Opened, Rows, Source, expand, opened
+from snugfit.text.readers.characters import SURROGATE, lines
+from snugfit.text.readers.records import BadRow, Record
+from snugfit.text.shapes import Shape
+
+_DETECTED = Columns()
+_SAMPLE_RECORDS = 32
+
+
+def load_examples(
+    sources: Source | Sequence[Source],
+    codec: Codec,
+    columns: Columns = _DETECTED,
+    max_length: int = 1024,
+    skip_bad_rows: bool = False,
+    limit: int | None = None,
+) -> Examples:
+    """Read and tokenize files, folders or iterables of dicts, and log what was found."""
+    if max_length < 2:
+        raise SnugfitError(f"--max-length must be at least 2, not {max_length}")
+    _check_limit(limit)
+    expanded = expand(sources, _warn)
+    files = [source for source in expanded if isinstance(source, Path)]
+    path = None
+    if len(files) == len(expanded):
+        model = (
+            codec.tokenizer.digest,
+            codec.tokens,
+            codec.format.template,
+            codec.format.stop_tokens,
+        )
+        path = cache.cache_path(files, (model, columns, max_length, skip_bad_rows, limit))
+
+    examples = cache.read_cached(path) if path else None
+    if examples is not None:
+        log.info("reusing the tokens of an earlier run")
+    else:
+        summary = Summary()
+        with cache.writing(path) as writer:
+            encoder = Encoder(codec, writer, summary, max_length, limit)
+            _encode(expanded, encoder, columns, summary, skip_bad_rows)
+            if not writer.count:
+                raise SnugfitError(_why_empty(files, summary, max_length))
+            examples = writer.finish(summary)
+    _report(examples, max_length)
+    return examples
+
+
+def read_prompts(
+    file: str | os.PathLike[str], columns: Columns = _DETECTED, limit: int | None = None
+) -> list[Conversation]:
+    """A text file's lines, a table's prompts, or conversations up to their last answer."""
+    _check_limit(limit)
+    prompts: list[Conversation] = []
+    for source in expand(file, _warn):
+        with opened(source, columns, _warn) as data:
+            prompts += islice(_prompts(data, columns), limit and limit - len(prompts))
+    if not prompts:
+        raise SnugfitError(f"{file} holds no prompts")
+    return prompts
+
+
+def _encode(
+    sources: list[Path | Rows],
+    encoder: Encoder,
+    columns: Columns,
+    summary: Summary,
+    skip_bad_rows: bool,
+) -> None:
+    sizes = [source.stat().st_size if isinstance(source, Path) else 0 for source in sources]
+    with progress("tokenizing", sum(sizes) or None, "B" if any(sizes) else "rows") as advance:
+        for source in sources:
+            if encoder.full:
+                break
+            with opened(source, columns, summary.note) as data:
+                shown = 0
+                steps = (
+                    _encode_prose(data, encoder, summary)
+                    if data.prose is not None
+                    else _encode_records(data, encoder, columns, summary, skip_bad_rows)
+                )
+                for step in steps:
+                    done = data.bytes_read() if any(sizes) else step
+                    advance(max(done - shown, 0))
+                    shown = max(done, shown)
+        encoder.flush()
+
+
+def _encode_prose(data: Opened, encoder: Encoder, summary: Summary) -> Iterator[int]:
+    assert data.prose is not None
+    _extend(summary.shapes, ["raw text"])
+    line = 1
+    for chunk in encoder.add_prose(data.prose):
+        if not chunk.isascii() and (damaged := SURROGATE.search(chunk)):
+            line += chunk.count("\n", 0, damaged.start())
+            raise SnugfitError(f"{data.name}, line {line}: a damaged character; save it as UTF-8")
+        line += chunk.count("\n")
+        yield line
+
+
+def _encode_records(
+    data: Opened, encoder: Encoder, columns: Columns, summary: Summary, skip_bad_rows: bool
+) -> Iterator[int]:
+    """Yields the count of records now and then, for the progress bar."""
+    shape, records = _detect(data, columns, needs_answers=True)
+    for count, (number, fields) in enumerate(records, 1):
+        try:
+            encoder.add(_read(shape, fields))
+        except BadRow as fault:
+            message = f"{data.name}, {data.unit} {number}: {fault}"
+            if not skip_bad_rows:
+                raise SnugfitError(f"{message}; repair it, or pass --skip-bad-rows") from None
+            summary.bad_rows += 1
+            if summary.bad_rows <= 3:
+                summary.note(f"skipped {message}")
+        if encoder.full:
+            break
+        if count % 64 == 0:
+            yield count
+    if shape is None:
+        summary.note(f"{data.name} holds no examples")
+    else:
+        _extend(summary.shapes, [shape.name])
+        _extend(summary.used, shape.used)
+        _extend(summary.unused, shape.unused)
+
+
+def _prompts(data: Opened, columns: Columns) -> Iterator[Conversation]:
+    if data.prose is not None:
+        texts = (trimmed(line) for _, line in lines(data.prose, data.name))
+        yield from (Conversation([{"role": "user", "content": text}]) for text in texts if text)
+        return
+    shape, records = _detect(data, columns, needs_answers=False)
+    for number, fields in records:
+        try:
+            item = _read(shape, fields)
+            if isinstance(item, str):
+                item = Conversation([{"role": "user", "content": trimmed(item)}])
+            while item.messages and item.messages[-1]["role"] == "assistant":
+                item.messages.pop()
+            if not item.messages:
+                raise BadRow("it has no prompt")
+        except BadRow as fault:
+            raise SnugfitError(f"{data.name}, {data.unit} {number}: {fault}") from None
+        yield item
+
+
+def _detect(
+    data: Opened, columns: Columns, needs_answers: bool
+) -> tuple[Shape | None, Iterator[Record]]:
+    """The shape, judged by the first sound records, and all the records."""
+    assert data.records is not None
+    first, sample = [], []
+    for record in islice(data.records, 10_000):
+        first.append(record)
+        if not isinstance(record.fields, BadRow) and record.fields:
+            sample.append(record.fields)
+        if len(sample) == _SAMPLE_RECORDS:
+            break
+    shape = Shape(data.name, sample, columns, needs_answers) if sample else None
+    return shape, chain(first, data.records)
+
+
+def _read(shape: Shape | None, fields: Mapping[str, Any] | BadRow) -> Conversation | str:
+    if isinstance(fields, BadRow):
+        raise fields
+    if shape is None:
+        raise BadRow("it has no usable fields")
+    return shape.read(fields)
+
+
+def _why_empty(files: list[Path], summary: Summary, max_length: int) -> str:
+    name = str(files[0]) if len(files) == 1 else "the data"
+    if summary.too_long:
+        return (
+            f"no example in {name} has room for its answer within the maximum length of "
+            f"{max_length:,} tokens; raise --max-length"
+        )
+    if summary.bad_rows:
+        first = next((note for note in summary.notes if note.startswith("skipped")), "")
+        return f"every row of {name} is broken; {first}"
+    return f"{name} holds no examples"
+
+
+def _report(examples: Examples, max_length: int) -> None:
+    summary = examples.summary
+    level = logging.WARNING if summary.unused else logging.INFO
+    log.log(level, "%s examples: %s", f"{len(examples):,}", summary.describe())
+    for note in summary.notes:
+        _warn(note)
+    if summary.bad_rows:
+        _warn(f"broken rows skipped: {summary.bad_rows:,}")
+    if summary.too_long:
+        _warn(
+            f"examples skipped because the prompt leaves no room for the answer within "
+            f"--max-length {max_length}: {summary.too_long:,}"
+        )
+    if summary.truncated:
+        _warn(f"examples whose end is cut off at --max-length {max_length}: {summary.truncated:,}")
+
+
+def _check_limit(limit: int | None) -> None:
+    if limit is not None and limit < 1:
+        raise SnugfitError(f"--limit must be at least 1, not {limit}")
+
+
+def _extend(names: list[str], more: list[str]) -> None:
+    names[:] = dict.fromkeys(names + more)
+
+
+def _warn(message: str) -> None:
+    log.warning("%s", message)

@@ -1,0 +1,59 @@
+"""What every reader yields, and the limits on it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from snugfit.errors import SnugfitError
+
+MAX_RECORD_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+
+
+class BadRow(SnugfitError):
+    """A fault in one record, which the user may choose to skip. The catcher adds the place."""
+
+
+class Record(NamedTuple):
+    number: int
+    """The line or row on which it starts, from 1."""
+    fields: Mapping[str, Any] | BadRow
+
+
+Records = Iterator[Record]
+
+
+def too_large(name: str, line: int) -> SnugfitError:
+    return SnugfitError(
+        f"{name}, line {line}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} "
+        "characters; split it, or look for an unclosed quote"
+    )
+
+
+def too_deep() -> BadRow:
+    return BadRow(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+
+
+def check_nesting(value: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        # By identity, so that a Python object that contains itself cannot multiply.
+        containers = {id(item): item for item in level if isinstance(item, (dict, list, tuple))}
+        if not containers:
+            return
+        level = [
+            child
+            for item in containers.values()
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise too_deep()
+
+
+def checked(number: int, value: object) -> Record:
+    """Make a record of a parsed value, or of what is wrong with it."""
+    if not isinstance(value, Mapping):
+        return Record(number, BadRow("it is not an object with named fields"))
+    try:
+        check_nesting(value)
+    except BadRow as fault:
+        return Record(number, fault)
+    return Record(number, value)

@@ -1,0 +1,68 @@
+"""What a model's folder says about its special tokens and chat template."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from snugfit.errors import SnugfitError
+from snugfit.text.readers import read_errors
+from snugfit.text.tokenizer import Tokenizer
+
+
+class Settings(NamedTuple):
+    tokens: dict[str, str]
+    """`bos_token`, `eos_token` and so on."""
+    stops: list[str]
+    """Every token that some file calls an end of sequence, EOS first."""
+    template: str | None
+
+
+def read_settings(folder: Path, tokenizer: Tokenizer) -> Settings:
+    described = _json(folder / "tokenizer_config.json")
+    tokens = {}
+    for file in (_json(folder / "special_tokens_map.json"), described):
+        for name, value in file.items():
+            spelling = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(spelling, str):
+                tokens[name] = spelling
+
+    config = _json(folder / "config.json")
+    configs = [config, config.get("text_config") or {}, _json(folder / "generation_config.json")]
+
+    def declared(name: str) -> list[str]:
+        values = [file.get(f"{name}_id") for file in configs]
+        ids = [i for value in values for i in (value if isinstance(value, list) else [value])]
+        numbered = [tokenizer.token_of(i) for i in ids if isinstance(i, int) and 0 <= i < 2**31]
+        spellings = dict.fromkeys([tokens.get(name), *numbered])
+        return [s for s in spellings if s and tokenizer.id_of(s) is not None]
+
+    for name in ("bos_token", "eos_token"):
+        if spellings := declared(name):
+            tokens[name] = spellings[0]
+    return Settings(tokens, declared("eos_token"), _template(folder, described))
+
+
+def _template(folder: Path, described: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        with read_errors(path):
+            return path.read_text("utf-8-sig")
+    key = "chat_template"
+    template = described.get(key) or _json(folder / "chat_template.json").get(key)
+    if isinstance(template, list):  # Several, by name.
+        named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+        template = named.get("default")
+    return template if isinstance(template, str) else None
+
+
+def _json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    with read_errors(path):
+        content = path.read_bytes()
+    try:
+        value = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise SnugfitError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise SnugfitError(f"{path} does not hold a JSON object")
+    return value
