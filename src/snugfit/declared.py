@@ -3,19 +3,32 @@
 import dataclasses
 import difflib
 import functools
+import inspect
 import math
 import numbers
 import os
 import re
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, ParamSpec, Self, TypeVar
 
 from snugfit.errors import SnugfitError
 
 Kind = Literal["flag", "int", "float", "text", "choice", "path", "paths", "names", "size", "data"]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# What other trainers call an option, for a suggestion that spelling alone would not find.
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "lora_r": "rank",
+    "max_grad_norm": "clip",
+    "max_steps": "steps",
+    "r": "rank",
+    "target_modules": "targets",
+}
 
 
 @dataclass(frozen=True)
@@ -85,6 +98,26 @@ class Options:
             raise SnugfitError(f"Give {flag(first)} or {flag(second)}, not both.")
 
 
+def taking(
+    options: Callable[Arguments, Options],
+) -> Callable[[Callable[[Any], Result]], Callable[Arguments, Result]]:
+    """Give a function of one options object the arguments of that object's class instead."""
+    signature = inspect.signature(options)
+    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    positional = inspect.Signature([p for p in plain if p.kind != p.KEYWORD_ONLY])
+
+    def decorate(function: Callable[[Any], Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+            given = positional.bind_partial(*arguments).arguments
+            return function(typing.cast(type[Options], options).build(dict(**given, **keywords)))
+
+        call.__signature__ = inspect.Signature(plain)  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -120,12 +153,14 @@ def parse_size(size: int | str) -> int:
     return round(float(number) * (1024 if binary else 1000) ** power)
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
+def suggestion(word: str, known: Collection[str]) -> str:
+    ours = _OTHER_NAMES.get(word.lstrip("-").replace("-", "_"), "")
+    close = [name for name in known if name in (ours, flag(ours))]
+    close += difflib.get_close_matches(word, list(known), n=1)
     return f"did you mean {close[0]}?" if close else "see --help."
 
 
-def _refuse_unknown(names: Iterable[str], known: Iterable[str], opening: str) -> None:
+def _refuse_unknown(names: Iterable[str], known: Collection[str], opening: str) -> None:
     for name in names:
         if name not in known:
             raise SnugfitError(f"{opening} {name!r}; {suggestion(name, known)}")
@@ -197,9 +232,8 @@ def _converted(field: Declared, value: Any) -> Any:
             return (_path(value),)
         case "paths" | "data", [str() | os.PathLike(), *_]:
             return tuple(_path(item) for item in value)
-        case "data", _ if not isinstance(value, Mapping | bytes):
-            if isinstance(value, Iterable) or hasattr(value, "__getitem__"):
-                return value
+        case "data", Iterable() if not isinstance(value, Mapping | bytes):
+            return value
     raise ValueError
 
 

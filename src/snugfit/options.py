@@ -43,7 +43,7 @@ MaxNewTokens = Annotated[int, Option("longest answer, in tokens", at_least=1)]
 class FinetuneOptions(Options):
     """Fine-tune a model on your data."""
 
-    model: Annotated[File, Option("a hub name or a Hugging Face folder", positional=True)]
+    model: Model
     data: Annotated[Data, Option(_DATA, positional=True, kind="data")]
     output: Annotated[File | None, Option("the run folder to write", short="-o")] = None
     _: KW_ONLY
@@ -143,6 +143,12 @@ class FinetuneOptions(Options):
         self.refuse_together("text_column", "response_column")
         if self.output is None and not self.dry_run:
             raise SnugfitError("Name the run folder with -o (--output).")
+
+    @property
+    def files(self) -> list[str]:
+        """The paths among `data` and `eval_data`."""
+        listed = (data for data in (self.data, self.eval_data) if isinstance(data, tuple))
+        return [item for data in listed for item in data if isinstance(item, str)]
 
     @property
     def memory_bytes(self) -> int | None:

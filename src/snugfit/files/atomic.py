@@ -26,8 +26,6 @@ def writing(target: Path) -> Iterator[Path]:
         with explaining_failure(target):
             remove(partial)
             yield partial
-            for path in [*partial.rglob("*"), partial]:
-                _flush(path)
             move(partial, target)
     finally:
         remove(partial)
@@ -43,6 +41,9 @@ def write_json(target: Path, value: Any) -> None:
 
 
 def move(source: Path, target: Path) -> None:
+    """Rename a file or folder once its contents are on the disk."""
+    for path in [*source.rglob("*"), source]:
+        _flush(path)
     source.replace(target)
     _flush(target.parent)
 

@@ -1,0 +1,1 @@
+"""The trainer, and what a long run needs around it: batches, checkpoints and signals."""

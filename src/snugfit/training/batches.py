@@ -1,0 +1,49 @@
+"""Which examples each step trains on, and how a step is cut into passes."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+
+def steps_per_epoch(examples: int, batch_size: int) -> int:
+    return math.ceil(examples / batch_size)
+
+
+def shuffled_batches(
+    examples: int, batch_size: int, seed: int, done: int = 0
+) -> Iterator[list[int]]:
+    """Indices for each step after `done`, without end. An epoch's last batch may be short.
+
+    The order depends on the arguments alone, so the step count is a run's position in the data.
+    """
+    first_epoch, skip = divmod(done, steps_per_epoch(examples, batch_size))
+    for epoch in itertools.count(first_epoch):
+        # NumPy promises that RandomState, unlike Generator, draws the same in every release.
+        order = np.random.RandomState(np.random.PCG64([seed, epoch])).permutation(examples)
+        for start in range(skip * batch_size, examples, batch_size):
+            yield order[start : start + batch_size].tolist()
+        skip = 0
+
+
+def passes_by_examples(count: int, most: int) -> list[list[int]]:
+    return [list(range(start, min(start + most, count))) for start in range(0, count, most)]
+
+
+def passes_by_tokens(lengths: Sequence[int], most: int) -> list[list[int]]:
+    """Spread positions evenly over few passes of at most `most` tokens; a longer one goes alone."""
+    longest_first = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+    alone = [[i] for i in longest_first if lengths[i] > most]
+    rest = longest_first[len(alone) :]
+    passes: list[list[int]] = [[] for _ in range(math.ceil(sum(lengths[i] for i in rest) / most))]
+    loads = [(0, number) for number in range(len(passes))]
+    for i in rest:
+        if loads[0][0] + lengths[i] > most:
+            heapq.heappush(loads, (0, len(passes)))
+            passes.append([])
+        load, emptiest = loads[0]
+        passes[emptiest].append(i)
+        heapq.heapreplace(loads, (load + lengths[i], emptiest))
+    return alone + passes

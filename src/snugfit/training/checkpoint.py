@@ -1,0 +1,51 @@
+"""A checkpoint is a folder: tensors in safetensors, everything else in JSON."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from snugfit.errors import SnugfitError
+from snugfit.files import atomic
+from snugfit.files.run import read_versioned
+
+VERSION = 1
+_TENSORS = "tensors.safetensors"
+_STATE = "state.json"
+
+
+def write(folder: Path, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+    """Make `folder`, whole or not at all."""
+    if folder.exists():
+        raise SnugfitError(f"{folder} exists; give each checkpoint a new folder.")
+    with atomic.writing(folder) as partial:
+        partial.mkdir(parents=True)
+        save_file({name: t.contiguous() for name, t in tensors.items()}, partial / _TENSORS)
+        (partial / _STATE).write_text(json.dumps({"version": VERSION, **state}, allow_nan=False))
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / _STATE, VERSION)
+
+
+@torch.no_grad()
+def read_into(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Fill `tensors` from the stored ones of the same names, one at a time."""
+    try:
+        with safe_open(folder / _TENSORS, "pt") as stored:
+            shapes = {name: stored.get_slice(name).get_shape() for name in stored.keys()}  # noqa: SIM118
+            for name, tensor in tensors.items():
+                if shapes.get(name) != list(tensor.shape):
+                    raise SnugfitError(
+                        f"The checkpoint {folder} is of another model: it has no {name} "
+                        f"of shape {list(tensor.shape)}."
+                    )
+            for name, tensor in tensors.items():
+                tensor.copy_(stored.get_tensor(name))
+    except (OSError, SafetensorError) as error:
+        raise SnugfitError(f"The checkpoint {folder} is damaged: {error}.") from None
