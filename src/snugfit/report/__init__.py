@@ -1,0 +1,1 @@
+"""A run as people see it: `report.html`, and TensorBoard events."""

@@ -1,0 +1,46 @@
+"""`report.html`: one file with no script, which loads nothing."""
+
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from snugfit.files.run import RunRecord
+from snugfit.hardware import format_duration, format_size
+from snugfit.report import charts
+
+
+def render_report(
+    record: RunRecord,
+    results: Mapping[str, Any],
+    metrics: Sequence[Mapping[str, Any]],
+    update_sizes: Mapping[str, float],
+) -> str:
+    """`update_sizes` is each adapted layer's ‖ΔW‖, and empty for a run without adapters."""
+
+    def column(key: str) -> list[tuple[int, float | None]]:
+        return [(row["step"], row[key]) for row in metrics if key in row]
+
+    held_out = [(0, results["eval_loss_before"]), *column("eval_loss")]
+    speed = [(row["step"], row["tokens"] / row["seconds"]) for row in metrics]
+    memory = [(row["step"], row["memory_bytes"] / 2**20) for row in metrics]
+    plotted = [
+        charts.line_chart("Loss", {"training": column("loss"), "held-out": held_out}),
+        charts.line_chart("Learning rate", {"rate": column("lr")}),
+        charts.line_chart("Gradient norm", {"before clipping": column("grad_norm")}),
+        charts.line_chart("Tokens per second", {"speed": speed}),
+        charts.line_chart("Memory, MiB", {"resident after the step": memory}),
+    ]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(size=format_size, duration=format_duration)
+    page = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    return page.render(
+        record=record,
+        results=results,
+        charts=plotted,
+        frame=charts,
+        heat=charts.heat_map(update_sizes) if update_sizes else None,
+    )

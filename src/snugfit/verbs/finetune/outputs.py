@@ -1,0 +1,38 @@
+"""The files of a finished run: its weights and its report."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from snugfit.files.adapter import Adapter, write_adapter
+from snugfit.files.run import RunRecord
+from snugfit.files.run_folder import REPORT
+from snugfit.model import LanguageModel, extract_adapter, save_model
+from snugfit.report.page import render_report
+
+
+def write_outputs(
+    folder: Path,
+    model: LanguageModel,
+    base_folder: Path,
+    record: RunRecord,
+    results: Mapping[str, Any],
+    metrics: Sequence[Mapping[str, Any]],
+) -> None:
+    sizes = {}
+    if record.method == "full":
+        save_model(model, base_folder, folder)
+    else:
+        adapter = extract_adapter(model, record.base.name, record.base.revision)
+        write_adapter(folder, adapter)
+        sizes = update_sizes(adapter)
+    page = render_report(record, results, metrics, sizes)
+    (folder / REPORT).write_text(page, encoding="utf-8", errors="replace")
+
+
+def update_sizes(adapter: Adapter) -> dict[str, float]:
+    """Each layer's ‖ΔW‖. As ‖BA‖² = Σ (BᵀB ∘ AAᵀ), no full-size matrix is needed."""
+    return {
+        name: adapter.settings.scale * ((b.T @ b) * (a @ a.T)).sum().clamp(min=0).sqrt().item()
+        for name, (a, b) in adapter.matrices.items()
+    }

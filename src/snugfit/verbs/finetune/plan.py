@@ -1,0 +1,183 @@
+"""Everything about a run that can be decided, and can fail, before any weight is loaded."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from snugfit import ops
+from snugfit.errors import SnugfitError
+from snugfit.files.adapter import Adapter, LoraSettings
+from snugfit.files.hub import ModelSource, find_model
+from snugfit.files.run import RunRecord
+from snugfit.model import estimate_memory
+from snugfit.model.opening import StoredModel, choose_device, open_model
+from snugfit.ops.specs import Precision
+from snugfit.options import DEFAULT_MAX_LENGTH, Data, FinetuneOptions
+from snugfit.progress import log
+from snugfit.text import Codec, Columns, Examples, hold_out, load_examples, overlap
+from snugfit.training.batches import steps_per_epoch
+from snugfit.verbs.finetune.passes import Passes, choose_passes
+
+_ADAPTER_LR, _FULL_LR = 5e-4, 5e-5
+_SMALL_DATA, _SMALL_DATA_EPOCHS = 1000, 3
+_HELD_OUT_FRACTION, _HELD_OUT_EXAMPLES, _HELD_OUT_TOKENS = 0.05, 200, 16_384
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The options with every default resolved, and the data as tokens."""
+
+    options: FinetuneOptions
+    source: ModelSource
+    adapter: Adapter | None  # to start from
+    codec: Codec
+    columns: Columns
+    max_length: int
+    examples: Examples  # all of `options.data`
+    train: Examples
+    held_out: Examples
+    overlap: int
+    lora: LoraSettings | None
+    steps: int
+    warmup: int
+    lr: float
+    eval_every: int | None
+    keep_best: bool
+    device: torch.device
+    precision: Precision
+    passes: Passes
+    predicted_peak_bytes: int
+
+
+def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Plan:
+    device = choose_device(options.device)
+    precision = _precision(options, device, resumed)
+    start = _open(options, resumed)
+    lora = _lora(options, start.adapter)
+    estimate = estimate_memory(start.outline, options.method, precision, lora, device)
+    max_length = _max_length(options, start.outline.context_length)
+
+    codec = start.codec()
+    columns = Columns(
+        options.prompt_column, options.response_column, options.text_column, options.header
+    )
+
+    def load(data: Data, limit: int | None = None) -> Examples:
+        return load_examples(data, codec, columns, max_length, options.skip_bad_rows, limit)
+
+    examples = load(options.data, options.limit)
+    if options.eval_data is None:
+        train, held_out = hold_out(examples, _eval_fraction(options, examples), options.seed)
+    else:
+        train, held_out = examples, load(options.eval_data)
+    if shared := overlap(train, held_out):
+        log.warning(
+            "%d of %d held-out examples share a prompt with the training data, so the held-out "
+            "loss will look better than it is.",
+            shared,
+            len(held_out),
+        )
+
+    keep_best = options.keep_best or options.patience is not None
+    if (keep_best or options.eval_every) and not held_out:
+        raise SnugfitError(
+            "--eval-every, --keep-best and --patience need held-out examples, and there are none; "
+            "give --eval-data or a higher --eval-fraction."
+        )
+    steps = _steps(options, len(train))
+    lengths = np.concatenate([train.lengths, held_out.lengths])
+    passes, peak = choose_passes(options, estimate, lengths, device, _passes(options, resumed))
+    return Plan(
+        options=options,
+        source=start.base,
+        adapter=start.adapter,
+        codec=codec.suited_to(examples),
+        columns=columns,
+        max_length=max_length,
+        examples=examples,
+        train=train,
+        held_out=held_out,
+        overlap=shared,
+        lora=lora,
+        steps=steps,
+        warmup=math.ceil(round(options.warmup * (steps if options.warmup < 1 else 1), 6)),
+        lr=options.lr or (_ADAPTER_LR if lora else _FULL_LR),
+        eval_every=options.eval_every or (math.ceil(steps / 10) if keep_best else None),
+        keep_best=keep_best,
+        device=device,
+        precision=precision,
+        passes=passes,
+        predicted_peak_bytes=peak,
+    )
+
+
+def _precision(
+    options: FinetuneOptions, device: torch.device, resumed: RunRecord | None
+) -> Precision:
+    requested = resumed.precision if resumed and options.precision == "auto" else options.precision
+    return ops.choose_precision(
+        requested, device, options.method == "qlora", trains_base=options.method == "full"
+    )
+
+
+def _open(options: FinetuneOptions, resumed: RunRecord | None) -> StoredModel:
+    if resumed and resumed.base.revision and resumed.base.name == options.model:
+        # The hub may have moved on since the run began.
+        base = find_model(options.model, resumed.base.revision, weights=False)
+        return dataclasses.replace(open_model(base.folder, weights=False), base=base)
+    stored = open_model(options.model, weights=False)
+    if stored.adapter and not options.dry_run:
+        return open_model(options.model)  # also checks that its base has not changed
+    return stored
+
+
+def _lora(options: FinetuneOptions, adapter: Adapter | None) -> LoraSettings | None:
+    targets = tuple(sorted(set(options.targets or ())))
+    asked = LoraSettings(options.rank, options.alpha, options.dropout, targets)
+    if adapter is None:
+        return None if options.method == "full" else asked
+    if options.method == "full":
+        raise SnugfitError(f"{options.model} is an adapter; use --method qlora or lora with it.")
+    kept = dataclasses.replace(adapter.settings, dropout=options.dropout)
+    for name in ("rank", "alpha", "targets"):
+        if getattr(asked, name) not in (getattr(LoraSettings, name), getattr(kept, name)):
+            raise SnugfitError(f"{options.model} is an adapter, whose --{name} cannot change.")
+    log.info("Training the adapter %s further, with its rank, alpha and targets.", options.model)
+    return kept
+
+
+def _max_length(options: FinetuneOptions, context_length: int | None) -> int:
+    if options.max_length and context_length and options.max_length > context_length:
+        raise SnugfitError(
+            f"--max-length must be at most {context_length}, the longest input of "
+            f"{options.model}, not {options.max_length}."
+        )
+    return options.max_length or min(DEFAULT_MAX_LENGTH, context_length or DEFAULT_MAX_LENGTH)
+
+
+def _eval_fraction(options: FinetuneOptions, examples: Examples) -> float:
+    if options.eval_fraction is not None:
+        return options.eval_fraction
+    caps = _HELD_OUT_EXAMPLES / len(examples), _HELD_OUT_TOKENS / examples.tokens
+    return min(_HELD_OUT_FRACTION, *caps)
+
+
+def _steps(options: FinetuneOptions, examples: int) -> int:
+    epochs = options.epochs or (_SMALL_DATA_EPOCHS if examples <= _SMALL_DATA else 1)
+    return options.steps or max(1, round(epochs * steps_per_epoch(examples, options.batch_size)))
+
+
+def _passes(options: FinetuneOptions, resumed: RunRecord | None) -> Passes | None:
+    """The recorded passes, unless new ones are asked for: the run may have died for memory."""
+    if resumed is None:
+        return None
+    was = resumed.execution
+    if any(
+        getattr(options, key) not in (None, was[key])
+        for key in ("micro_batch", "recompute", "memory")
+    ):
+        return None
+    return Passes(was["micro_batch"], was["pass_tokens"], was["recompute"])

@@ -1,0 +1,35 @@
+"""`--dry-run`: what a run would train on."""
+
+import numpy as np
+
+from snugfit.verbs.finetune.plan import Plan
+from snugfit.verbs.finetune.results import DryRun, Piece
+
+_PREVIEWS = 3
+_PERCENTILES = {"min": 0, "median": 50, "p95": 95, "max": 100}
+
+
+def preview(plan: Plan) -> DryRun:
+    examples = plan.examples
+    spread = np.unique(np.linspace(0, len(examples) - 1, _PREVIEWS).astype(int))
+    return DryRun(
+        shape=examples.summary.shape,
+        columns=list(examples.summary.used),
+        unused_columns=list(examples.summary.unused),
+        prompt_format=plan.codec.format.kind,
+        examples=len(examples),
+        tokens=examples.tokens,
+        trained_tokens=examples.trained_tokens,
+        skipped=examples.skipped,
+        truncated=examples.truncated,
+        duplicates=examples.duplicates,
+        lengths={name: int(np.percentile(examples.lengths, q)) for name, q in _PERCENTILES.items()},
+        fingerprint=examples.fingerprint,
+        held_out_examples=len(plan.held_out),
+        overlap=plan.overlap,
+        steps=plan.steps,
+        precision=plan.precision,
+        recompute=plan.passes.recompute,
+        predicted_peak_bytes=plan.predicted_peak_bytes,
+        previews=[[Piece(*span) for span in plan.codec.spans(examples[int(i)])] for i in spread],
+    )

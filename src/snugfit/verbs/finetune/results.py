@@ -1,0 +1,68 @@
+"""What `finetune` returns. The fields are those of `--json`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    expected: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class FinetuneResult:
+    output: str
+    steps: int
+    skipped_steps: int
+    best_step: int | None  # the step whose weights were kept, with `keep_best` or `patience`
+    tokens: int
+    trained_tokens: int
+    seconds: float  # in optimizer steps
+    tokens_per_second: float
+    peak_memory_bytes: int
+    train_loss: float | None  # over the last tenth of the steps
+    eval_loss_before: float | None
+    eval_loss_after: float | None
+    kernels: str
+    precision: str
+    samples: list[Sample]
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        values = {field.name: stored[field.name] for field in fields(cls)}
+        return cls(**{**values, "samples": [Sample(**sample) for sample in stored["samples"]]})
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    trained: bool
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """The counts and the fingerprint cover all of the data, any part drawn to be held out too."""
+
+    shape: str
+    columns: list[str]
+    unused_columns: list[str]
+    prompt_format: str
+    examples: int
+    tokens: int
+    trained_tokens: int
+    skipped: int
+    truncated: int
+    duplicates: int
+    lengths: dict[str, int]  # min, median, p95 and max, in tokens
+    fingerprint: str
+    held_out_examples: int
+    overlap: int  # held-out examples whose prompt is also trained on
+    steps: int
+    precision: str
+    recompute: bool
+    predicted_peak_bytes: int
+    previews: list[list[Piece]]

@@ -1,0 +1,44 @@
+"""A few short answers, to compare before and after training."""
+
+import numpy as np
+
+from snugfit.model import LanguageModel, Sampling, complete
+from snugfit.text import Codec
+from snugfit.verbs.finetune.plan import Plan
+from snugfit.verbs.finetune.results import Sample
+
+_NEW_TOKENS = 32
+
+
+class Samples:
+    def __init__(self, plan: Plan, count: int) -> None:
+        self._codec = plan.codec
+        pool = plan.held_out or plan.train
+        count = min(count, len(pool))
+        # Short ones cost least. They are spread out, as a file may be sorted by its answers.
+        short = np.sort(np.argsort(pool.lengths, kind="stable")[: max(count, len(pool) // 2)])
+        chosen = short[np.linspace(0, len(short) - 1, count).astype(int)]
+        self._pairs = [plan.codec.prompt_and_answer(pool[int(i)]) for i in chosen]
+
+    def answers(self, model: LanguageModel) -> list[str]:
+        if not self._pairs:
+            return []
+        model.eval()
+        prompts = [prompt for prompt, _ in self._pairs]
+        sampling = Sampling(max_new_tokens=_NEW_TOKENS)
+        return [
+            self._codec.decode(answer.ids) + ("" if answer.stopped else "…")
+            for answer in complete(model, prompts, self._codec.stop_ids, sampling)
+        ]
+
+    def compare(self, before: list[str], after: list[str]) -> list[Sample]:
+        return [
+            Sample(_without_template(self._codec, prompt), expected, first, last)
+            for (prompt, expected), first, last in zip(self._pairs, before, after, strict=True)
+        ]
+
+
+def _without_template(codec: Codec, prompt: list[int]) -> str:
+    marker = "SNUGFIT"
+    opening, _, closing = codec.decode(codec.encode_prompt(marker)).partition(marker)
+    return codec.decode(prompt).removeprefix(opening).removesuffix(closing)

@@ -1,0 +1,203 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_models import edit_json, save_tiny_model
+
+import snugfit
+from snugfit import SnugfitError
+from snugfit.files.run_folder import RunFolder
+from snugfit.training import checkpoint
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+@pytest.fixture
+def stop_in_step(tune, before_step):
+    def stop(step, number=signal.SIGINT, **options):
+        before_step(step, lambda: signal.raise_signal(number))
+        with pytest.raises(KeyboardInterrupt, match=f"after step {step} .* --resume"):
+            tune(**options)
+
+    return stop
+
+
+@pytest.mark.parametrize(
+    ("number", "options"),
+    [
+        (signal.SIGINT, {}),
+        (signal.SIGTERM, {"precision": "fp16", "micro_batch": 3}),
+        (signal.SIGTERM, {"method": "full"}),
+    ],
+)
+def test_a_stop_inside_the_second_epoch_with_dropout_resumes_bit_for_bit(
+    tune, outcome, stop_in_step, tmp_path, number, options
+):
+    options = {"steps": 8, "dropout": 0.3, "samples": 1, **options}
+    handler = signal.getsignal(number)
+    unbroken = tune("unbroken", **options)
+    stop_in_step(5, number, **options)
+    assert signal.getsignal(number) == handler
+    with pytest.raises(SnugfitError, match="--resume"):
+        snugfit.generate(tmp_path / "run", "hello")
+    resumed = tune(resume=True, **options)
+    assert outcome("run") == outcome("unbroken")
+    for name in ("tokens", "train_loss", "eval_loss_before", "eval_loss_after", "samples"):
+        assert getattr(resumed, name) == getattr(unbroken, name)
+
+
+def test_the_folder_as_a_kill_at_any_file_operation_leaves_it_resumes(
+    tune, outcome, tmp_path, monkeypatch
+):
+    options = {"steps": 3, "dropout": 0.3, "eval_every": 2, "keep_best": True}
+    states = []
+
+    def remembering(operation):
+        def remember(*arguments, **keywords):
+            if (state := contents(tmp_path / "run")) not in states:
+                states.append(state)
+            return operation(*arguments, **keywords)
+
+        return remember
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "rename", "unlink", "rmdir", "mkdir", "fsync"):
+            patch.setattr(os, name, remembering(getattr(os, name)))
+        tune(**options)
+    assert len(states) > 20
+    for number, state in enumerate(states):
+        for name, content in state.items():
+            path = tmp_path / str(number) / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        tune(str(number), resume=True, **options)
+        assert outcome(str(number)) == outcome("run")
+        assert contents(tmp_path / str(number)).keys() == contents(tmp_path / "run").keys()
+
+
+def test_a_real_kill_resumes_bit_for_bit():
+    script = Path(__file__).parents[2] / "benchmarks/kills.py"
+    command = [sys.executable, script, "--kills", "1", "--steps", "20"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "1 of 1 resumed runs have identical" in done.stdout, done.stdout + done.stderr
+
+
+def test_half_a_line_of_metrics_is_dropped(tune, outcome, stop_in_step, tmp_path):
+    stop_in_step(2)
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "lo')
+    tune(resume=True)
+    assert [row["step"] for row in outcome("run")[1]] == [1, 2, 3, 4]
+
+
+def test_checkpoints_are_taken_by_time_and_only_the_last_is_kept(tune, before_step, tmp_path):
+    before_step(4, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tune(save_minutes=1e-9)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-3"]
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(tune, outcome, before_step, tmp_path, monkeypatch):
+    def fill_up(_tensors, path):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    tune("unbroken")
+    with monkeypatch.context() as patch:
+        before_step(3, lambda: patch.setattr(checkpoint, "save_file", fill_up))
+        with pytest.raises(SnugfitError, match="step-3: No space left"):
+            tune(save_every=1)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-2"]
+    tune(resume=True)
+    assert outcome("run") == outcome("unbroken")
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_resuming_with_other_data_settings_or_base_is_refused_by_name(
+    tune, stop_in_step, rows, tmp_path, finished
+):
+    tune() if finished else stop_in_step(2)
+    before = contents(tmp_path / "run")
+    for options, message in [
+        ({"data": rows[1:]}, "other tokens than .*data.jsonl"),
+        ({"lr": 0.02, "rank": 8}, "--rank was 4, now 8; --lr was 0.01, now 0.02"),
+        ({"eval_fraction": 0.5}, "held-out data differs"),
+        ({"precision": "fp16"}, "--precision was"),
+        ({"model": save_tiny_model(tmp_path / "other", seed=1)}, "base model"),
+    ]:
+        with pytest.raises(SnugfitError, match=message):
+            tune(resume=True, **options)
+    assert contents(tmp_path / "run") == before
+
+
+def test_resuming_a_finished_run_returns_its_result(tune):
+    assert tune(samples=1) == tune(samples=1, resume=True)
+
+
+def test_resuming_keeps_precision_and_passes_and_warns_of_other_threads(
+    tune, stop_in_step, tmp_path, caplog, monkeypatch
+):
+    stop_in_step(2, precision="fp16", micro_batch=3)
+    threads = torch.get_num_threads()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads + 1)
+    assert tune(resume=True).precision == "fp16"
+    record = json.loads((tmp_path / "run/snugfit_run.json").read_text())
+    assert record["execution"]["micro_batch"] == 3
+    assert f"threads: {threads}, now {threads + 1}" in caplog.text
+
+
+def test_a_run_is_replaced_only_when_asked_and_after_the_checks(tune, data, tmp_path):
+    run = tmp_path / "run"
+    tune(method="full")
+    (run / "notes.txt").write_text("mine")
+    shutil.copy(data, run / "data.jsonl")
+    before = contents(run)
+    for options, message in [
+        ({}, "already holds a run"),
+        ({"overwrite": True, "prompt_column": "nope"}, "nope"),
+        ({"overwrite": True, "data": run / "data.jsonl"}, "holds the input"),
+        ({"overwrite": True, "model": run}, "holds the input"),
+    ]:
+        with pytest.raises(SnugfitError, match=message):
+            tune(**options)
+        assert contents(run) == before
+    tune(overwrite=True)
+    assert (run / "adapter_config.json").exists()
+    assert not (run / "config.json").exists()
+    assert (run / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("options", [{}, {"overwrite": True}, {"resume": True}])
+def test_what_is_not_a_run_is_left_alone(tune, tmp_path, options):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/thesis.txt").write_text("mine")
+    for name in ("run", "run/thesis.txt"):
+        with pytest.raises(SnugfitError, match="is not a run"):
+            tune(name, **options)
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["thesis.txt"]
+
+
+def test_two_writers_cannot_share_a_run(tune, tmp_path):
+    with RunFolder(tmp_path / "run").locked(), pytest.raises(SnugfitError, match="Another process"):
+        tune(resume=True)
+
+
+def test_a_newer_or_damaged_record_is_refused(tune, tmp_path):
+    tune()
+    record = tmp_path / "run/snugfit_run.json"
+    edit_json(record, drop=["base"])
+    with pytest.raises(SnugfitError, match="damaged"):
+        tune(resume=True)
+    edit_json(record, version=2)
+    with pytest.raises(SnugfitError, match="upgrade Snugfit"):
+        tune(resume=True)

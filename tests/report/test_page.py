@@ -1,0 +1,63 @@
+import json
+import os
+import shutil
+
+import pytest
+
+import snugfit
+from snugfit.report import charts
+
+MARKUP = '</dd><script>document.title="ran"</script><img src=x> {{ 7*7 }} &amp;'
+QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium and not os.environ.get("CI"):
+        pytest.skip("Chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield browser.new_page()
+        browser.close()
+
+
+def test_a_browser_shows_the_run_and_users_text_stays_text(tiny_model, tmp_path, page):
+    rows = [{"prompt": f"{MARKUP} {n}", "response": MARKUP} for n in range(8)]
+    run = tmp_path / "a&lt;b"
+    result = snugfit.finetune(tiny_model, rows, run, steps=6, eval_every=3, batch_size=2, lr=0.01)
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((run / "report.html").as_uri())
+
+    assert len(requests) == 1
+    assert page.locator("script, img").count() == 0
+    assert page.inner_text("h1") == str(run)
+    assert page.locator(".expected").first.inner_text().strip() == MARKUP
+    assert page.locator(".prompt").first.inner_text().startswith(MARKUP)
+    losses = f"{result.eval_loss_before:.3f} → {result.eval_loss_after:.3f}"
+    assert losses in page.inner_text("#summary")
+
+    assert page.locator("figure svg").count() == 5
+    assert page.locator("[data-line=held-out] circle").count() == 3
+    dots = [dot.bounding_box() for dot in page.locator("[data-line=training] circle").all()]
+    metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    highest_first = sorted(range(6), key=lambda step: -metrics[step]["loss"])
+    assert sorted(range(6), key=lambda step: dots[step]["y"]) == highest_first
+
+    cells = page.locator("#updates td")
+    colours = cells.evaluate_all("cells => cells.map(c => getComputedStyle(c).backgroundColor)")
+    assert len(colours) == 2 * 7
+    assert len(set(colours)) > 3
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_missing_value_is_left_out_and_a_long_run_is_thinned():
+    (line,) = charts.line_chart("", {"loss": [(1, 2.0), (2, None), (3, 1.0)]}).lines
+    assert [y for _, y in line.points] == [charts.TOP, (charts.TOP + charts.BOTTOM) / 2]
+    (line,) = charts.line_chart("", {"loss": [(step, 0.0) for step in range(1, 10**5)]}).lines
+    assert 400 < len(line.points) <= 500
