@@ -1,0 +1,56 @@
+"""The `snugfit` command. Results go to stdout; notes, progress and errors go to stderr."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from snugfit.cli.arguments import parse
+from snugfit.cli.terminal import command_output, one_line
+from snugfit.errors import SnugfitError
+
+_FAILED, _BAD_ARGUMENTS = 1, 2
+_SIGNALLED = 128  # shells add the number of the signal
+_SIGPIPE = 13
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    status = _BAD_ARGUMENTS
+    try:
+        with command_output():
+            request = parse(sys.argv[1:] if arguments is None else arguments)
+            status = _FAILED
+            if isinstance(request, str):
+                print(request)
+            else:
+                from snugfit.cli.commands import run
+
+                run(request)
+            sys.stdout.flush()
+        return 0
+    except KeyboardInterrupt as stop:
+        _tell(str(stop) or "Interrupted.")
+        return _SIGNALLED + getattr(stop, "signal_number", signal.SIGINT)
+    except BrokenPipeError:
+        # Python flushes stdout once more on its way out, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _SIGNALLED + _SIGPIPE
+    except (SnugfitError, OSError) as error:
+        _tell(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        _tell("error: Out of memory; close other programs, or lower --memory or --max-length.")
+    return status
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    phrases = ("out of memory", "allocate memory")  # PyTorch raises a plain RuntimeError
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
+def _tell(message: str) -> None:
+    with suppress(OSError):
+        print(one_line(message), file=sys.stderr)

@@ -1,0 +1,125 @@
+"""Flags and `--help`, derived from the options. Values stay text: the options check them."""
+
+import argparse
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from snugfit import __version__
+from snugfit.declared import Declared, Options, declared, flag, suggestion
+from snugfit.errors import SnugfitError
+from snugfit.options import EvalOptions, FinetuneOptions, GenerateOptions, InfoOptions
+
+COMMANDS: dict[str, type[Options]] = {
+    "finetune": FinetuneOptions,
+    "eval": EvalOptions,
+    "generate": GenerateOptions,
+    "info": InfoOptions,
+}
+_PLACEHOLDERS = {"int": "N", "float": "X", "path": "PATH", "data": "PATH", "names": "NAME"}
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    json: bool
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SnugfitError(f"{message}; see {self.prog} --help.")
+
+
+def parse(arguments: Sequence[str]) -> Request | str:
+    """What was asked for, or a text to print instead."""
+    command, *rest = arguments or ["--help"]
+    if command in ("-h", "--help"):
+        return _overview()
+    if command == "--version":
+        return f"snugfit {__version__}"
+    if command not in COMMANDS:
+        raise SnugfitError(f"Unknown command {command!r}; {suggestion(command, COMMANDS)}")
+
+    fields = declared(COMMANDS[command])
+    parser = _parser(command, fields)
+    end = rest.index("--") if "--" in rest else len(rest)
+    namespace, unknown = parser.parse_known_intermixed_args(rest[:end])
+    given = vars(namespace)
+    if given.pop("help", False):
+        return parser.format_help().rstrip()
+    if unknown:
+        flags = ["--json", *(f.label for f in fields if not f.option.positional)]
+        word = unknown[0].partition("=")[0]
+        raise SnugfitError(f"Unknown option {word}; {suggestion(word, flags)}")
+    words = given.pop("words", []) + rest[end + 1 :]
+    for field in fields:
+        if field.option.positional and words:
+            many = field.kind in ("paths", "data")
+            given[field.name], words = (words, []) if many else (words[0], words[1:])
+    if words:
+        raise SnugfitError(f"Unexpected argument {words[0]!r}; put text with spaces in quotes.")
+    as_json = given.pop("json", False)
+    return Request(COMMANDS[command].build(given), as_json)
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<10}{options.__doc__}" for name, options in COMMANDS.items())
+    return (
+        "usage: snugfit COMMAND [options]\n\n"
+        "Fit a language model to the hardware you have.\n\n"
+        f"commands:\n{commands}\n\n"
+        "`snugfit COMMAND --help` lists a command's options; `snugfit --version` gives the version."
+    )
+
+
+def _parser(command: str, fields: Sequence[Declared]) -> _Parser:
+    positionals = [field for field in fields if field.option.positional]
+    words = [_usage(f) for f in fields if f.option.positional or f.required or f.option.short]
+    width = min(100, shutil.get_terminal_size().columns - 2)
+    parser = _Parser(
+        prog=f"snugfit {command}",
+        usage=f"snugfit {command} {' '.join(words)} [options]",
+        description="\n".join(
+            [f"{COMMANDS[command].__doc__}\n"]
+            + [f"  {field.label:<8}{field.option.help}" for field in positionals]
+        ),
+        formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 30, width),
+        argument_default=argparse.SUPPRESS,  # so that a config file can fill what was not given
+        allow_abbrev=False,
+        add_help=False,
+    )
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    group = general = parser.add_argument_group("options")
+    for field in fields:
+        if field.option.section:
+            group = parser.add_argument_group(field.option.section)
+        if not field.option.positional:
+            names = [name for name in (field.option.short, flag(field.name)) if name]
+            (general if field.name == "config" else group).add_argument(*names, **_argument(field))
+    general.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    general.add_argument("-h", "--help", action="store_true", help="show this help")
+    return parser
+
+
+def _usage(field: Declared) -> str:
+    if not field.option.positional:
+        return f"{field.option.short or field.label} {_PLACEHOLDERS[field.kind]}"
+    word = field.label + "..." * (field.kind in ("paths", "data"))
+    return word if field.required else f"[{word}]"
+
+
+def _argument(field: Declared) -> dict[str, Any]:
+    if field.kind == "flag":
+        action = argparse.BooleanOptionalAction if field.optional else "store_true"
+        return {"action": action, "help": field.option.help}
+    default = "" if field.default is None else f" (default: {field.default})"
+    argument: dict[str, Any] = {
+        "help": field.option.help + default,
+        "metavar": "|".join(field.choices) or _PLACEHOLDERS.get(field.kind, field.kind.upper()),
+    }
+    if field.kind == "names":
+        argument.update(action="extend", nargs="+")
+    elif field.kind == "data":
+        argument.update(action="append")
+    return argument
