@@ -41,7 +41,7 @@ def lines(text: TextIO, name: str) -> Iterator[tuple[int, str]]:
         if number == 1 and re.fullmatch(r"```\w*\s*", line):
             fenced = True
         elif not (fenced and line.strip() == "```"):
-            yield number, line
+            yield number, line.removeprefix("\ufeff")  # Files joined with `cat` keep their marks.
 
 
 def _detect_encoding(stream: BinaryIO, name: str) -> str:

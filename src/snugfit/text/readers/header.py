@@ -118,7 +118,8 @@ def _title_rows(grid: list[list[str]], numbers: list[int]) -> int:
         caption = cells[0].rstrip().endswith(":") and len(cells[0]) < 30
         if len(filled(cells)) >= usual and not caption:
             gap = index and numbers[index] > numbers[index - 1] + 1
-            return index if gap or not _is_data(cells, grid[index + 1 :]) else 0
+            comments = all(above[0].startswith("#") for above in grid[:index])
+            return index if gap or comments or not _is_data(cells, grid[index + 1 :]) else 0
     return 0
 
 

@@ -20,6 +20,9 @@ from snugfit.text.readers.records import (
 
 _BLOCK = 1 << 18
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
+# A file that starts with an array, or with an object that goes on past its first line. (If another
+# object starts on the next line, the first is a broken row of JSON Lines.)
+_SPREAD = re.compile(r"\[|\{(?:.*[^\s}])?(?<!\},)[ \t]*\n\s*[^\s{]")
 _FILLER = re.compile(r"(?:[\s,]+|(?://|```).*\n|```\Z)*+")
 
 
@@ -47,8 +50,8 @@ def parse_json(text: str, what: str) -> Any:
 def read_json(text: TextIO, name: str) -> Records:
     start = text.read(_BLOCK)
     text.seek(0)
-    one_a_line = re.match(r'\{[ \t]*["\'].*(\}[ \t,]*$|\n\s*\{|\Z)', start[_skip(start, 0) :], re.M)
-    for number, value in _by_line(text, name) if one_a_line else _Scanner(text, name).values():
+    spread = _SPREAD.match(start, _skip(start, 0))
+    for number, value in _Scanner(text, name).values() if spread else _by_line(text, name):
         if isinstance(value, BadRow):
             yield Record(number, value)
         else:
@@ -87,7 +90,7 @@ def _skip(text: str, position: int) -> int:
 
 def _by_line(text: TextIO, name: str) -> Iterator[tuple[int, Any]]:
     for number, line in lines(text, name):
-        line = line.strip().lstrip("\ufeff")  # Files joined with `cat` keep their marks.
+        line = line.strip()
         if line and not line.startswith("//"):
             try:
                 yield number, _parse(line.removesuffix(","), "it")

@@ -1,0 +1,65 @@
+import json
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from snugfit.text import Codec, load_examples
+
+
+def _tokenizer_files(name):
+    return Path(snapshot_download(name, allow_patterns=["*config.json", "tokenizer.json"]))
+
+
+@pytest.fixture(scope="session")
+def base_folder():
+    return _tokenizer_files("HuggingFaceTB/SmolLM2-135M")
+
+
+@pytest.fixture(scope="session")
+def instruct_folder():
+    return _tokenizer_files("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def base(base_folder):
+    return Codec.load(base_folder)
+
+
+@pytest.fixture(scope="session")
+def instruct(instruct_folder):
+    return Codec.load(instruct_folder)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return Codec.load(_tokenizer_files("openai-community/gpt2"))
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Writes text, bytes or (as JSON Lines) a list of records."""
+
+    def save(name, content):
+        if isinstance(content, list):
+            content = "".join(json.dumps(record) + "\n" for record in content)
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
+@pytest.fixture
+def pairs(base):
+    """Loads data, and gives each example's prompt and answer without the plain format's frame."""
+
+    def pairs(source, *arguments, **options):
+        examples = load_examples(source, base, *arguments, **options)
+        return [
+            (base.decode(ids).removeprefix("User:\n").removesuffix("\n\nAssistant:\n"), answer)
+            for ids, answer in map(base.prompt_and_answer, examples)
+        ]
+
+    return pairs

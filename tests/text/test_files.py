@@ -1,0 +1,265 @@
+"""Files as people save them."""
+
+import codecs
+import csv
+import datetime
+import gzip
+import io
+import json
+import random
+import sys
+import unicodedata
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from snugfit.errors import SnugfitError
+from snugfit.text import Columns, load_examples, read_prompts
+from snugfit.text.readers import json_files
+from snugfit.text.readers.records import MAX_RECORD_CHARACTERS
+
+ROWS = [
+    ("Où est ma carte, s'il vous plaît?", "card_arrival"),
+    ('It said "declined"; why?\nI had 20 €.', "declined"),
+    ("my card", "lost"),
+]
+RECORDS = [{"text": text, "category": category} for text, category in ROWS]
+
+
+def table(rows=ROWS, header=("text", "category"), **dialect):
+    out = io.StringIO()
+    csv.writer(out, **{"lineterminator": "\n", **dialect}).writerows([header, *rows])
+    return out.getvalue()
+
+
+def workbook(*sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    return book
+
+
+def parquet(records):
+    out = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(records), out)
+    return out.getvalue()
+
+
+CLEAN = table()
+LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
+SAVED = {
+    "clean.csv": CLEAN,
+    "bom.csv": codecs.BOM_UTF8 + CLEAN.encode(),
+    "utf16.csv": CLEAN.encode("utf-16"),
+    "utf16-no-mark.csv": CLEAN.encode("utf-16-be"),
+    "windows.csv": CLEAN.encode("cp1252"),
+    "crlf.csv": CLEAN.replace("\n", "\r\n"),
+    "cr.csv": CLEAN.replace("\n", "\r"),
+    "decomposed.csv": unicodedata.normalize("NFD", CLEAN),
+    "semicolons.csv": table(delimiter=";"),
+    "declared.csv": "sep=|\n" + table(delimiter="|"),
+    "tabs.tsv": table(delimiter="\t"),
+    "all-quoted.CSV": table(quoting=csv.QUOTE_ALL),
+    "padded.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "header-case.csv": table(header=(" TEXT ", "Category ")),
+    "title.csv": "Support tickets, March\n\n" + CLEAN,
+    "details.csv": "Exported,2024-03-01\nRows,3\n" + CLEAN,
+    "empty-rows.csv": table([(), ROWS[0], ("", " "), *ROWS[1:], ("", "")]),
+    "reversed.csv": table([row[::-1] for row in ROWS], ("category", "text")),
+    "index-column.csv": table([(i, *row) for i, row in enumerate(ROWS)], ("", "text", "category")),
+    "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
+    "no-header.csv": table(ROWS[1:], ROWS[0]),
+    "no-header-title.tsv": "# Exported\n" + table(ROWS[1:], ROWS[0], delimiter="\t"),
+    "zipped.csv.gz": gzip.compress(CLEAN.encode("utf-16")),
+    "lines.jsonl": LINES,
+    "lines.json": LINES,
+    "fenced.jsonl": "```json\n" + LINES + "```\n",
+    "zipped.jsonl.gz": gzip.compress(LINES.encode()),
+    "array.json": json.dumps(RECORDS, indent=2, ensure_ascii=False).encode("utf-8-sig"),
+    "array.jsonl": json.dumps(RECORDS),
+    "objects.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "table.parquet": parquet(RECORDS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_same_tokens(name, save, pairs, base):
+    path = save(name, SAVED[name])
+    assert pairs(path) == ROWS
+    assert load_examples(path, base).fingerprint == load_examples(RECORDS, base).fingerprint
+
+
+def test_a_workbook_is_read_from_the_sheet_with_the_table(tmp_path, pairs, caplog):
+    data = [["Tickets"], [], [None, "Text", "Category"], *([None, *row] for row in ROWS)]
+    workbook([["Notes"], ["Ask before sharing."]], data).save(tmp_path / "a.xlsx")
+    assert pairs(tmp_path / "a.xlsx") == ROWS
+    assert "read the sheet 'Sheet1', and not 'Sheet'" in caplog.text
+
+
+def test_sheet_cells_are_read_as_shown(tmp_path, pairs):
+    values = [7, 1.1, 0.25, 12, 0.1 + 0.2, datetime.datetime(2024, 3, 1), "007"]
+    book = workbook([["prompt", "answer"], *(["q", value] for value in values)])
+    for cell, style in {"B2": "000", "B3": "0.00", "B4": "0%"}.items():
+        book.worksheets[0][cell].number_format = style
+    book.save(tmp_path / "a.xlsx")
+    answers = [answer for _, answer in pairs(tmp_path / "a.xlsx")]
+    assert answers == ["007", "1.10", "25%", "12", "0.3", "2024-03-01", "007"]
+
+
+def test_no_header_keeps_the_first_row_and_cells_stay_text(save, pairs):
+    rows = [("agent", "007"), ("country", "NA"), ("nothing", "None"), ("version", "1.10")]
+    path = save("a.csv", table(rows[1:], rows[0]))
+    assert pairs(path) == rows
+    assert pairs(path, Columns("2", "1")) == [row[::-1] for row in rows]
+    assert pairs(save("a.jsonl", '{"prompt": 7, "answer": 1.10}')) == [("7", "1.10")]
+
+
+def test_a_first_row_that_may_be_either_is_not_guessed(save, pairs):
+    path = save("a.csv", "Frage,Antwort\nHund,dog\n")
+    with pytest.raises(SnugfitError, match=r"'Frage', 'Antwort'.*--prompt-column.*--no-header"):
+        pairs(path)
+    assert pairs(path, Columns("frage", "antwort")) == [("Hund", "dog")]
+    assert pairs(path, Columns("1", "2", header=True)) == [("Hund", "dog")]
+    assert pairs(path, Columns(header=False)) == [("Frage", "Antwort"), ("Hund", "dog")]
+
+
+def test_a_label_that_is_a_familiar_name_is_not_a_header(save, pairs):
+    rows = [("Is it far?", "question"), ("Go home", "order"), ("Why", "question")]
+    assert pairs(save("a.csv", table(rows[1:], rows[0]))) == rows
+
+
+def test_a_tsv_that_quotes_nothing(save, pairs):
+    path = save("a.tsv", 'prompt\tanswer\n"Hi" she said\t1\n"unclosed\t2\nlast\t3\n')
+    assert pairs(path) == [('"Hi" she said', "1"), ('"unclosed', "2"), ("last", "3")]
+
+
+def test_a_long_cell(save):
+    text = "word " * 100_000 + "end"
+    assert read_prompts(save("a.csv", table([(text, "x")])))[0].question == text
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_cells_survive(seed, save, pairs, monkeypatch):
+    monkeypatch.setattr(json_files, "_BLOCK", 50)  # Records straddle the scanner's buffer.
+    draw = random.Random(seed)
+    signs = [*"ab,;|\t\n\"'\\{}[]é字🙂 ", "//", "```"]
+    rows = [
+        tuple("x" + "".join(draw.choices(signs, k=draw.randrange(30))) + "y" for _ in "ab")
+        for _ in range(60)
+    ]
+    assert pairs(save("a.csv", table(rows, delimiter=",;\t"[seed % 3]))) == rows
+    records = [{"prompt": prompt, "response": response} for prompt, response in rows]
+    assert pairs(save("a.json", json.dumps(records, indent=seed % 2 or None))) == rows
+
+
+GOOD = '{"prompt": "a", "response": "b"}\n'
+BROKEN = {
+    "cells.csv": ('prompt,response\n"a\n",b\nc,d,e\na,b\n', "line 4: it has 3 cells, not 2"),
+    "quote.csv": ('prompt,response\na,b\n"c,d\na,b\n', "line 3: a quote is unclosed"),
+    "empty.csv": ("prompt,response\na,b\nc, \na,b\n", "line 3: 'response' is empty"),
+    "byte.csv": (b"\xef\xbb\xbfprompt,response\na,b\nc,\xff\na,b\n", "line 3: .*damaged character"),
+    "syntax.jsonl": (GOOD + '\n{"prompt": \n' + GOOD, "line 3: it is not valid JSON"),
+    "first.jsonl": ('{"prompt": "a\n' + GOOD * 2, "line 1: it is not valid JSON"),
+    "title.jsonl": ("My data\n" + GOOD * 2, "line 1: it is not valid JSON"),
+    "missing.jsonl": ('{"prompt": "a"}\n' + GOOD * 2, "line 1: 'response' is missing"),
+    "list.jsonl": (GOOD + "[1]\n" + GOOD, "line 2: it is not an object"),
+    "half.jsonl": (GOOD * 2 + GOOD.replace("b", "\\ud83d"), "line 3: .*damaged character"),
+    "deep.jsonl": (GOOD * 2 + '{"a":' * 65 + "1" + "}" * 65, "line 3: .*limit of 64"),
+    "deeper.jsonl": (GOOD * 2 + "[" * 100_000, "line 3: .*limit of 64"),
+    "array.json": (f"[\n{GOOD},{GOOD},null]", "line 4: it is not an object"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_row_is_placed_and_skipped_only_on_request(name, save, base, pairs, caplog):
+    content, message = BROKEN[name]
+    path = save(name, content)
+    with pytest.raises(SnugfitError, match=f"{name}, {message}.*--skip-bad-rows"):
+        pairs(path)
+    assert pairs(path, skip_bad_rows=True) == [("a", "b")] * 2
+    assert load_examples(path, base, skip_bad_rows=True).skipped == 1
+    assert "broken rows skipped: 1" in caplog.text
+
+
+UNREADABLE = {
+    "empty.csv": ("", "holds no examples"),
+    "header.csv": ("prompt,response\n", "holds no examples"),
+    "blank.txt": (" \n", "holds no examples"),
+    "cut.json": (f"[{GOOD},{GOOD}", "line 3: the file is cut short"),
+    "fault.json": (f"[{GOOD},{{oops}},{GOOD}]", "line 2: not valid JSON"),
+    "deep.json": ("[" * 100_000, "limit of 64"),
+    "cut.csv.gz": (gzip.compress(CLEAN.encode())[:-12], "cannot read"),
+    "cyrillic.csv": ("text\n здравствуйте\n".encode("cp1251"), "save it as UTF-8"),
+    "byte.txt": ("één\nmeer\n".encode() + b"\xff", "line 3: a damaged character"),
+    "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+    "sheet.csv": (b"PK\x03\x04rest", "not a text file"),
+    "text.xlsx": (CLEAN, "not a readable xlsx"),
+    "text.parquet": (CLEAN, "not a readable Parquet"),
+    "data.pkl": ("", "the formats are .csv"),
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_an_unreadable_file_gives_one_line(name, save, pairs):
+    content, message = UNREADABLE[name]
+    with pytest.raises(SnugfitError, match=message) as caught:
+        pairs(save(name, content), skip_bad_rows=True)
+    assert name in str(caught.value) and "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [
+        ("a.jsonl", '{"text": "', "x"),
+        ("a.json", '[{"text": "', "x"),
+        ("a.csv", 'text\n"', "x" * 999 + "\n"),
+    ],
+    ids=["lines", "array", "csv"],
+)
+def test_a_record_past_the_size_limit_is_refused(name, start, filler, save, pairs):
+    path = save(name, start + filler * (MAX_RECORD_CHARACTERS // len(filler) + 1))
+    with pytest.raises(SnugfitError, match="limit of 16,000,000 characters"):
+        pairs(path, skip_bad_rows=True)
+
+
+def test_folders_files_and_iterables(save, pairs, tmp_path):
+    first, second = save("d/1.csv", table(ROWS[:2])), save("d/2.jsonl", RECORDS[2:])
+    save("d/README.md", "About")
+    save("d/.hidden.csv", "x")
+    assert pairs(tmp_path / "d") == pairs([first, str(second)]) == pairs(iter(RECORDS)) == ROWS
+    assert pairs([first, RECORDS[2:]]) == ROWS
+    with pytest.raises(SnugfitError, match="no such data file"):
+        pairs(tmp_path / "absent.csv")
+    with pytest.raises(SnugfitError, match="pass one split"):
+        pairs({"train": RECORDS})
+
+
+def test_limit_reads_no_further(save, pairs):
+    assert pairs(save("a.jsonl", LINES + "broken\n"), limit=3) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("a.parquet", "pyarrow.parquet"), ("a.xlsx", "openpyxl")]
+)
+def test_a_missing_extra_gives_the_install_line(name, module, save, pairs, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(SnugfitError, match=r"pip install 'snugfit\[tables\]'"):
+        pairs(save(name, "x"))
+
+
+def test_prompts_come_from_any_file(save):
+    def questions(*file):
+        return [prompt.question for prompt in read_prompts(save(*file))]
+
+    assert questions("a.txt", "one\r\n\r\ntwo, three\r\n") == ["one", "two, three"]
+    assert questions("a.csv", CLEAN) == [text for text, _ in ROWS]
+    assert questions("b.csv", "Question\nWhy?\n") == questions("c.csv", "Why?\n") == ["Why?"]
+    assert questions("d.tsv", "Why?\t1\nHow?\t2\n") == ["Why?", "How?"]
+    turns = [{"role": role, "content": role} for role in ("system", "user", "assistant")]
+    assert read_prompts(save("a.jsonl", [{"messages": turns}]))[0].messages == turns[:2]
