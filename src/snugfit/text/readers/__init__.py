@@ -45,6 +45,8 @@ def expand(sources: Source | Sequence[Source], note: Callable[[str], None]) -> l
     for source in cast(Sequence[Source], sources if several else [sources]):
         if isinstance(source, (str, os.PathLike)):
             expanded += _files(Path(source).expanduser(), note)
+        elif hasattr(source, "iterrows"):  # Iterating a DataFrame gives its column names.
+            raise SnugfitError("pass a DataFrame as frame.to_dict('records')")
         elif isinstance(source, Mapping) or not isinstance(source, Iterable):
             raise SnugfitError(
                 f"data must be paths or an iterable of dicts, not a {type(source).__name__}; "
