@@ -122,7 +122,6 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@functools.cache
 def declared(options: type[Options]) -> tuple[Declared, ...]:
     """The fields of a class of options, its own first."""
     hints = typing.get_type_hints(options, include_extras=True)

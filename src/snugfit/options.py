@@ -191,7 +191,7 @@ class EvalOptions(Options):
 
 @dataclass(frozen=True)
 class GenerateOptions(Options):
-    """Answer a prompt or a file of prompts; with neither, the command starts a chat."""
+    """Answer a prompt or a file of prompts, or chat."""
 
     model: Model
     prompt: Annotated[str | None, Option("the text to answer", positional=True)] = None

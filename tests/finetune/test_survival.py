@@ -187,6 +187,11 @@ def test_what_is_not_a_run_is_left_alone(tune, tmp_path, options):
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["thesis.txt"]
 
 
+def test_a_run_inside_its_data_folder_is_refused_as_it_could_not_be_resumed(tune, tmp_path):
+    with pytest.raises(SnugfitError, match="lies in the data folder"):
+        tune(data=tmp_path)
+
+
 def test_two_writers_cannot_share_a_run(tune, tmp_path):
     with RunFolder(tmp_path / "run").locked(), pytest.raises(SnugfitError, match="Another process"):
         tune(resume=True)

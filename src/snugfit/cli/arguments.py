@@ -17,7 +17,14 @@ COMMANDS: dict[str, type[Options]] = {
     "generate": GenerateOptions,
     "info": InfoOptions,
 }
-_PLACEHOLDERS = {"int": "N", "float": "X", "path": "PATH", "data": "PATH", "names": "NAME"}
+_PLACEHOLDERS = {
+    "int": "N",
+    "float": "X",
+    "path": "PATH",
+    "data": "PATH",
+    "names": "NAME",
+    "size": "SIZE",
+}
 
 
 @dataclass(frozen=True)
@@ -102,9 +109,15 @@ def _parser(command: str, fields: Sequence[Declared]) -> _Parser:
     return parser
 
 
+def _placeholder(field: Declared) -> str:
+    if field.name.endswith("_column"):
+        return "COLUMN"
+    return "|".join(field.choices) or _PLACEHOLDERS.get(field.kind, field.name.upper())
+
+
 def _usage(field: Declared) -> str:
     if not field.option.positional:
-        return f"{field.option.short or field.label} {_PLACEHOLDERS[field.kind]}"
+        return f"{field.option.short or field.label} {_placeholder(field)}"
     word = field.label + "..." * (field.kind in ("paths", "data"))
     return word if field.required else f"[{word}]"
 
@@ -116,7 +129,7 @@ def _argument(field: Declared) -> dict[str, Any]:
     default = "" if field.default is None else f" (default: {field.default})"
     argument: dict[str, Any] = {
         "help": field.option.help + default,
-        "metavar": "|".join(field.choices) or _PLACEHOLDERS.get(field.kind, field.kind.upper()),
+        "metavar": _placeholder(field),
     }
     if field.kind == "names":
         argument.update(action="extend", nargs="+")

@@ -9,8 +9,9 @@ from typing import Any
 from snugfit.cli import summaries
 from snugfit.cli.arguments import Request
 from snugfit.cli.terminal import printable
+from snugfit.declared import Options
 from snugfit.errors import SnugfitError
-from snugfit.options import EvalOptions, FinetuneOptions, GenerateOptions, InfoOptions, Options
+from snugfit.options import EvalOptions, FinetuneOptions, GenerateOptions, InfoOptions
 from snugfit.progress import log
 
 

@@ -54,6 +54,14 @@ class RunFolder:
                     "choose another folder."
                 )
 
+    def refuse_to_lie_in(self, data: Iterable[str]) -> None:
+        for name in data:
+            if self.path.resolve().is_relative_to(Path(name).resolve()):
+                raise SnugfitError(
+                    f"{self.path} lies in the data folder {name}, so its files would later be "
+                    "read as data; choose a folder outside it."
+                )
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes out. The system frees the lock however this one ends."""

@@ -21,6 +21,7 @@ def finetune(options: FinetuneOptions) -> FinetuneResult | DryRun:
     assert options.output is not None
     folder = RunFolder(Path(options.output))
     folder.existing(options.resume, options.overwrite)  # before a lock file is put there
+    folder.refuse_to_lie_in(options.files)
     with folder.locked():
         previous = folder.existing(options.resume, options.overwrite)
         if previous and options.overwrite:

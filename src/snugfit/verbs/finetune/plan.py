@@ -12,8 +12,8 @@ from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, LoraSettings
 from snugfit.files.hub import ModelSource, find_model
 from snugfit.files.run import RunRecord
-from snugfit.model import estimate_memory
-from snugfit.model.opening import StoredModel, choose_device, open_model
+from snugfit.model import choose_device, estimate_memory
+from snugfit.model.opening import StoredModel, open_model
 from snugfit.ops.specs import Precision
 from snugfit.options import DEFAULT_MAX_LENGTH, Data, FinetuneOptions
 from snugfit.progress import log

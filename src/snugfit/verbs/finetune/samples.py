@@ -23,7 +23,6 @@ class Samples:
     def answers(self, model: LanguageModel) -> list[str]:
         if not self._pairs:
             return []
-        model.eval()
         prompts = [prompt for prompt, _ in self._pairs]
         sampling = Sampling(max_new_tokens=_NEW_TOKENS)
         return [
