@@ -1,5 +1,4 @@
 import pytest
-
 from tiny_models import save_tiny_model
 
 
@@ -20,3 +19,10 @@ def _fresh_cache(tmp_path_factory, monkeypatch):
 def tiny_model(tmp_path_factory):
     """A random two-layer Llama with a byte-level tokenizer and no chat template. Read-only."""
     return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(params=["native", "reference"])
+def each_backend(request, monkeypatch):
+    """Runs a test on the best kernels that the machine has, and on plain PyTorch."""
+    if request.param == "reference":
+        monkeypatch.setenv("SNUGFIT_ISA", "reference")

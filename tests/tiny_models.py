@@ -87,3 +87,19 @@ def random_examples(lengths, seed=0, prompt=2):
         SimpleNamespace(ids=random.integers(4, VOCABULARY, n), trained=np.arange(n) >= prompt)
         for n in lengths
     ]
+
+
+def peer_logits(peer, examples):
+    import torch
+
+    return torch.cat([peer(torch.tensor(each.ids)[None]).logits[0] for each in examples])
+
+
+def randomize_lora(model, seed=0):
+    """A fresh adapter changes nothing, and so would hide any fault."""
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        if name.endswith("lora_B"):
+            parameter.data.normal_(0, 0.05, generator=generator)

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from tiny_models import edit_json, load_peer, peer_logits, random_examples, save_tiny_model
 
 from snugfit.files.hub import find_model
 from snugfit.model import Batch, Sampling, complete, load_model, read_outline, save_model
 from snugfit.text import Codec
-from tiny_models import edit_json, load_peer, random_examples, save_tiny_model
 
 SHORT, LONG = [1.0 + i / 10 for i in range(8)], [2.0 + i for i in range(8)]
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 5}
@@ -49,16 +49,6 @@ def folder(request, tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp(family), family, shard=True, **FAMILIES[family])
 
 
-@pytest.fixture(params=["native", "reference"])
-def kernels(request, monkeypatch):
-    if request.param == "reference":
-        monkeypatch.setenv("SNUGFIT_ISA", "reference")
-
-
-def peer_logits(peer, examples):
-    return torch.cat([peer(torch.tensor(each.ids)[None]).logits[0] for each in examples])
-
-
 def assert_same_logits(folder, lengths=(9, 70, 20)):
     examples = random_examples(lengths)
     with torch.no_grad():
@@ -67,12 +57,12 @@ def assert_same_logits(folder, lengths=(9, 70, 20)):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
-def test_logits_match(folder, kernels):
+def test_logits_match(folder, each_backend):
     assert_same_logits(folder)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_losses_and_every_gradient_match(folder, kernels, recompute):
+def test_losses_and_every_gradient_match(folder, each_backend, recompute):
     examples = random_examples([9, 41, 1, 20])
     batch = Batch.pack(examples)
     model, peer = load_model(folder, "full"), load_peer(folder)
@@ -92,7 +82,7 @@ def test_losses_and_every_gradient_match(folder, kernels, recompute):
     assert read_outline(folder).parameters == peer.num_parameters()
 
 
-def test_cached_generation_is_transformers_greedy_output(folder, kernels):
+def test_cached_generation_is_transformers_greedy_output(folder, each_backend):
     """Two lanes serve four prompts, and the answers cross every window and LongRoPE's switch."""
     prompts = [each.ids.tolist() for each in random_examples([3, 12, 1, 25])]
     stops = list(range(0, 260, 20))
@@ -153,7 +143,7 @@ def test_gemma3_in_the_older_layout(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_weights_stay_in_their_stored_type(tmp_path, dtype, kernels):
+def test_weights_stay_in_their_stored_type(tmp_path, dtype, each_backend):
     assert_same_logits(save_tiny_model(tmp_path, dtype=dtype))
     matrices = [each for each in load_model(tmp_path).parameters() if each.ndim == 2]
     assert {each.dtype for each in matrices} == {getattr(torch, dtype)}

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -119,7 +120,8 @@ def _file_digest(path: Path) -> str:
 
 
 def cache_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or usual)
     return Path(os.environ.get("SNUGFIT_CACHE") or home / "snugfit").expanduser()
 
 

@@ -7,7 +7,7 @@ the file is closed. Here each tensor has a mapping of its own, which goes when t
 import json
 import math
 import mmap
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,16 +53,25 @@ class Weights:
 
     def map(self, name: str) -> Tensor:
         """The tensor, unchecked and backed by the file: only pages that are used take memory."""
+        return self.map_releasably(name)[0]
+
+    def map_releasably(self, name: str) -> tuple[Tensor, Callable[[], None]]:
+        """Also a function that gives the used pages back, and with them any change to them."""
         entry, dtype = self.entries[name], self.dtype(name)
         if entry.start == entry.end or entry.start % dtype.itemsize:
-            return self._copy(name)
+            return self._copy(name), lambda: None
         lead = entry.start % mmap.ALLOCATIONGRANULARITY
         first = entry.start - lead
         with entry.path.open("rb") as file:
             pages = mmap.mmap(
                 file.fileno(), entry.end - first, access=mmap.ACCESS_COPY, offset=first
             )
-        return torch.frombuffer(pages, dtype=dtype, offset=lead).view(entry.shape)
+
+        def release() -> None:
+            if hasattr(mmap, "MADV_DONTNEED"):
+                pages.madvise(mmap.MADV_DONTNEED)
+
+        return torch.frombuffer(pages, dtype=dtype, offset=lead).view(entry.shape), release
 
     def read(self, name: str) -> Tensor:
         """The tensor in memory of its own, checked to be finite."""
@@ -121,7 +130,8 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            file.write(tensors[name].detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+            values = tensors[name].detach().cpu().contiguous()
+            file.write(values.view(-1).view(torch.uint8).numpy().data)
 
 
 def _read_header(path: Path) -> dict[str, Entry]:

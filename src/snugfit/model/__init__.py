@@ -14,7 +14,7 @@ completions = complete(model, prompts, stop_ids, Sampling(max_new_tokens=64))
 from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.batch import Batch
 from snugfit.model.generation import Completion, Sampling, complete
-from snugfit.model.loading import load_model, read_outline, save_model
+from snugfit.model.loading import choose_device, load_model, read_outline, save_model
 from snugfit.model.lora import add_lora, apply_adapter, extract_adapter
 from snugfit.model.memory import MemoryEstimate, estimate_memory
 
@@ -27,6 +27,7 @@ __all__ = [
     "Sampling",
     "add_lora",
     "apply_adapter",
+    "choose_device",
     "complete",
     "estimate_memory",
     "extract_adapter",

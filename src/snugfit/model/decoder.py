@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snugfit import ops
@@ -187,7 +186,7 @@ class Decoder(LanguageModel):
         write_safetensors(folder / WEIGHTS, dict(self.named_parameters()))
 
     def _embed(self, ids: Tensor, spans: Sequence[Span]) -> tuple[Tensor, dict[Rope, Rotation]]:
-        x = F.embedding(ids, self.model.embed_tokens.weight).float()
+        x = self.model.embed_tokens.rows(ids)
         if self.embedding_scale:
             x = x * self.embedding_scale
         return x, {rope: rope.rotation(spans, x.device) for rope in self.ropes}

@@ -106,10 +106,12 @@ class TransformersModel(LanguageModel):
         embedding, head = inner.get_input_embeddings(), inner.get_output_embeddings()
         embedding.register_forward_hook(lambda _module, _inputs, output: output.float())
         for module in inner.modules():
-            if module not in (embedding, head) and not isinstance(module, Linear):
-                for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                    if tensor.is_floating_point():
-                        tensor.data = tensor.data.float()
+            widens = module not in (embedding, head) and not isinstance(module, Linear)
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                if tensor.is_floating_point():
+                    # One tensor left in the mapped checkpoint would keep all of it resident.
+                    dtype = torch.float32 if widens else tensor.dtype
+                    tensor.data = tensor.data.to(dtype, copy=quantize)
 
     def _run_block(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
         if self.recompute and torch.is_grad_enabled():

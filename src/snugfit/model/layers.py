@@ -1,4 +1,6 @@
-"""Modules that hold weights. They compute nothing: they hand their tensors to `snugfit.ops`."""
+"""Modules that hold weights. The arithmetic is left to `snugfit.ops`."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -70,6 +72,14 @@ class Table(nn.Module):
     def __init__(self, vocabulary: int, width: int) -> None:
         super().__init__()
         self.weight = placeholder(vocabulary, width)
+        self.release: Callable[[], None] | None = None  # set if the weight is mapped from its file
+
+    def rows(self, ids: Tensor) -> Tensor:
+        rows = nn.functional.embedding(ids, self.weight).float()
+        # The system maps far more than each row, so the whole table would soon be resident.
+        if self.release and not self.weight.requires_grad and self.weight._version == 0:
+            self.release()
+        return rows
 
 
 class RmsNorm(nn.Module):

@@ -24,6 +24,19 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 
 
+def choose_device(requested: str) -> torch.device:
+    if requested == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(requested)
+        module = torch.get_device_module(device)
+    except RuntimeError as error:
+        raise SnugfitError(f"unknown device {requested!r}; try cpu, cuda or mps") from error
+    if not module.is_available() or (device.index or 0) >= module.device_count():
+        raise SnugfitError(f"the device {requested} is not available here; try --device cpu")
+    return device
+
+
 def read_outline(folder: Path) -> Outline:
     """Describe a model from its config alone, refusing one that could not be loaded."""
     if config := _decoder_config(folder):
@@ -116,7 +129,7 @@ def _load_decoder(
                 continue
             if name == _EMBEDDING and not config.tied and method != "full":
                 weights.check(name)
-                tensor = weights.map(name)  # only the rows of tokens that occur take memory
+                tensor, model.model.embed_tokens.release = weights.map_releasably(name)
             else:
                 tensor = weights.read(name)
             if method == "full" or tensor.ndim == 1:

@@ -13,7 +13,7 @@ from snugfit.model.base import LanguageModel
 
 
 def add_lora(model: LanguageModel, settings: LoraSettings, seed: int = 0) -> None:
-    """Add trainable adapters that change nothing yet: B is zero, and A is drawn as PEFT draws it."""
+    """Add trainable adapters that change nothing yet: B is zero, and A is drawn as in PEFT."""
     generator = torch.Generator().manual_seed(seed)
     matrices = {}
     for name in choose_targets(model.outline.linears, settings.targets):

@@ -20,6 +20,7 @@ _WORKSPACE_BYTES = 64 << 20  # panels of weights, chunks of logits, and library 
 class MemoryEstimate:
     trained_parameters: int
     weight_bytes: int  # the resident base
+    loading_bytes: int  # the most while it loads
     training_bytes: int  # adapters, gradients and AdamW's two moments
     saved_bytes_per_token: int  # what all layers keep for the backward pass
     recomputed_bytes_per_token: int  # the same with recomputation
@@ -29,7 +30,7 @@ class MemoryEstimate:
         """The peak beyond the idle process, with `tokens` in one forward and backward pass."""
         kept = self.recomputed_bytes_per_token if recompute else self.saved_bytes_per_token
         fixed = self.weight_bytes + self.training_bytes + _WORKSPACE_BYTES
-        return fixed + tokens * (kept + self.working_bytes_per_token)
+        return max(fixed + tokens * (kept + self.working_bytes_per_token), self.loading_bytes)
 
 
 def estimate_memory(
@@ -41,14 +42,16 @@ def estimate_memory(
 ) -> MemoryEstimate:
     if method == "full":
         trained = outline.parameters
-        training = 3 * 4 * trained
+        # The head's gradient is summed from pieces that are each as large as the head.
+        training = 3 * 4 * (trained + outline.vocabulary * outline.width)
     else:
         lora = lora or LoraSettings()
         targets = choose_targets(outline.linears, lora.targets)
         trained = lora.rank * sum(sum(outline.linears[name]) for name in targets)
         training = 4 * 4 * trained
 
-    fused = outline.native and ops.kernels(device) != "reference"
+    drops = method != "full" and lora is not None and lora.dropout > 0
+    fused = outline.native and method != "full" and not drops and ops.kernels(device) != "reference"
     value = ACTIVATION_DTYPES[precision].itemsize if outline.native else 4
     outputs, inputs = (
         sum(shape[side] for shape in outline.linears.values()) // outline.layers for side in (0, 1)
@@ -58,9 +61,16 @@ def estimate_memory(
     layer = value * outputs + 8 * outline.width
     if not fused:
         layer += value * outputs + 4 * inputs
+    if not outline.native:
+        layer += value * outputs
+    if drops:
+        layer += 8 * inputs  # a mask and a masked copy for each adapter
+    weights = weight_bytes(outline, method)
+    checkpoint = outline.parameters * outline.stored_dtype.itemsize
     return MemoryEstimate(
         trained_parameters=trained,
-        weight_bytes=weight_bytes(outline, method),
+        weight_bytes=weights,
+        loading_bytes=weights if outline.native else weights + checkpoint,
         training_bytes=training,
         saved_bytes_per_token=outline.layers * layer,
         recomputed_bytes_per_token=outline.layers * 4 * outline.width + layer,

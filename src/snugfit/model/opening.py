@@ -4,15 +4,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, read_adapter
 from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, ModelSource, find_model, model_identity
 from snugfit.files.run import RunRecord, is_run, read_finished_record
 from snugfit.model.base import LanguageModel, Outline
-from snugfit.model.loading import load_model, read_outline
+from snugfit.model.loading import choose_device, load_model, read_outline
 from snugfit.model.lora import apply_adapter
 from snugfit.text import Codec
 
@@ -69,19 +67,6 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
                 "restore the original, or train again"
             )
     return StoredModel(name, base, read_outline(base.folder), adapter, record)
-
-
-def choose_device(requested: str) -> torch.device:
-    if requested == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(requested)
-        module = torch.get_device_module(device)
-    except RuntimeError as error:
-        raise SnugfitError(f"unknown device {requested!r}; try cpu, cuda or mps") from error
-    if not module.is_available() or (device.index or 0) >= module.device_count():
-        raise SnugfitError(f"the device {requested} is not available here; try --device cpu")
-    return device
 
 
 def _find_base(

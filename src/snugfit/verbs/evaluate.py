@@ -102,10 +102,11 @@ def _read_data(options: EvalOptions, stored: list[StoredModel]) -> list[tuple[Co
                 f"--max-length {length:,} is past the context length of {each.name}, {context:,}"
             )
         length = min(length, context)
-    once = isinstance(options.data, Iterator) and len(stored) > 1
-    source = list(itertools.islice(options.data, options.limit)) if once else options.data
+    sources = [options.data] * len(stored)
+    if isinstance(options.data, Iterator):  # it can be read only once
+        sources = list(itertools.tee(options.data, len(stored)))
     data = []
-    for each in stored:
+    for each, source in zip(stored, sources, strict=True):
         codec = each.codec()
         examples = load_examples(
             source, codec, columns, length, options.skip_bad_rows, options.limit

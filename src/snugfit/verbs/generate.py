@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.model import LanguageModel, Sampling, complete
-from snugfit.model.opening import StoredModel, open_model
+from snugfit.model.opening import open_model
 from snugfit.options import GenerateOptions
 from snugfit.progress import log, progress
-from snugfit.text import Codec, Columns, read_prompts
+from snugfit.text import Codec, Columns, Conversation, read_prompts
+from snugfit.text.conversation import Message, trimmed
 
 OnText = Callable[[str], None]
 
@@ -37,12 +38,14 @@ def generate(options: GenerateOptions, on_text: OnText | None = None) -> Generat
         raise SnugfitError("give a prompt, or a file of them with --prompts")
     stored = open_model(options.model)
     codec = stored.codec()
-    if options.prompt is not None:
-        questions = [options.prompt]
-        prompts = [codec.encode_prompt([*_system(options), _turn("user", options.prompt)])]
+    if options.prompts is not None:
+        trained_on = stored.record.columns if stored.record else {}
+        columns = Columns(options.prompt_column or trained_on.get("prompt"), header=options.header)
+        conversations, on_text = read_prompts(options.prompts, columns, options.limit), None
     else:
-        questions, prompts = _read_file(options, stored, codec)
-        on_text = None
+        conversations = [Conversation([_user_turn(codec, options.prompt or "")])]
+    questions = [each.question for each in conversations]
+    prompts = [_encode(codec, options, each) for each in conversations]
     model = stored.load(options.precision, options.device)
 
     started = time.perf_counter()
@@ -58,7 +61,7 @@ class Chat:
         stored = open_model(options.model)
         self._options, self._codec = options, stored.codec()
         self._model = stored.load(options.precision, options.device)
-        self.history: list[dict[str, str]] = []
+        self.history: list[Message] = []
 
     def reply(self, text: str, on_text: OnText | None = None) -> Output:
         """Answer the next turn. If that fails or is interrupted, the history stays as it was."""
@@ -67,14 +70,14 @@ class Chat:
         earlier = [] if self._codec.format.kind == "raw" else self.history
         room = context and context - min(options.max_new_tokens, context // 2)
         for first in range(0, len(earlier) + 1, 2):
-            turns = [*earlier[first:], _turn("user", text)]
-            prompt = self._codec.encode_prompt([*_system(options), *turns])
+            turns = [*earlier[first:], _user_turn(self._codec, text)]
+            prompt = _encode(self._codec, options, Conversation(turns))
             if not room or len(prompt) <= room:
                 break
         [output] = _answer(self._model, self._codec, options, [text], [prompt], on_text)
         if first:
             log.warning("The chat outgrew the model's context: its oldest turns are forgotten")
-        self.history = [*turns, _turn("assistant", output.text)]
+        self.history = [*turns, {"role": "assistant", "content": output.text}]
         return output
 
 
@@ -111,21 +114,13 @@ def _answer(
     ]
 
 
-def _read_file(
-    options: GenerateOptions, stored: StoredModel, codec: Codec
-) -> tuple[list[str], list[list[int]]]:
-    assert options.prompts is not None
-    columns = Columns(prompt=options.prompt_column, header=options.header)
-    conversations = read_prompts(options.prompts, columns, options.limit)
-    return (
-        [each.question for each in conversations],
-        [codec.encode_prompt(each) for each in conversations],
-    )
+def _user_turn(codec: Codec, text: str) -> Message:
+    """Trimmed as the prompts of training data are, unless it is text to be continued."""
+    return {"role": "user", "content": text if codec.format.kind == "raw" else trimmed(text)}
 
 
-def _system(options: GenerateOptions) -> list[dict[str, str]]:
-    return [_turn("system", options.system)] if options.system else []
-
-
-def _turn(role: str, content: str) -> dict[str, str]:
-    return {"role": role, "content": content}
+def _encode(codec: Codec, options: GenerateOptions, conversation: Conversation) -> list[int]:
+    messages = conversation.messages
+    if options.system and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": trimmed(options.system)}, *messages]
+    return codec.encode_prompt(conversation._replace(messages=messages))

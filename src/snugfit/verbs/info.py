@@ -3,16 +3,16 @@
 import os
 import platform
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
 
-from snugfit import hardware, ops
+from snugfit import __version__, hardware, ops
 from snugfit.files.run import is_run, read_record
+from snugfit.model import choose_device
 from snugfit.model.memory import weight_bytes
-from snugfit.model.opening import choose_device, open_model
+from snugfit.model.opening import open_model
 from snugfit.options import InfoOptions, Method
 
 
@@ -70,7 +70,7 @@ class InfoResult:
 def info(options: InfoOptions) -> InfoResult:
     device = choose_device("auto")
     return InfoResult(
-        metadata.version("snugfit"),
+        __version__,
         platform.python_version(),
         str(torch.__version__),
         hardware.cpu_name(),

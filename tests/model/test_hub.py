@@ -1,0 +1,123 @@
+"""Finding models, against a stand-in for the hub's client: these tests open no connection."""
+
+import hashlib
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub import errors
+from tiny_models import edit_json, save_tiny_model
+
+from snugfit.errors import SnugfitError
+from snugfit.files import hub as hub_module
+from snugfit.files.hub import find_model, model_identity
+
+NAME, COMMIT = "maker/tiny", "c" * 40
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    remote = save_tiny_model(tmp_path / "remote", shard=True)
+    for extra in ("pytorch_model.bin", "consolidated.safetensors", "model.py"):
+        (remote / extra).touch()
+    state = SimpleNamespace(remote=remote, fetched=[], error=None)
+    repository = tmp_path / "cache" / "models--maker--tiny"
+
+    def model_info(self, name, **options):
+        if state.error:
+            raise state.error
+        return SimpleNamespace(
+            siblings=[SimpleNamespace(rfilename=p.name) for p in remote.iterdir()]
+        )
+
+    def download(name, file, revision):
+        for part in ("refs", f"snapshots/{COMMIT}"):
+            (repository / part).mkdir(parents=True, exist_ok=True)
+        (repository / "refs" / "main").write_text(COMMIT)
+        state.fetched.append(file)
+        return shutil.copy(remote / file, repository / "snapshots" / COMMIT)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return state
+
+
+def test_only_needed_files_are_fetched_and_then_no_network_is_needed(hub):
+    source = find_model(NAME, weights=False)
+    assert (source.name, source.revision) == (NAME, COMMIT)
+    assert "tokenizer.json" in hub.fetched and not any("model" in file for file in hub.fetched)
+    assert find_model(NAME) == source
+    unneeded = {path.name for path in hub.remote.iterdir()} - set(hub.fetched)
+    assert unneeded == {"pytorch_model.bin", "consolidated.safetensors", "model.py"}
+    hub.error = ConnectionError()
+    assert find_model(NAME) == find_model(NAME, COMMIT) == source
+
+
+def test_an_interrupted_download_is_completed(hub):
+    shard = max(find_model(NAME).folder.glob("*.safetensors"))
+    shard.unlink()
+    find_model(NAME)
+    assert shard.exists()
+
+
+def http_error(kind, status):
+    response = SimpleNamespace(status_code=status, headers={}, request=None)
+    return kind("several\nlines", response=response)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (http_error(errors.RepositoryNotFoundError, 401), "not found"),
+        (http_error(errors.GatedRepoError, 403), "gated"),
+        (ConnectionError("no route\nto host"), "cannot be reached"),
+        (errors.OfflineModeIsEnabled(), "HF_HUB_OFFLINE"),
+    ],
+)
+def test_each_failure_is_one_line(hub, error, message):
+    hub.error = error
+    with pytest.raises(SnugfitError, match=message) as raised:
+        find_model(NAME)
+    assert NAME in str(raised.value) and "\n" not in str(raised.value)
+
+
+def test_a_repository_of_pickles_is_refused_before_any_download(hub):
+    (hub.remote / "model.safetensors.index.json").unlink()
+    with pytest.raises(SnugfitError, match="pickled"):
+        find_model(NAME)
+    assert not hub.fetched
+
+
+def test_paths_that_are_not_models_never_reach_the_hub(hub, tmp_path):
+    hub.error = AssertionError()
+    for name, message in [
+        (tmp_path / "absent", "no such folder"),
+        ("./absent", "no such folder"),
+        (tmp_path, "no config.json"),
+        (hub.remote / "config.json", "is a file"),
+    ]:
+        with pytest.raises(SnugfitError, match=message):
+            find_model(name)
+
+
+def test_identity_follows_content_not_place(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub_module, "_REMEMBER_DIGESTS_FROM_BYTES", 0)
+    copy, identity = shutil.copytree(tiny_model, tmp_path / "copy"), model_identity(tiny_model)
+    edit_json(copy / "config.json", transformers_version="0")
+    assert model_identity(copy) == model_identity(copy) == identity
+
+    weights = copy / "model.safetensors"
+    content = bytearray(weights.read_bytes())
+    blob = tmp_path / "blobs" / hashlib.sha256(content).hexdigest()
+    content[len(content) // 3] ^= 1
+    weights.write_bytes(content)
+    assert model_identity(copy) != identity
+
+    blob.parent.mkdir()
+    weights.unlink()
+    weights.symlink_to(shutil.copy(tiny_model / "model.safetensors", blob))
+    assert model_identity(copy) == identity
+    edit_json(copy / "config.json", rms_norm_eps=0.1)
+    assert model_identity(copy) != identity

@@ -1,0 +1,168 @@
+"""`generate`, `eval` and `info` on every kind of MODEL."""
+
+import dataclasses
+import json
+import math
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny_models import load_peer, peer_logits, save_tiny_model
+
+from snugfit.errors import SnugfitError
+from snugfit.files.run import read_record, write_record
+from snugfit.model import Batch, comparison
+from snugfit.model.opening import open_model
+from snugfit.options import EvalOptions, FinetuneOptions, GenerateOptions, InfoOptions
+from snugfit.text import Codec, load_examples
+from snugfit.verbs import evaluate as evaluate_module
+from snugfit.verbs.evaluate import evaluate
+from snugfit.verbs.finetune import finetune
+from snugfit.verbs.generate import Chat, generate
+from snugfit.verbs.info import info
+
+ROWS = [{"prompt": "sky", "response": "blue"}, {"prompt": "a ripe tomato", "response": "red"}]
+
+
+def train(base, output, **options):
+    settings = {"steps": 2, "eval_fraction": 0, "samples": 0, "precision": "fp32"} | options
+    finetune(FinetuneOptions(base, ROWS, output, **settings))
+    return output
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, tmp_path_factory):
+    """A QLoRA run that knows both rows by heart."""
+    return train(tiny_model, tmp_path_factory.mktemp("verbs") / "run", steps=80, lr=5e-3)
+
+
+def test_a_run_answers_in_its_format_and_stops_with_no_flags(run, tmp_path):
+    pieces = []
+    [output] = generate(GenerateOptions(run, " sky\n"), pieces.append).outputs
+    assert (output.text, output.tokens, output.stopped) == ("blue", 4, True)
+    assert "".join(pieces) == "blue" and len(pieces) > 1
+
+    (tmp_path / "prompts.txt").write_text("a ripe tomato\nsky\n")
+    outputs = generate(GenerateOptions(run, prompts=tmp_path / "prompts.txt")).outputs
+    assert [(each.prompt, each.text) for each in outputs] == [tuple(r.values()) for r in ROWS[::-1]]
+
+
+def test_a_run_loads_as_it_was_trained_unless_told_otherwise(run):
+    model = open_model(run).load()
+    assert model.precision == "fp32" and all(e.weight is None for e in model.linears().values())
+    assert open_model(run).load("bf16").precision == "bf16"
+
+
+def test_a_chat_remembers_its_turns_until_the_context_is_full(run, caplog):
+    chat = Chat(GenerateOptions(run, max_new_tokens=6))
+    assert chat.reply("sky").text == "blue"
+    chat.reply("x" * 300)
+    assert [turn["content"] for turn in chat.history[:3]] == ["sky", "blue", "x" * 300]
+    chat.reply("y" * 300)
+    assert len(chat.history) == 2 and "forgotten" in caplog.text
+    with pytest.raises(SnugfitError, match="context length"):
+        chat.reply("z" * 600)
+    assert chat.history[0]["content"] == "y" * 300
+
+
+def test_eval_agrees_with_transformers_logits(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluate_module, "_TOKENS_AT_ONCE", 150)  # several uneven batches,
+    monkeypatch.setattr(comparison, "_LOGITS_AT_ONCE", 260 * 7)  # each compared in pieces
+    other = save_tiny_model(tmp_path, "gemma2", seed=1, head_dim=16, final_logit_softcapping=2.0)
+    rows = [*ROWS, {"prompt": "count", "response": "one two three " * 9}, *ROWS]
+    models = [other, tiny_model, other]
+    first, second, third = evaluate(EvalOptions(models, iter(rows), precision="fp32")).models
+
+    examples = list(load_examples(rows, Codec.load(tiny_model)))
+    batch = Batch.pack(examples)
+    with torch.no_grad():
+        p, q = (
+            peer_logits(load_peer(each), examples)[batch.loss_rows].log_softmax(1)
+            for each in models[:2]
+        )
+    assert first.loss == pytest.approx(F.nll_loss(p, batch.targets).item(), rel=1e-5)
+    assert second.perplexity == pytest.approx(math.exp(F.nll_loss(q, batch.targets)), rel=1e-4)
+    kl = F.kl_div(q, p, log_target=True, reduction="batchmean")
+    assert second.kl == pytest.approx(kl.item(), rel=1e-4)
+    assert second.top1_agreement == pytest.approx((p.argmax(1) == q.argmax(1)).float().mean())
+    assert (third.kl, third.top1_agreement) == (pytest.approx(0, abs=1e-7), 1)
+    assert (second.tokens, second.bits_per_weight) == (batch.trained_tokens, 32)
+    assert second.bytes == 4 * load_peer(tiny_model).num_parameters()
+
+
+def test_eval_compares_a_run_with_its_base_and_counts_exact_answers(tiny_model, run):
+    rows = [*ROWS, {"prompt": "sky", "response": "blu"}, ROWS[0]]
+    result = evaluate(EvalOptions([tiny_model, run], rows, generate=True))
+    base, tuned = result.models
+    assert (base.accuracy, tuned.accuracy, tuned.stopped) == (0, 0.75, 1)
+    assert tuned.loss < base.loss and tuned.kl > 0 and tuned.tokens == base.tokens
+    assert tuned.bits_per_weight == pytest.approx(4.13, abs=0.02)
+    json.dumps(dataclasses.asdict(result), allow_nan=False)
+
+
+def test_models_that_read_other_tokens_are_not_compared(tiny_model, tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role }}> {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant> {% endif %}"
+    )
+    other = save_tiny_model(tmp_path, chat_template=template)
+    score = evaluate(EvalOptions([tiny_model, other], ROWS)).models[1]
+    assert score.kl is None and score.top1_agreement is None
+
+
+def test_eval_refuses_what_it_cannot_do(tiny_model):
+    with pytest.raises(SnugfitError, match="raw text"):
+        evaluate(EvalOptions(tiny_model, [{"text": "just some text"}], generate=True))
+    with pytest.raises(SnugfitError, match="context length"):
+        evaluate(EvalOptions(tiny_model, ROWS, max_length=513))
+
+
+def test_a_run_follows_a_moved_base_and_refuses_a_changed_one(tiny_model, tmp_path):
+    here, there = tmp_path / "here", tmp_path / "there"
+    train(shutil.copytree(tiny_model, here / "base"), here / "run")
+    here.rename(there)
+    assert open_model(there / "run").base.folder == (there / "base").resolve()
+    save_tiny_model(there / "base", seed=1)
+    with pytest.raises(SnugfitError, match="has changed"):
+        generate(GenerateOptions(there / "run", "sky"))
+    shutil.rmtree(there / "base")
+    with pytest.raises(SnugfitError, match="no longer at"):
+        open_model(there / "run")
+
+
+def test_an_unfinished_run_is_described_but_not_used(run, tmp_path):
+    write_record(tmp_path, dataclasses.replace(read_record(run), results=None))
+    assert not info(InfoOptions(tmp_path)).run.finished
+    with pytest.raises(SnugfitError, match="--resume"):
+        generate(GenerateOptions(tmp_path, "sky"))
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("llama", "lora"),
+        ("llama", "full"),
+        ("gpt2", "qlora"),
+        ("gpt2", "full"),
+        ("mixtral", "qlora"),
+    ],
+)
+def test_every_command_works_on_every_kind_of_run(tmp_path, family, method):
+    base = save_tiny_model(tmp_path / "base", family)
+    run = train(base, tmp_path / "run", method=method, steps=5, lr=3e-3, precision="auto")
+    before, after = evaluate(EvalOptions([base, run], ROWS)).models
+    assert after.loss < before.loss and after.kl > 0
+    [output] = generate(GenerateOptions(run, "sky", max_new_tokens=3)).outputs
+    assert output.stopped or output.tokens == 3
+    described = info(InfoOptions(run))
+    assert (described.model.architecture, described.run.method) == (family, method)
+    assert described.model.parameters == load_peer(base).num_parameters()
+    assert (described.adapter is None) == (method == "full")
+
+
+def test_info_needs_only_a_config(tiny_model, tmp_path):
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    described = info(InfoOptions(tmp_path))
+    assert described.model.layers == 2 and "down_proj" in described.model.targets
+    assert info(InfoOptions()).model is None
