@@ -56,12 +56,15 @@ class NF4(NamedTuple):
         return self.codes.nbytes + self.scales.nbytes + self.scale_groups.nbytes
 
 
-def nearest(table: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's indices into `table` once divided by its largest magnitude, and that magnitude."""
-    largest = rows.abs().amax(dim=1, keepdim=True)
-    unit = rows * (1 / largest.clamp(min=1e-38))
-    indices = torch.bucketize(unit, _between(table).to(rows.device), out_int32=True)
-    return indices.to(torch.uint8), largest[:, 0]
+def normalized(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row divided by its largest magnitude, and that magnitude."""
+    largest = rows.abs().amax(dim=1)
+    return rows * (1 / largest.clamp(min=1e-38))[:, None], largest
+
+
+def nearest(table: Tensor, values: Tensor) -> Tensor:
+    bounds = _between(table).to(values.device)
+    return torch.bucketize(values, bounds, out_int32=True).to(torch.uint8)
 
 
 def in_rows(values: Tensor, width: int) -> Tensor:
@@ -72,7 +75,10 @@ def in_rows(values: Tensor, width: int) -> Tensor:
 def pack_scales(scales: Tensor) -> tuple[Tensor, Tensor]:
     """Double quantization: fp32 block scales as `NF4.scales` and `NF4.scale_groups`."""
     mean = scales.mean()
-    indices, spread = nearest(SCALE_VALUES, in_rows(scales - mean, GROUP))
+    unit, spread = normalized(in_rows(scales - mean, GROUP))
+    # On a CPU bitsandbytes rounds to 16 bits first, which moves one scale in a thousand.
+    unit = 2 * ((unit + 1) * 0.5 * 65535 + 0.5).floor() / 65535 - 1
+    indices = nearest(SCALE_VALUES, unit)
     groups = torch.stack([spread, mean.expand_as(spread)], dim=1)
     return indices.flatten()[: len(scales)].clone(), groups.view(torch.uint8)
 

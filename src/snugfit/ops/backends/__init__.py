@@ -6,11 +6,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from snugfit.ops.backends import native, reference
+from snugfit.ops.backends import cpu, native, reference
 from snugfit.ops.specs import Precision
 from snugfit.progress import log
-
-cpu = reference
 
 
 def _level(device: torch.device | str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from snugfit.errors import SnugfitError
+from snugfit.formats import nf4
 
 REFERENCE = "reference"
 
@@ -22,7 +23,8 @@ def _load() -> tuple[Any, str]:
         path = next((libraries / name for name in names if (libraries / name).exists()), names[0])
         libtorch = ctypes.CDLL(str(path))
         entries = libtorch.torch_parallel_for, libtorch.torch_get_num_threads
-        extension.use_threads(*(ctypes.cast(entry, ctypes.c_void_p).value for entry in entries))
+        addresses = (ctypes.cast(entry, ctypes.c_void_p).value for entry in entries)
+        extension.setup(*addresses, nf4.VALUES, nf4.SCALE_VALUES)
     except (ImportError, OSError, AttributeError) as error:
         return None, str(error)
     return extension, ""
@@ -31,7 +33,7 @@ def _load() -> tuple[Any, str]:
 extension, load_error = _load()
 
 # Instruction sets that this CPU can run, from the slowest to the fastest.
-LEVELS: list[str] = [REFERENCE, *(extension.levels() if extension else [])]
+LEVELS: dict[str, Any] = {REFERENCE: None} | (extension.levels() if extension else {})
 
 _RANKS = [
     REFERENCE,
@@ -55,3 +57,11 @@ def level() -> str:
     if cap not in _CAPPED:
         raise SnugfitError(f"SNUGFIT_ISA={cap!r} is unknown: use one of {', '.join(_RANKS)}")
     return _CAPPED[cap]
+
+
+def uncapped() -> bool:
+    return level() == _RANKS[-1]
+
+
+def kernels() -> Any:
+    return LEVELS[level()]

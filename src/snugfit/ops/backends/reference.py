@@ -30,7 +30,8 @@ Dequantize = Callable[[NF4, int, int, torch.dtype], Tensor]
 def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
     codes, scales = [], []
     for part in weight.flatten().split(_PANEL):
-        indices, largest = nf4.nearest(nf4.VALUES, nf4.in_rows(part.float(), nf4.BLOCK))
+        unit, largest = nf4.normalized(nf4.in_rows(part.float(), nf4.BLOCK))
+        indices = nf4.nearest(nf4.VALUES, unit)
         codes.append(indices[:, 0::2] << 4 | indices[:, 1::2])
         scales.append(largest)
     return torch.cat(codes), torch.cat(scales)

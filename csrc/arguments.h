@@ -1,0 +1,203 @@
+// Python's tensors and tuples as the structs of api.h. Whatever could send a kernel outside its
+// memory is checked here, and raises ValueError.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "api.h"
+
+namespace snugfit {
+
+namespace nb = nanobind;
+
+inline void require(bool condition, const char* name, const char* problem) {
+  if (!condition) throw std::invalid_argument(std::string(name) + " " + problem);
+}
+
+// What `setup` learns from Python. It lives as long as the process.
+struct Context {
+  nb::handle f32, bf16, f16, u8, i64;  // PyTorch's types
+  nb::handle data_ptr, dtype, is_cpu, shape, stride;  // interned names of attributes
+  Nf4Tables tables;
+};
+
+inline Context context;
+
+// Reads a tensor's attributes directly. Decoding passes thousands of tensors a token, and DLPack
+// takes several times as long for each.
+struct TensorView {
+  void* data;
+  nb::object dtype;
+  Index rows = 1, cols, stride = 0;
+
+  TensorView(nb::handle tensor, const char* name) : dtype(tensor.attr(context.dtype)) {
+    require(tensor.attr(context.is_cpu).is(nb::handle(Py_True)), name, "is not on the CPU");
+    const auto shape = nb::borrow<nb::tuple>(tensor.attr(context.shape));
+    const auto strides = nb::borrow<nb::tuple>(tensor.attr(context.stride)());
+    const std::size_t dims = shape.size();
+    require(dims == 1 || dims == 2, name, "must have one or two dimensions");
+    cols = nb::cast<Index>(shape[dims - 1]);
+    if (dims == 2) rows = nb::cast<Index>(shape[0]), stride = nb::cast<Index>(strides[0]);
+    if (rows <= 1) stride = cols;
+    const bool dense_rows = cols <= 1 || rows == 0 || nb::cast<Index>(strides[dims - 1]) == 1;
+    require(dense_rows && stride >= cols, name, "must have contiguous rows");
+    data = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(context.data_ptr)()));
+    require(data || rows * cols == 0, name, "has no storage");
+  }
+};
+
+constexpr Index kAny = -1;
+
+inline Matrix matrix(nb::handle tensor, const char* name, Index rows = kAny, Index cols = kAny) {
+  const TensorView t(tensor, name);
+  require((rows == kAny || rows == t.rows) && (cols == kAny || cols == t.cols), name,
+          "has the wrong shape");
+  const bool f32 = t.dtype.is(context.f32), bf16 = t.dtype.is(context.bf16);
+  require(f32 || bf16 || t.dtype.is(context.f16), name, "must be fp32, bf16 or fp16");
+  return {t.data, f32 ? Type::f32 : bf16 ? Type::bf16 : Type::f16, t.rows, t.cols, t.stride};
+}
+
+inline Matrix optional_matrix(nb::handle tensor, const char* name, Index rows, Index cols) {
+  return tensor.is_none() ? Matrix{} : matrix(tensor, name, rows, cols);
+}
+
+inline Matrix fp32_matrix(nb::handle tensor, const char* name, Index rows, Index cols) {
+  const Matrix m = matrix(tensor, name, rows, cols);
+  require(m.type == Type::f32, name, "must be fp32");
+  return m;
+}
+
+template <class T>
+T* array(nb::handle tensor, const char* name, nb::handle dtype, Index count) {
+  const TensorView t(tensor, name);
+  require(t.dtype.is(dtype), name, "has the wrong type");
+  require(t.rows * t.cols == count, name, "has the wrong size");
+  require(t.stride == t.cols, name, "must be contiguous");
+  require(reinterpret_cast<std::uintptr_t>(t.data) % alignof(T) == 0, name, "is misaligned");
+  return static_cast<T*>(t.data);
+}
+
+inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// A tensor, or `snugfit.formats.nf4.NF4`.
+inline Weight to_weight(nb::handle value) {
+  Weight w{};
+  if (nb::isinstance<nb::tuple>(value)) {
+    w.rows = nb::cast<std::int32_t>(value[3][0]);
+    w.cols = nb::cast<std::int32_t>(value[3][1]);
+    const Index blocks = ceil_div(w.rows * w.cols, kGroup), groups = ceil_div(blocks, kScaleGroup);
+    w.codes = array<std::uint8_t>(value[0], "codes", context.u8, blocks * kGroup / 2);
+    w.scales = array<std::uint8_t>(value[1], "scales", context.u8, blocks);
+    w.scale_groups = array<float>(value[2], "scale_groups", context.u8, groups * 8);
+    w.tables = &context.tables;
+  } else {
+    w.dense = matrix(value, "weight");
+    w.rows = w.dense.rows;
+    w.cols = w.dense.cols;
+  }
+  require(w.rows > 0 && w.cols > 0, "weight", "is empty");
+  return w;
+}
+
+inline Arithmetic to_arithmetic(const std::string& precision) {
+  if (precision == "int8") return Arithmetic::int8;
+  if (precision == "bf16") return Arithmetic::bf16;
+  require(precision == "fp32" || precision == "fp16", "precision", "is unknown");
+  return Arithmetic::fp32;
+}
+
+// None, or `Gate` or `Norm` of `snugfit.ops.specs`.
+inline Prologue to_prologue(nb::handle value, Index width) {
+  Prologue p{};
+  if (nb::isinstance<nb::str>(value)) {
+    const std::string gate = nb::str(value).c_str();
+    require(gate == "silu" || gate == "gelu_tanh", "gate", "is unknown");
+    require(width % 2 == 0, "x", "must hold a gate and an up half");
+    p.kind = gate == "silu" ? Prologue::silu : Prologue::gelu_tanh;
+  } else if (!value.is_none()) {
+    p = {Prologue::norm, matrix(value[0], "the norm's weight", 1, width), nb::cast<float>(value[1]),
+         nb::cast<float>(value[2])};
+  }
+  return p;
+}
+
+struct ProjectionArguments {
+  std::vector<Layer> layers;
+  Projection projection{};
+  Index outputs = 0;
+
+  // `specs` holds `snugfit.ops.specs.Projection`.
+  ProjectionArguments(nb::handle x, nb::handle before, nb::handle specs,
+                      const std::string& precision, nb::handle low_rank) {
+    Projection& p = projection;
+    p.x = matrix(x, "x");
+    p.prologue = to_prologue(before, p.x.cols);
+    const Index inputs = nb::isinstance<nb::str>(before) ? p.x.cols / 2 : p.x.cols;
+    Index ranks = 0;
+    for (nb::handle spec : specs) {
+      Layer& layer = layers.emplace_back();
+      layer.weight = to_weight(spec[0]);
+      require(layer.weight.cols == inputs, "weight", "does not match the width of x");
+      layer.bias = optional_matrix(spec[1], "bias", 1, layer.weight.rows);
+      if (const nb::object lora = spec[2]; !lora.is_none()) {
+        layer.a = fp32_matrix(lora[0], "LoRA's A", kAny, inputs);
+        layer.b = fp32_matrix(lora[1], "LoRA's B", layer.weight.rows, layer.a.rows);
+        layer.scale = nb::cast<float>(lora[2]);
+        require(layer.a.rows > 0, "LoRA's A", "is empty");
+      }
+      outputs += layer.weight.rows;
+      ranks += ceil_div(layer.a.rows, kRankStep) * kRankStep;
+    }
+    require(!layers.empty(), "layers", "is empty");
+    p.layers = layers.data();
+    p.layer_count = layers.size();
+    p.arithmetic = to_arithmetic(precision);
+    if (ranks) p.low_rank = fp32_matrix(low_rank, "low_rank", p.x.rows, ranks);
+  }
+};
+
+struct AttentionArguments {
+  std::vector<Span> spans;
+  Attention attention{};
+
+  // `heads`, `rotation` and `specs` are `Heads`, `Rotation` and `Span`s of `snugfit.ops.specs`.
+  AttentionArguments(nb::handle qkv, nb::handle heads, nb::handle rotation, nb::handle specs,
+                     nb::handle cache, nb::handle out, nb::handle log_sum) {
+    Attention& a = attention;
+    a.query_heads = nb::cast<std::uint16_t>(heads[0]);
+    a.kv_heads = nb::cast<std::uint16_t>(heads[1]);
+    a.head_size = nb::cast<std::uint16_t>(heads[2]);
+    a.scale = nb::cast<float>(heads[3]);
+    a.window = nb::cast<std::uint32_t>(heads[4]);
+    a.softcap = nb::cast<float>(heads[5]);
+    require(a.head_size && a.kv_heads && a.query_heads && a.query_heads % a.kv_heads == 0, "heads",
+            "must form whole groups");
+    a.qkv = matrix(qkv, "qkv", kAny, (a.query_heads + 2 * a.kv_heads) * a.head_size);
+    a.cos = matrix(rotation[0], "cos", a.qkv.rows);
+    a.sin = matrix(rotation[1], "sin", a.qkv.rows, a.cos.cols);
+    require(2 * a.cos.cols <= a.head_size, "cos", "is wider than half a head");
+    a.out = matrix(out, "out", a.qkv.rows, a.query_heads * a.head_size);
+    a.log_sum = fp32_matrix(log_sum, "log_sum", a.qkv.rows, a.query_heads);
+    if (!cache.is_none()) a.cache = fp32_matrix(cache, "cache", kAny, a.head_size);
+    require(a.cache.rows % (2 * a.kv_heads) == 0, "cache", "has the wrong shape");
+    const Index slots = cache.is_none() ? a.qkv.rows : a.cache.rows / (2 * a.kv_heads);
+    Index row = 0;
+    for (nb::handle spec : specs) {
+      const Index length = nb::cast<std::uint32_t>(spec[0]), past = nb::cast<std::uint32_t>(spec[1]);
+      const Index slot = cache.is_none() ? row : nb::cast<std::uint32_t>(spec[2]);
+      require(past == 0 || !cache.is_none(), "a span", "has a past but no cache");
+      require(slot + past + length <= slots, "a span", "runs past the end");
+      if (length) spans.push_back({row, length, slot, past});
+      row += length;
+    }
+    require(row == a.qkv.rows, "spans", "must cover every token");
+    a.spans = spans.data();
+    a.span_count = spans.size();
+  }
+};
+
+}  // namespace snugfit

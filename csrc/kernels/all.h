@@ -1,0 +1,15 @@
+// Every kernel, compiled over the file from simd/ that the target included first.
+#pragma once
+
+#include "kernels/attention.h"
+#include "kernels/loss.h"
+#include "kernels/project.h"
+
+namespace snugfit {
+namespace {
+
+constexpr Kernels kAll = {quantize, dequantize, norm, norm_backward, project, project_backward,
+                          attend, attend_backward, loss, spin};
+
+}  // namespace
+}  // namespace snugfit

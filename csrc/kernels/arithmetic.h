@@ -1,0 +1,117 @@
+// The three ways to multiply. Each packs `kPerWord` consecutive values into a 32-bit word, and
+// `dot` adds the products of two vectors of words lane by lane, so one algorithm serves them all.
+#pragma once
+
+#include "kernels/weights.h"
+
+namespace snugfit {
+namespace {
+
+struct Fp32 {
+  using Sum = Floats;
+  static constexpr int kPerWord = 1, kRows = kFloatRows;
+  static constexpr bool kScaled = false;
+
+  // One vector of words from `kPerWord` vectors that continue each other,
+  static INLINE Ints pack_along(const Floats* v) { return (Ints)v[0]; }
+  // or that lie above each other.
+  static INLINE Ints pack_across(const Floats* v) { return (Ints)v[0]; }
+  static INLINE Sum dot(Sum sum, Ints x, Ints w) { return fma((Floats)x, (Floats)w, sum); }
+};
+
+struct Bf16 {
+  using Sum = Floats;
+  static constexpr int kPerWord = 2, kRows = kFloatRows;
+  static constexpr bool kScaled = false;
+
+  static INLINE Ints pack_along(const Floats* v) {
+    const Halves halves[] = {to_bf16(v[0]), to_bf16(v[1])};
+    return load<Ints>(halves);
+  }
+  static INLINE Ints pack_across(const Floats* v) {
+    return (Ints)(round_to_bf16(v[0]) >> 16 | (round_to_bf16(v[1]) & 0xffff0000));
+  }
+  template <class Vector>  // a template, so that a target without `dot_bf16` compiles
+  static INLINE Sum dot(Sum sum, Vector x, Vector w) {
+    return dot_bf16(sum, x, w);
+  }
+};
+
+// Both factors have a scale per 64 values along the sum. One per row is not enough: the outliers
+// of a transformer's activations would leave the other values a few levels.
+struct Int8 {
+  using Sum = Ints;
+  static constexpr int kPerWord = 4, kRows = kIntRows;
+  static constexpr bool kScaled = true;
+
+  static INLINE Ints pack_along(const Floats* v) {
+    return narrow(round_to_ints(v[0]), round_to_ints(v[1]), round_to_ints(v[2]),
+                  round_to_ints(v[3]));
+  }
+  static INLINE Ints pack_across(const Floats* v) {
+    Words word = {};
+    UNROLL for (int i = 0; i < 4; ++i) word |= ((Words)round_to_ints(v[i]) & 255) << 8 * i;
+    return (Ints)word;
+  }
+  static INLINE Sum dot(Sum sum, Ints x, Ints w) { return dot_bytes(sum, x, w); }
+};
+
+constexpr float kTiny = 1e-30f;  // stands in for a group's largest magnitude if that is 0
+
+template <class A>
+constexpr int kWords = kGroup / A::kPerWord;  // in a group
+
+template <class A>
+using PackedGroup = Ints[kWords<A> / kLanes];
+
+INLINE Ints input_bias() { return (Ints)(Words{} + kInputBias * 0x01010101u); }
+
+// Returns the scale that gives the values back. In int8 they span -top to top.
+template <class A>
+INLINE float pack_group(Group& group, float top, PackedGroup<A>& words) {
+  float scale = 1;
+  if constexpr (A::kScaled) {
+    const float largest = max(kTiny, largest_magnitude(group)), inverse = top / largest;
+    UNROLL for (Floats& v : group) v *= inverse;
+    scale = largest * (1 / top);
+  }
+  UNROLL for (int v = 0; v < kWords<A> / kLanes; ++v)
+    words[v] = A::pack_along(group + v * A::kPerWord);
+  return scale;
+}
+
+// Calls `run` with a value of the struct for `arithmetic`.
+template <class Run>
+void with_arithmetic(Arithmetic arithmetic, const Run& run) {
+  if (arithmetic == Arithmetic::int8) return run(Int8{});
+  if constexpr (kHasBf16)
+    if (arithmetic == Arithmetic::bf16) return run(Bf16{});
+  run(Fp32{});
+}
+
+double spin(Arithmetic arithmetic, Index rounds) {
+  double operations = 0;
+  with_arithmetic(arithmetic, [&]<class A>(A) {
+    constexpr int kSums = A::kRows * kTileVectors;
+    parallel(thread_count(), [&](Index) {
+      // Volatile operands keep the compiler from folding the products away.
+      volatile Ints inputs = {}, weights = {};
+      typename A::Sum sums[kSums] = {};
+      for (Index round = 0; round < rounds; ++round) {
+        Ints w[kTileVectors];
+        UNROLL for (Ints& v : w) v = weights;
+        UNROLL for (int r = 0; r < A::kRows; ++r) {
+          const Ints x = inputs;
+          UNROLL for (int v = 0; v < kTileVectors; ++v)
+            sums[r * kTileVectors + v] = A::dot(sums[r * kTileVectors + v], x, w[v]);
+        }
+      }
+      _Pragma("GCC unroll 24") for (const auto& sum : sums) inputs = (Ints)sum;
+    });
+    operations = 2.0 * kSums * kLanes * A::kPerWord * rounds * thread_count();
+  });
+  return operations;
+}
+
+}  // namespace
+}  // namespace snugfit

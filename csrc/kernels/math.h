@@ -1,0 +1,72 @@
+// Elementary functions on vectors.
+#pragma once
+
+namespace snugfit {
+namespace {
+
+constexpr float kLowest = -1e30f;  // a running maximum's start; unlike -inf, it subtracts to 0
+constexpr float kMasked = -__builtin_inff();
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Within 3e-7, exactly 0 from -88 down, and NaN stays NaN.
+INLINE Floats exp(Floats x) {
+  x = min(splat(88.f), max(splat(-88.f), x));
+  // Adding this leaves round(x / ln 2) + 127 in the low bits, ready to become an exponent.
+  const Floats shift = splat(0x1.8p23f + 127);
+  const Floats biased = fma(x, splat(1.44269504f), shift), n = biased - shift;
+  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+  Floats series = fma(splat(1.f / 720), r, splat(1.f / 120));
+  constexpr float kTerms[] = {1.f / 24, 1.f / 6, 0.5f, 1, 1};
+  UNROLL for (float term : kTerms) series = fma(series, r, splat(term));
+  return series * (Floats)((Words)biased << 23);
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
+
+// A function's value and its derivative. Inlining drops whichever is not used.
+struct Curve {
+  Floats value, slope;
+};
+
+INLINE Curve soft_cap(Floats x, float cap) {
+  const Floats tanh = fma(splat(2.f), sigmoid(x * (2 / cap)), splat(-1.f));
+  return {tanh * cap, 1.f - tanh * tanh};
+}
+
+// SiLU and the tanh form of GELU are both x * sigmoid(linear * x + cubic * x^3).
+INLINE Curve activate(Floats x, Prologue::Kind kind) {
+  Floats inner = x, inner_slope = splat(1.f);
+  if (kind == Prologue::gelu_tanh) {
+    constexpr float linear = 1.59576912f, cubic = linear * 0.044715f;
+    inner = x * (linear + cubic * x * x);
+    inner_slope = linear + 3 * cubic * x * x;
+  }
+  const Floats s = sigmoid(inner), value = x * s;
+  return {value, fma(value * (1.f - s), inner_slope, s)};
+}
+
+// The bits of |v|. As integers they sort like the floats, with NaN on top: a maximum keeps it.
+INLINE Ints magnitude(Floats v) { return (Ints)v & 0x7fffffff; }
+
+// To nearest even, in the high half of each lane.
+INLINE Words round_to_bf16(Floats v) {
+  const Words bits = (Words)v;
+  return v == v ? bits + 0x7fff + (bits >> 16 & 1) : Words{} + 0x7fc00000;
+}
+
+INLINE Halves to_bf16(Floats v) { return shorten(round_to_bf16(v) >> 16); }
+INLINE Floats from_bf16(Halves h) { return (Floats)(widen(h) << 16); }
+
+INLINE void transpose(Ints (&square)[kLanes]) {
+  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Ints zipped[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; ++i)
+      zip(square[i], square[i + kLanes / 2], zipped[2 * i], zipped[2 * i + 1]);
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
+  }
+}
+
+}  // namespace
+}  // namespace snugfit

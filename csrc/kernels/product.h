@@ -1,0 +1,184 @@
+// Products with a frozen weight. A task unpacks a piece that fits the L1 cache, runs all its rows
+// past it, and goes on to the next piece: no larger float copy of the weight ever exists.
+#pragma once
+
+#include "kernels/gemm.h"
+#include "kernels/packing.h"
+
+namespace snugfit {
+namespace {
+
+constexpr Index kPieceBytes = 24 << 10;
+constexpr Index kTaskRows = 1200;  // a task's sums stay in the L2 cache
+constexpr Index kStreamRows = 2;   // up to here, packing the weight costs more than it saves
+
+enum Direction { kForward, kBackward };  // x * w^T, or dy * w
+
+// Adds `groups` groups of products to a tile of `sums`, whose rows are `kPanel` apart.
+template <class A>
+NOINLINE void multiply_tile(const typename PackedInput<A>::Tile* x, const float* x_scales,
+                            const PackedWeight<A>* w, Index groups, Index col, float* sums) {
+  typename A::Sum tile[A::kRows][kTileVectors];
+  const auto each = [&](auto visit) __attribute__((always_inline)) {
+    UNROLL for (int r = 0; r < A::kRows; ++r)
+      UNROLL for (int v = 0; v < kTileVectors; ++v) visit(tile[r][v], r, col + v * kLanes);
+  };
+  if constexpr (!A::kScaled)
+    each([&](Floats& sum, int r, Index c) { sum = load(sums + r * kPanel + c); });
+  for (Index g = 0; g < groups; ++g) {
+    if constexpr (A::kScaled) each([&](Ints& sum, int, Index c) { sum = load<Ints>(w[g].starts + c); });
+    UNROLL for (int word = 0; word < kWords<A>; ++word) {
+      if (word * 64 < int(sizeof *x)) __builtin_prefetch((const char*)(x + g + 1) + word * 64);
+      Ints weights[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; ++v)
+        weights[v] = load<Ints>(w[g].words[word] + col + v * kLanes);
+      UNROLL for (int r = 0; r < A::kRows; ++r) {
+        const Ints input = splat(x[g].words[r][word]);
+        UNROLL for (int v = 0; v < kTileVectors; ++v)
+          tile[r][v] = A::dot(tile[r][v], input, weights[v]);
+      }
+    }
+    if constexpr (A::kScaled) {
+      Floats scales[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; ++v) scales[v] = load(w[g].scales + col + v * kLanes);
+      UNROLL for (int r = 0; r < A::kRows; ++r) {
+        const Floats scale = splat(x_scales[g * A::kRows + r]);
+        UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          float* sum = sums + r * kPanel + col + v * kLanes;
+          store(sum, fma(to_floats(tile[r][v]) * scales[v], scale, load(sum)));
+        }
+      }
+    }
+  }
+  if constexpr (!A::kScaled)
+    each([&](Floats& sum, int r, Index c) { store(sums + r * kPanel + c, sum); });
+}
+
+// One row of `x * w^T`, reading the weight once, in the order that it is stored.
+template <class A>
+NOINLINE void stream_row(const PackedInput<A>& x, Index row, const Weight& weight, Index panel,
+                         float* sums) {
+  constexpr int kVectors = kWords<A> / kLanes, kChains = kVectors < 4 ? kVectors : 4;
+  const Weight w = weight;
+  const RowPacker<A> pack(w);
+  const auto* tiles = x.tile(row, 0);
+  const float* scales = x.scales(row, 0);
+  const Index r = row % A::kRows, groups = x.groups;
+  for (Index col = 0; col < min(kPanel, w.rows - panel); ++col) {
+    prefetch(w, panel + col + 4, 0, w.cols);
+    Floats totals[kChains] = {};
+    for (Index g = 0; g < groups; ++g) {
+      PackedGroup<A> words;
+      const float scale = pack(panel + col, g * kGroup, words);
+      const std::int32_t* inputs = tiles[g].words[r];
+      if constexpr (A::kScaled) {
+        Ints sum = {}, bias = {};
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          sum = A::dot(sum, load<Ints>(inputs + v * kLanes), words[v]);
+          if constexpr (kInputBias != 0) bias = A::dot(bias, input_bias(), words[v]);
+        }
+        totals[0] = fma(to_floats(sum - bias), splat(scale * scales[g * A::kRows + r]), totals[0]);
+      } else {
+        UNROLL for (int v = 0; v < kVectors; ++v)
+          totals[v % kChains] = A::dot(totals[v % kChains], load<Ints>(inputs + v * kLanes), words[v]);
+      }
+    }
+    UNROLL for (int i = 1; i < kChains; ++i) totals[0] += totals[i];
+    sums[col] += sum_lanes(totals[0]);
+  }
+}
+
+// A task's share of a product.
+struct Patch {
+  Index panel;  // counted over all the outputs
+  Index first_row, last_row;
+};
+
+// Whole panels need each weight unpacked only once, so rows are split only to keep threads busy.
+template <class A, class Task>
+void for_each_patch(Index panels, Index rows, const Task& task) {
+  const Index tiles = ceil_div(rows, A::kRows), bands = ceil_div(rows, kTaskRows);
+  const Index threads = thread_count(), left = panels * bands % threads;
+  const Index whole = panels * bands - left, splits = left ? threads / left : 1;
+  parallel(whole + left * splits, [&](Index i) {
+    const Index unit = i < whole ? i : whole + (i - whole) / splits;
+    const Index parts = i < whole ? 1 : splits;
+    const Index part = unit / panels * parts + (i < whole ? 0 : (i - whole) % splits);
+    const auto edge = [&](Index n) { return min(rows, tiles * n / (bands * parts) * A::kRows); };
+    if (edge(part) < edge(part + 1)) task(Patch{unit % panels, edge(part), edge(part + 1)});
+  });
+}
+
+// One panel of a result: `to = product + left * right + bias + residual`. Terms may be absent.
+struct Output {
+  Matrix to;
+  Matrix left, right;  // LoRA's factors, `[rows, rank]` and `[rank, kPanel]`
+  Matrix bias, residual;
+
+  INLINE void prefetch(Index row, Index count) const {
+    for (Index r = row; r < row + count; ++r) {
+      Row(to, r).prefetch();
+      if (residual.data) Row(residual, r).prefetch();
+    }
+  }
+
+  NOINLINE void write(Index row, const Matrix& sums) const {
+    if (right.rows) gemm(sums, kAdd, plain(row_range(left, row, sums.rows)), right);
+    for (Index r = 0; r < sums.rows; ++r) {
+      Group values;
+      UNROLL for (int v = 0; v < kGroupVectors; ++v) values[v] = load(float_row(sums, r) + v * kLanes);
+      const auto add = [&](Row term) __attribute__((always_inline)) {
+        UNROLL for (int v = 0; v < kGroupVectors; ++v) values[v] += term[v * kLanes];
+      };
+      if (bias.data) add(Row(bias, 0));
+      if (residual.data) add(Row(residual, row + r));
+      const Row out(to, row + r);
+      UNROLL for (int v = 0; v < kGroupVectors; ++v) out.set(v * kLanes, values[v]);
+    }
+  }
+};
+
+// Sums a patch over `layers`, whose groups follow each other in `x`. `panel` is the patch's first
+// column in the layers' own outputs.
+template <class A>
+void multiply(const PackedInput<A>& x, const Layer* layers, Index layer_count, Direction direction,
+              Index panel, const Patch& patch, const Output& output) {
+  const Index rows = patch.last_row - patch.first_row;
+  const Scratch<float> sums(round_up(rows, A::kRows) * kPanel);
+  if (direction == kForward && x.rows <= kStreamRows) {
+    clear(sums, rows * kPanel);
+    for (Index r = 0; r < rows; ++r)
+      stream_row(x, patch.first_row + r, layers->weight, panel, sums + r * kPanel);
+    return output.write(patch.first_row, floats(sums, rows, kPanel));
+  }
+  constexpr Index kPiece = max<Index>(2, kPieceBytes / sizeof(PackedWeight<A>));
+  const Scratch<PackedWeight<A>> piece(kPiece);
+  Index done = 0;
+  for (const Layer* layer = layers; layer < layers + layer_count; ++layer) {
+    const Weight& w = layer->weight;
+    const Index groups = ceil_div(direction == kForward ? w.cols : w.rows, kGroup);
+    const Index step = ceil_div(groups, ceil_div(groups, kPiece));
+    for (Index group = 0; group < groups; group += step) {
+      const Index count = min(step, groups - group);
+      const bool last = done + count == x.groups;
+      (direction == kForward ? pack_forward<A> : pack_backward<A>)(w, panel, group, count, piece);
+      for (Index row = patch.first_row; row < patch.last_row; row += A::kRows) {
+        float* tile = sums + (row - patch.first_row) * kPanel;
+        const Index height = min<Index>(A::kRows, patch.last_row - row);
+        if (done == 0) clear(tile, A::kRows * kPanel);
+        if (last) output.prefetch(row, height);
+        for (Index col = 0; col < kPanel; col += kTileVectors * kLanes)
+          multiply_tile<A>(x.tile(row, done), x.scales(row, done), piece, count, col, tile);
+        if (last) output.write(row, floats(tile, height, kPanel));
+      }
+      done += count;
+    }
+  }
+}
+
+INLINE Matrix panel_of(const Matrix& m, Index first) {
+  return columns(m, first, min(kPanel, m.cols - first));
+}
+
+}  // namespace
+}  // namespace snugfit

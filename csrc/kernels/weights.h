@@ -1,0 +1,114 @@
+// Reading frozen weights, 64 at a time, and making NF4 of them.
+#pragma once
+
+#include "kernels/rows.h"
+#include "kernels/tasks.h"
+
+namespace snugfit {
+namespace {
+
+constexpr int kGroupVectors = kGroup / kLanes;
+constexpr Index kCodeBytes = kGroup / 2;
+
+using Group = Floats[kGroupVectors];
+
+INLINE Weight row_range(Weight w, Index first, Index count) {
+  w.first_row += first;
+  w.rows = count;
+  return w;
+}
+
+// Whether each group of each row is one NF4 block.
+INLINE bool in_whole_blocks(const Weight& w) { return w.codes && w.cols % kGroup == 0; }
+
+INLINE std::size_t block_of(const Weight& w, Index row, Index col) {
+  return std::size_t((w.first_row + row) * w.cols + col) / kGroup;
+}
+
+INLINE float block_scale(const Weight& w, std::size_t block) {
+  const float* group = w.scale_groups + 2 * (block / kScaleGroup);
+  return w.tables->scale_values[w.scales[block]] * group[0] + group[1];
+}
+
+NOINLINE void read_straddling(const Weight& w, Index row, Index col, float* out) {
+  clear(out, kGroup);
+  const Index first = (w.first_row + row) * w.cols + col;
+  for (Index at = first; at < first + min(kGroup, w.cols - col); ++at) {
+    const int code = w.codes[at / 2] >> (at % 2 ? 0 : 4) & 15;
+    out[at - first] = w.tables->values[code] * block_scale(w, at / kGroup);
+  }
+}
+
+// The group of `row` that starts at `col`; zeros outside the matrix.
+INLINE void read_group(const Weight& w, Index row, Index col, Group& out) {
+  if (row >= w.rows) {
+    UNROLL for (Floats& v : out) v = Floats{};
+  } else if (in_whole_blocks(w)) {
+    const std::size_t block = block_of(w, row, col);
+    const float scale = block_scale(w, block);
+    UNROLL for (int v = 0; v < kGroupVectors; ++v)
+      out[v] = look_up(w.tables->values, w.codes + block * kCodeBytes + v * kLanes / 2) * scale;
+  } else if (w.codes) {
+    float values[kGroup];
+    read_straddling(w, row, col, values);
+    UNROLL for (int v = 0; v < kGroupVectors; ++v) out[v] = load(values + v * kLanes);
+  } else {
+    const Row values(w.dense, w.first_row + row);
+    UNROLL for (int v = 0; v < kGroupVectors; ++v) out[v] = values[col + v * kLanes];
+  }
+}
+
+// Asks for a part of a row that will be read soon.
+INLINE void prefetch(const Weight& w, Index row, Index col, Index count) {
+  if (row >= w.rows || col >= w.cols) return;
+  count = min(count, w.cols - col);
+  if (!w.codes) return Row(columns(w.dense, col, count), w.first_row + row).prefetch();
+  const std::uint8_t* codes = w.codes + block_of(w, row, col) * kCodeBytes;
+  for (Index at = 0; at < count / 2; at += 64) __builtin_prefetch(codes + at, 0, 2);
+}
+
+INLINE float largest_magnitude(const Group& group) {
+  Ints largest = magnitude(group[0]);
+  UNROLL for (int v = 1; v < kGroupVectors; ++v) largest = max(largest, magnitude(group[v]));
+  return __builtin_bit_cast(float, max_lane(largest));
+}
+
+INLINE void read_row(const Weight& w, Index row, Row out) {
+  for (Index col = 0; col < w.cols; col += kGroup) {
+    Group group;
+    read_group(w, row, col, group);
+    UNROLL for (int v = 0; v < kGroupVectors; ++v) out.set(col + v * kLanes, group[v]);
+  }
+}
+
+void dequantize(const Weight& w, const Matrix& out) {
+  parallel(w.rows, 32, [&](Index first, Index last) {
+    for (Index row = first; row < last; ++row) read_row(w, row, Row(out, row));
+  });
+}
+
+// Writes each block's codes and largest magnitude, which is NaN or Inf if any of its values is.
+void quantize(const Matrix& flat, const Nf4Tables& tables, std::uint8_t* codes, float* scales) {
+  float bounds[15];
+  for (int i = 0; i < 15; ++i) bounds[i] = (tables.values[i] + tables.values[i + 1]) / 2;
+  parallel(ceil_div(flat.cols, kGroup), 512, [&](Index first, Index last) {
+    const Row values(flat, 0);
+    for (Index block = first; block < last; ++block) {
+      Group group;
+      UNROLL for (int v = 0; v < kGroupVectors; ++v) group[v] = values[block * kGroup + v * kLanes];
+      const float largest = scales[block] = largest_magnitude(group);
+      const float inverse = largest > 0 ? 1 / largest : 0;
+      Ints index[kGroupVectors] = {};
+      UNROLL for (int v = 0; v < kGroupVectors; ++v)
+        UNROLL for (float bound : bounds) index[v] -= group[v] * inverse > bound;
+      std::uint16_t pairs[kCodeBytes];
+      UNROLL for (int v = 0; v < kGroupVectors; v += 4)
+        store(pairs + v * kLanes / 2, narrow(index[v], index[v + 1], index[v + 2], index[v + 3]));
+      std::uint8_t* out = codes + block * kCodeBytes;
+      for (Index i = 0; i < kCodeBytes; ++i) out[i] = pairs[i] << 4 | pairs[i] >> 8;
+    }
+  });
+}
+
+}  // namespace
+}  // namespace snugfit

@@ -1,0 +1,159 @@
+// The Python module `snugfit._native`. Callers allocate every result.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+
+#include "arguments.h"
+#include "runtime.h"
+
+namespace snugfit {
+namespace {
+
+using nb::handle;
+
+template <class... Parameters, class... Arguments>
+void run(void (*kernel)(Parameters...), const Arguments&... arguments) {
+  nb::gil_scoped_release others_may_run;
+  kernel(arguments...);
+}
+
+void setup(std::uintptr_t parallel_for, std::uintptr_t get_thread_count, handle values,
+           handle scale_values) {
+  const nb::module_ torch = nb::module_::import_("torch");
+  const auto type = [&](const char* name) { return nb::object(torch.attr(name)).release(); };
+  const auto word = [](const char* name) { return handle(PyUnicode_InternFromString(name)); };
+  context = {type("float32"), type("bfloat16"), type("float16"), type("uint8"), type("int64"),
+             word("data_ptr"), word("dtype"), word("is_cpu"), word("shape"), word("stride"), {}};
+  std::copy_n(array<float>(values, "values", context.f32, 16), 16, context.tables.values);
+  std::copy_n(array<float>(scale_values, "scale_values", context.f32, 256), 256,
+              context.tables.scale_values);
+  use_threads(reinterpret_cast<ParallelFor>(parallel_for),
+              reinterpret_cast<GetThreadCount>(get_thread_count));
+}
+
+nb::dict levels() {
+  nb::dict found;
+  for (const Level* level = supported_levels(); level->name; ++level)
+    found[level->name] = nb::cast(level->kernels, nb::rv_policy::copy);
+  return found;
+}
+
+void quantize(const Kernels& k, handle flat, handle codes, handle scales) {
+  const Matrix values = matrix(flat, "weight", 1);
+  const Index blocks = ceil_div(values.cols, kGroup);
+  run(k.quantize, values, context.tables,
+      array<std::uint8_t>(codes, "codes", context.u8, blocks * kGroup / 2),
+      array<float>(scales, "scales", context.f32, blocks));
+}
+
+void dequantize(const Kernels& k, handle weight, Index first_row, handle out) {
+  Weight w = to_weight(weight);
+  const Matrix to = matrix(out, "out", kAny, w.cols);
+  require(0 <= first_row && first_row <= w.rows - to.rows, "out", "runs past the weight's end");
+  w.first_row = first_row;
+  w.rows = to.rows;
+  run(k.dequantize, w, to);
+}
+
+Prologue to_norm(handle spec, Index width) {
+  const Prologue p = to_prologue(spec, width);
+  require(p.kind == Prologue::norm && width > 0, "norm", "must be a Norm of some width");
+  return p;
+}
+
+void norm(const Kernels& k, handle x, handle spec, handle y) {
+  const Matrix in = matrix(x, "x");
+  run(k.norm, in, to_norm(spec, in.cols), matrix(y, "y", in.rows, in.cols));
+}
+
+void norm_backward(const Kernels& k, handle x, handle spec, handle dy, handle dx) {
+  const Matrix in = matrix(x, "x");
+  run(k.norm_backward, in, to_norm(spec, in.cols), matrix(dy, "dy", in.rows, in.cols),
+      matrix(dx, "dx", in.rows, in.cols));
+}
+
+void project(const Kernels& k, handle x, handle before, handle layers, const std::string& precision,
+             handle low_rank, handle residual, handle y) {
+  const ProjectionArguments p(x, before, layers, precision, low_rank);
+  const Index rows = p.projection.x.rows;
+  run(k.project, p.projection, optional_matrix(residual, "residual", rows, p.outputs),
+      matrix(y, "y", rows, p.outputs));
+}
+
+// `gradients` has room for those of A and B, for each layer with a LoRA in turn.
+void project_backward(const Kernels& k, handle x, handle before, handle layers,
+                      const std::string& precision, handle low_rank, handle dy, handle dx,
+                      handle gradients) {
+  ProjectionArguments p(x, before, layers, precision, low_rank);
+  const Matrix& in = p.projection.x;
+  require(in.rows > 0, "x", "is empty");
+  std::size_t next = 0;
+  for (Layer& layer : p.layers) {
+    if (!layer.a.data) continue;
+    layer.da = fp32_matrix(gradients[next++], "A's gradient", layer.a.rows, layer.a.cols);
+    layer.db = fp32_matrix(gradients[next++], "B's gradient", layer.b.rows, layer.b.cols);
+  }
+  run(k.project_backward, p.projection, matrix(dy, "dy", in.rows, p.outputs),
+      optional_matrix(dx, "dx", in.rows, in.cols));
+}
+
+void attend(const Kernels& k, handle qkv, handle heads, handle rotation, handle spans, handle cache,
+            handle out, handle log_sum) {
+  const AttentionArguments a(qkv, heads, rotation, spans, cache, out, log_sum);
+  run(k.attend, a.attention);
+}
+
+void attend_backward(const Kernels& k, handle qkv, handle heads, handle rotation, handle spans,
+                     handle out, handle log_sum, handle dout, handle dqkv) {
+  const AttentionArguments arguments(qkv, heads, rotation, spans, nb::none(), out, log_sum);
+  const Attention& a = arguments.attention;
+  run(k.attend_backward, a, matrix(dout, "dout", a.out.rows, a.out.cols),
+      matrix(dqkv, "dqkv", a.qkv.rows, a.qkv.cols));
+}
+
+void loss(const Kernels& k, handle hidden, handle head, handle targets,
+          const std::string& precision, float softcap, handle losses, handle gradient) {
+  Loss l{};
+  l.head = to_weight(head);
+  l.hidden = matrix(hidden, "hidden", kAny, l.head.cols);
+  const Index rows = l.hidden.rows;
+  l.targets = array<std::int64_t>(targets, "targets", context.i64, rows);
+  const auto known = [&](Index target) { return 0 <= target && target < l.head.rows; };
+  require(std::all_of(l.targets, l.targets + rows, known), "targets", "must be in the vocabulary");
+  l.arithmetic = to_arithmetic(precision);
+  l.softcap = softcap;
+  l.losses = array<float>(losses, "losses", context.f32, rows);
+  if (!gradient.is_none()) l.gradient = fp32_matrix(gradient, "gradient", rows, l.head.cols);
+  run(k.loss, l);
+}
+
+double spin(const Kernels& k, const std::string& precision, Index rounds) {
+  return k.spin(to_arithmetic(precision), rounds);
+}
+
+}  // namespace
+}  // namespace snugfit
+
+NB_MODULE(_native, m) {
+  using namespace snugfit;
+  const auto needed = nb::arg();
+  const auto optional = nb::arg().none();
+  m.attr("RANK_STEP") = kRankStep;
+  m.def("setup", setup);
+  m.def("levels", levels);
+  nb::class_<Kernels>(m, "Kernels")
+      .def("quantize", quantize)
+      .def("dequantize", dequantize)
+      .def("norm", norm)
+      .def("norm_backward", norm_backward)
+      .def("project", project, needed, optional, needed, needed, optional, optional, needed)
+      .def("project_backward", project_backward, needed, optional, needed, needed, optional, needed,
+           optional, needed)
+      .def("attend", attend, needed, needed, needed, needed, optional, needed, needed)
+      .def("attend_backward", attend_backward)
+      .def("loss", loss, needed, needed, needed, needed, needed, needed, optional)
+      .def("spin", spin);
+  // Python may exit with the tables of kernels still referenced, which is no leak worth a warning.
+  nb::set_leak_warnings(false);
+}

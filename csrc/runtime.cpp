@@ -1,0 +1,101 @@
+#include "runtime.h"
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <new>
+#include <vector>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace snugfit {
+namespace {
+
+ParallelFor parallel_for;
+GetThreadCount get_thread_count;
+
+// Denormals, common in softmax tails, take x86 a hundred cycles each.
+struct FlushDenormals {
+#ifdef __x86_64__
+  unsigned saved = _mm_getcsr();
+  FlushDenormals() { _mm_setcsr(saved | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved); }
+#endif
+};
+
+struct Job {
+  Index count;
+  void (*task)(const void*, Index);
+  const void* context;
+  std::atomic<Index> next{0};
+  std::atomic<bool> out_of_memory{false};
+};
+
+void work(Index, Index, void* context) {
+  Job& job = *static_cast<Job*>(context);
+  [[maybe_unused]] FlushDenormals flush;
+  try {
+    for (Index i = job.next++; i < job.count; i = job.next++) job.task(job.context, i);
+  } catch (const std::bad_alloc&) {
+    job.out_of_memory = true;
+  }
+}
+
+constexpr std::align_val_t kCacheLine{64};
+
+struct Block {
+  struct Free {
+    void operator()(void* data) const { ::operator delete(data, kCacheLine); }
+  };
+  std::unique_ptr<void, Free> data;
+  Index bytes = -1;
+};
+
+thread_local std::vector<Block> blocks;
+thread_local std::size_t depth;
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kKeepBlocks = false;  // exact sizes let the sanitizer see an overrun
+#else
+constexpr bool kKeepBlocks = true;
+#endif
+
+}  // namespace
+
+void use_threads(ParallelFor run, GetThreadCount count) {
+  parallel_for = run;
+  get_thread_count = count;
+}
+
+Index thread_count() {
+  std::uint32_t count = 1;
+  if (get_thread_count) get_thread_count(&count);
+  return count;
+}
+
+void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
+  Job job{count, task, context};
+  const Index workers = std::min(count, thread_count());
+  if (workers > 1) parallel_for(0, workers, 1, work, &job);
+  if (job.next < count) work(0, 1, &job);
+  if (job.out_of_memory) throw std::bad_alloc();
+}
+
+void* push_scratch(Index bytes) {
+  if (depth == blocks.size()) blocks.emplace_back();
+  Block& block = blocks[depth];
+  if (block.bytes < bytes || !kKeepBlocks) {
+    const Index room = kKeepBlocks ? bytes + bytes / 4 : bytes;
+    block = {};
+    block.data.reset(::operator new(room, kCacheLine));
+    block.bytes = room;
+  }
+  ++depth;
+  return block.data.get();
+}
+
+void pop_scratch() { --depth; }
+
+}  // namespace snugfit

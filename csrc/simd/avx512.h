@@ -1,0 +1,82 @@
+// The primitives of portable.h on AVX-512, with VNNI and BF16 if the target has them.
+#pragma once
+
+#include <immintrin.h>
+
+#include "api.h"
+
+namespace snugfit {
+namespace {
+
+constexpr int kLanes = 16, kTileVectors = 4, kFloatRows = 6, kInputBias = 128;
+
+#include "simd/vectors.h"
+
+#ifdef __AVX512VNNI__
+constexpr int kIntRows = 6, kWeightMax = 127;
+
+INLINE Ints dot_bytes(Ints sum, Ints inputs, Ints weights) {
+  // With the intrinsic, GCC copies every accumulator around it.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
+  return sum;
+}
+#else
+constexpr int kIntRows = 4, kWeightMax = 64;  // `maddubs` saturates past 2 * 255 * 64
+
+INLINE Ints dot_bytes(Ints sum, Ints inputs, Ints weights) {
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)inputs, (__m512i)weights);
+  sum += (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+  asm("" : "+v"(sum));  // or GCC regroups the additions and runs out of registers
+  return sum;
+}
+#endif
+
+#ifdef __AVX512BF16__
+constexpr bool kHasBf16 = true;
+
+INLINE Floats dot_bf16(Floats sum, Ints a, Ints b) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+#else
+constexpr bool kHasBf16 = false;
+Floats dot_bf16(Floats, Ints, Ints) = delete;
+#endif
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Ints round_to_ints(Floats v) { return (Ints)_mm512_cvtps_epi32(v); }
+INLINE Words widen(Halves h) { return (Words)_mm512_cvtepu16_epi32((__m256i)h); }
+INLINE Halves shorten(Words v) { return (Halves)_mm512_cvtepi32_epi16((__m512i)v); }
+INLINE Floats from_f16(Halves h) { return _mm512_cvtph_ps((__m256i)h); }
+INLINE Halves to_f16(Floats v) { return (Halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+INLINE float sum_lanes(Floats v) { return _mm512_reduce_add_ps(v); }
+INLINE float max_lane(Floats v) { return _mm512_reduce_max_ps(v); }
+INLINE std::int32_t max_lane(Ints v) { return _mm512_reduce_max_epi32((__m512i)v); }
+
+INLINE void zip(Ints a, Ints b, Ints& low, Ints& high) {
+  const Ints order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  low = (Ints)_mm512_permutex2var_epi32((__m512i)a, (__m512i)order, (__m512i)b);
+  high = (Ints)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(order + 8), (__m512i)b);
+}
+
+INLINE Ints narrow(Ints a, Ints b, Ints c, Ints d) {
+  const __m512i bytes = _mm512_packs_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b),
+                                           _mm512_packs_epi32((__m512i)c, (__m512i)d));
+  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return (Ints)_mm512_permutexvar_epi32((__m512i)order, bytes);
+}
+
+INLINE Floats look_up(const float* table, const std::uint8_t* codes) {
+  const __m512i words = _mm512_mask_set1_epi32(_mm512_set1_epi32(load<std::int32_t>(codes)), 0xff00,
+                                               load<std::int32_t>(codes + 4));
+  const Words shifts = {4, 0, 12, 8, 20, 16, 28, 24, 4, 0, 12, 8, 20, 16, 28, 24};
+  return _mm512_permutexvar_ps((__m512i)((Words)words >> shifts), load(table));
+}
+
+INLINE Ints look_up(const std::int8_t* table, const std::uint8_t* codes) {
+  const __m512i wide = _mm512_cvtepu8_epi16(load<__m256i>(codes));
+  const Ints index = (Ints)(_mm512_srli_epi16(wide, 4) | _mm512_slli_epi16(wide, 8)) & 0x0f0f0f0f;
+  return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)index);
+}
+
+}  // namespace
+}  // namespace snugfit

@@ -1,0 +1,6 @@
+#include "simd/avx512.h"
+#include "kernels/all.h"
+
+namespace snugfit {
+extern const Kernels avx512_bw = kAll;
+}

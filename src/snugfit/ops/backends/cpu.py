@@ -1,0 +1,220 @@
+"""The operations on the native kernels, each with a hand-written backward."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from snugfit.formats import nf4
+from snugfit.formats.nf4 import NF4
+from snugfit.ops.backends import native, reference
+from snugfit.ops.backends.buffers import empty
+from snugfit.ops.specs import (
+    ACTIVATION_DTYPES,
+    Gate,
+    Heads,
+    Norm,
+    Precision,
+    Projection,
+    Rotation,
+    Span,
+)
+
+_AMX_ROWS = 64  # with fewer, unpacking the weight costs more than AMX saves
+
+
+def _rows(x: Tensor) -> Tensor:
+    """`x` with contiguous rows, which a gradient from `sum` or `transpose` lacks."""
+    return x if x.stride(1) == 1 and x.stride(0) >= x.shape[1] else x.contiguous()
+
+
+def _learns(*parts: object) -> bool:
+    return torch.is_grad_enabled() and any(getattr(part, "requires_grad", False) for part in parts)
+
+
+def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = -(-weight.numel() // nf4.BLOCK)
+    codes = weight.new_empty((blocks, nf4.BLOCK // 2), dtype=torch.uint8)
+    scales = weight.new_empty(blocks, dtype=torch.float32)
+    native.kernels().quantize(weight.contiguous().view(-1), codes, scales)
+    return codes, scales
+
+
+def dequantize(weight: NF4, first_row: int, last_row: int, dtype: torch.dtype) -> Tensor:
+    out = empty(last_row - first_row, weight.shape[1], dtype)
+    native.kernels().dequantize(weight, first_row, out)
+    return out
+
+
+def _project(
+    x: Tensor,
+    residual: Tensor | None,
+    layers: Sequence[Projection],
+    precision: Precision,
+    before: Norm | Gate | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The result, and LoRA's low-rank activations."""
+    rows, step = x.shape[0], native.extension.RANK_STEP
+    outputs = ranks = 0
+    for weight, _, lora in layers:
+        outputs += weight.shape[0]
+        ranks += -(-lora.a.shape[0] // step) * step if lora else 0
+    y = empty(rows, outputs, ACTIVATION_DTYPES[precision] if residual is None else residual.dtype)
+    low_rank = empty(rows, ranks, torch.float32) if ranks else None
+    native.kernels().project(x, before, layers, precision, low_rank, residual, y)
+    return y, low_rank
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, spec: tuple[Any, ...], x: Tensor, residual: Tensor | None, *factors: Tensor
+    ) -> Tensor:
+        y, low_rank = _project(x, residual, *spec)
+        ctx.spec = spec
+        ctx.save_for_backward(x, low_rank, *factors)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        layers, precision, before = ctx.spec
+        x, low_rank, *factors = ctx.saved_tensors
+        dx = empty(*x.shape, x.dtype) if ctx.needs_input_grad[1] else None
+        gradients = [torch.empty_like(factor) for factor in factors]
+        native.kernels().project_backward(
+            x, before, layers, precision, low_rank, _rows(dy), dx, gradients
+        )
+        return None, dx, dy if ctx.needs_input_grad[2] else None, *gradients
+
+
+@cache
+def _has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
+def _product(x: Tensor, weight: Tensor | NF4, precision: Precision) -> Tensor:
+    if _learns(weight):
+        return reference.product(x, weight)
+    return project(x, [Projection(weight)], precision, None, None)
+
+
+def project(
+    x: Tensor,
+    layers: Sequence[Projection],
+    precision: Precision,
+    before: Norm | Gate | None,
+    residual: Tensor | None,
+) -> Tensor:
+    rows = x.shape[0]
+    unfused = partial(reference.project, x, layers, precision, before, residual)
+    if precision == "bf16" and rows >= _AMX_ROWS and native.uncapped() and _has_amx():
+        return unfused(partial(reference.product, unpack=dequantize))  # oneDNN multiplies
+    if rows == 0:
+        return unfused()
+    base = [part for layer in layers for part in layer[:2]]
+    loras = [layer.lora for layer in layers if layer.lora]
+    # The fused backward knows neither dropout nor the gradients of the base.
+    if any(lora.dropout for lora in loras) or _learns(*base, getattr(before, "weight", None)):
+        return unfused(partial(_product, precision=precision))
+    x, residual = _rows(x), None if residual is None else _rows(residual)
+    factors = [factor for lora in loras for factor in lora[:2]]
+    if _learns(x, residual, *factors):
+        return _Project.apply((layers, precision, before), x, residual, *factors)
+    return _project(x, residual, layers, precision, before)[0]
+
+
+def _norm(x: Tensor, norm: Norm) -> Tensor:
+    y = empty(x.shape[0], x.shape[1], x.dtype)
+    native.kernels().norm(x, norm, y)
+    return y
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, norm: Norm) -> Tensor:
+        ctx.norm = norm
+        ctx.save_for_backward(x)
+        return _norm(x, norm)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        dx = empty(*x.shape, x.dtype)
+        native.kernels().norm_backward(x, ctx.norm, _rows(dy), dx)
+        return dx, None
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    if _learns(norm.weight):
+        return reference.rms_norm(x, norm)
+    rows = _rows(x.reshape(-1, x.shape[-1]))
+    return (_Norm.apply if _learns(x) else _norm)(rows, norm).view(x.shape)
+
+
+def _attend(
+    qkv: Tensor, heads: Heads, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    out = empty(qkv.shape[0], heads.query * heads.size, qkv.dtype)
+    log_sum = empty(qkv.shape[0], heads.query, torch.float32)
+    rows = None if cache is None else cache.view(-1, heads.size)
+    native.kernels().attend(qkv, heads, rotation, spans, rows, out, log_sum)
+    return out, log_sum
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, *spec: Any) -> Tensor:
+        heads, rotation, spans = ctx.spec = spec
+        out, log_sum = _attend(qkv, heads, rotation, spans, None)
+        ctx.save_for_backward(qkv, out, log_sum)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, out, log_sum = ctx.saved_tensors
+        dqkv = empty(*qkv.shape, qkv.dtype)
+        native.kernels().attend_backward(qkv, *ctx.spec, out, log_sum, _rows(dout), dqkv)
+        return dqkv, None, None, None
+
+
+def attention(
+    qkv: Tensor, heads: Heads, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None
+) -> Tensor:
+    if cache is None and _learns(qkv):
+        return _Attention.apply(_rows(qkv), heads, rotation, spans)
+    return _attend(_rows(qkv), heads, rotation, spans, cache)[0]
+
+
+class _Losses(torch.autograd.Function):
+    """The forward's sweep over the vocabulary yields the gradient too."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, learns: bool, *spec: Any) -> Tensor:
+        rows, width = hidden.shape
+        losses = hidden.new_empty(rows, dtype=torch.float32)
+        gradient = empty(rows, width, torch.float32) if learns else None
+        native.kernels().loss(hidden, *spec, losses, gradient)
+        ctx.save_for_backward(gradient)
+        return losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,) = ctx.saved_tensors
+        dhidden = torch.mul(gradient, dlosses[:, None], out=empty(*gradient.shape, gradient.dtype))
+        return dhidden, None, None, None, None, None
+
+
+def token_losses(
+    hidden: Tensor, head: Tensor | NF4, targets: Tensor, precision: Precision, softcap: float
+) -> Tensor:
+    if _learns(head):
+        return reference.token_losses(hidden, head, targets, precision, softcap)
+    targets = targets.long().contiguous()
+    return _Losses.apply(_rows(hidden), _learns(hidden), head, targets, precision, softcap)

@@ -1,0 +1,207 @@
+"""Every kernel at every level against the PyTorch reference in fp32, on seeded odd shapes."""
+
+import random
+
+import pytest
+import torch
+
+from snugfit import ops
+from snugfit.ops.backends import reference
+from snugfit.ops.specs import ACTIVATION_DTYPES, Heads, Lora, Norm, Projection, Rotation, Span
+
+TOLERANCES = {"fp32": 2e-5, "fp16": 2e-3, "bf16": 1.5e-2, "int8": 4e-2}
+precisions = pytest.mark.parametrize("precision", TOLERANCES)
+
+
+def draws(count, use_threads):
+    for seed in range(count):
+        torch.manual_seed(seed)
+        use_threads(1 + seed % 3)
+        yield random.Random(seed)
+
+
+def assert_near(ours, expected, tolerance):
+    assert ours.shape == expected.shape
+    assert (ours.float() - expected.float()).norm() <= tolerance * expected.float().norm()
+
+
+def assert_same_function(ours, expected, inputs, tolerance):
+    assert_near(ours, expected, tolerance)
+    dy = torch.randn_like(ours)
+    wanted = torch.autograd.grad(expected, inputs, dy.float())
+    for gradient, other in zip(torch.autograd.grad(ours, inputs, dy), wanted, strict=True):
+        assert_near(gradient, other, tolerance)
+
+
+def random_weight(rng, rows, width):
+    weight = torch.randn(rows, width) * (0.5 + torch.rand(rows, 1)) / width**0.5
+    kind = rng.choice(["nf4", "nf4", torch.float32, torch.bfloat16, torch.float16])
+    return ops.quantize_nf4(weight, "weight") if kind == "nf4" else weight.to(kind)
+
+
+def random_layer(rng, width):
+    rows, rank = rng.choice([7, 64, 65, 192, 450]), rng.choice([0, 3, 16, 16, 40])
+    a, b = torch.randn(rank, width) / width**0.5, torch.randn(rows, rank) / 8
+    lora = Lora(a.requires_grad_(), b.requires_grad_(), 1.5) if rank else None
+    bias = rng.choice([None, torch.randn(rows), torch.randn(rows).bfloat16()])
+    return Projection(random_weight(rng, rows, width), bias, lora)
+
+
+@precisions
+def test_project(level, precision, use_threads):
+    for rng in draws(24, use_threads):
+        rows, width = rng.choice([1, 2, 3, 13, 50, 97]), rng.choice([9, 64, 100, 192, 704])
+        layers = [random_layer(rng, width) for _ in range(rng.randint(1, 3))]
+        norm = Norm(torch.randn(width), 1e-2, rng.choice([0.0, 1.0]))
+        before = rng.choice([None, norm, norm, "silu", "gelu_tanh"])
+        dtype = rng.choice([torch.float32, ACTIVATION_DTYPES[precision]])
+        x = torch.randn(rows, width * (2 if isinstance(before, str) else 1) + 5).to(dtype)[:, 5:]
+        outputs = sum(layer.weight.shape[0] for layer in layers)
+        residual = rng.choice([None, torch.randn(rows, outputs, requires_grad=True)])
+        inputs = [factor for layer in layers if layer.lora for factor in layer.lora[:2]]
+        inputs += [] if residual is None else [residual]
+        inputs += [x.requires_grad_()] if not inputs or rng.random() < 0.8 else []
+
+        ours = ops.project(x, layers, precision, before=before, residual=residual)
+        expected = reference.project(x.float(), layers, "fp32", before, residual)
+        assert_same_function(ours, expected, inputs, TOLERANCES[precision])
+
+
+@precisions
+def test_more_rows_than_one_task_takes(level, precision, use_threads):
+    for rng in draws(2, use_threads):
+        x, layer = torch.randn(2501, 64, requires_grad=True), random_layer(rng, 64)
+        targets = torch.randint(layer.weight.shape[0], (2501,))
+        expected = reference.project(x, [layer], "fp32", None, None)
+        assert_same_function(ops.project(x, [layer], precision), expected, x, TOLERANCES[precision])
+        expected = reference.token_losses(x, layer.weight, targets, "fp32", 0.0)
+        ours = ops.token_losses(x, layer.weight, targets, precision)
+        assert_same_function(ours, expected, x, TOLERANCES[precision])
+
+
+def test_dropout_and_a_trained_base_match_the_reference(level):
+    torch.manual_seed(0)
+    x, dense, gain = (torch.randn(*s, requires_grad=True) for s in [(9, 70), (5, 70), (70,)])
+    a, b = torch.randn(4, 70, requires_grad=True), torch.randn(33, 4, requires_grad=True)
+    frozen = ops.quantize_nf4(torch.randn(33, 70), "weight")
+    layers = [Projection(dense), Projection(frozen, None, Lora(a, b, 2.0, dropout=0.5))]
+    torch.manual_seed(1)
+    ours = ops.project(x, layers, "fp32", before=Norm(gain, 1e-5))
+    torch.manual_seed(1)
+    expected = reference.project(x, layers, "fp32", Norm(gain, 1e-5), None)
+    assert_same_function(ours, expected, [x, dense, gain, a, b], 2e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_integer_products_do_not_saturate(level, rows, sign):
+    x = torch.ones(rows, 128, requires_grad=True)
+    weight = ops.quantize_nf4(torch.full((128, 128), float(sign)), "weight")
+    y = ops.project(x, [Projection(weight)], "int8")
+    y.sum().backward()
+    assert (y == 128 * sign).all()
+    torch.testing.assert_close(x.grad, torch.full_like(x, 128 * sign))
+
+
+@precisions
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_own_row_only(level, precision, value):
+    x, weight = torch.randn(8, 128), ops.quantize_nf4(torch.randn(70, 128), "weight")
+    x[3, 77] = value
+    finite = [row != 3 for row in range(8)]
+    assert ops.project(x, [Projection(weight)], precision).isfinite().any(1).tolist() == finite
+    assert ops.token_losses(x, weight, torch.arange(8), precision).isfinite().tolist() == finite
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_types_convert_exactly_as_in_pytorch(level, dtype):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    every = every[every.isfinite() & ((every.abs() > 1e-37) | (every == 0))]
+    zero = [Projection(torch.zeros(len(every), 1), every)]
+    assert torch.equal(ops.project(torch.zeros(1, 1), zero, "fp32")[0], every.float())
+
+    ties = every[:-1].float() / 2 + every[1:].float() / 2
+    values = torch.cat([ties, ties * 1.0001, torch.tensor([1e38, -7e4, torch.inf])])
+    zero = [Projection(torch.zeros(len(values), 1), values)]
+    precision = "bf16" if dtype == torch.bfloat16 else "fp16"
+    assert torch.equal(ops.project(torch.zeros(1, 1), zero, precision)[0], values.to(dtype))
+
+
+@precisions
+def test_rms_norm(level, precision, use_threads):
+    for rng in draws(4, use_threads):
+        x = torch.randn(rng.choice([1, 300]), 3, rng.choice([5, 64, 100]))
+        x = x.to(ACTIVATION_DTYPES[precision]).requires_grad_()
+        norm = Norm(torch.randn(x.shape[-1]), 1e-3, rng.choice([0.0, 1.0]))
+        expected = reference.rms_norm(x.float(), norm)
+        assert_same_function(ops.rms_norm(x, norm), expected, x, TOLERANCES[precision])
+
+
+def random_attention(rng, tokens):
+    kv, size = rng.choice([1, 2, 3]), rng.choice([8, 24, 64, 80])
+    window, softcap = rng.choice([0, 0, 2, 17, 130]), rng.choice([0.0, 0.0, 2.0])
+    heads = Heads(kv * rng.choice([1, 3, 7]), kv, size, size**-0.5, window, softcap)
+    angles = 6 * torch.rand(tokens, rng.choice([size // 2, size // 4]))
+    qkv = torch.randn(tokens, (heads.query + 2 * kv) * size)
+    return qkv, heads, Rotation(angles.cos(), angles.sin())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_attention(level, precision, use_threads):
+    for rng in draws(12, use_threads):
+        spans = [Span(rng.choice([1, 2, 21, 64, 97, 210])) for _ in range(rng.randint(1, 3))]
+        qkv, heads, rotation = random_attention(rng, sum(span.length for span in spans))
+        qkv = qkv.to(ACTIVATION_DTYPES[precision]).requires_grad_()
+        ours = ops.attention(qkv, heads, rotation, spans)
+        expected = reference.attention(qkv.float(), heads, rotation, spans, None)
+        assert_same_function(ours, expected, qkv, TOLERANCES[precision])
+
+
+def test_attention_in_steps_through_a_cache_equals_one_pass(level, use_threads):
+    for rng in draws(6, use_threads):
+        qkv, heads, (cos, sin) = random_attention(rng, 300)
+        expected = reference.attention(qkv, heads, Rotation(cos, sin), [Span(150)] * 2, None)
+        cache = torch.full((2, heads.key_value, 320, heads.size), torch.nan)
+        for past, length in [(0, 100), (100, 1), (101, 49)]:
+            rows = [start + past + i for start in (0, 150) for i in range(length)]
+            spans = [Span(length, past, slot) for slot in (170, 3)]
+            ours = ops.attention(qkv[rows], heads, Rotation(cos[rows], sin[rows]), spans, cache)
+            assert_near(ours, expected[rows], 2e-5)
+
+
+@precisions
+def test_token_losses(level, precision, use_threads):
+    for rng in draws(10, use_threads):
+        rows, width = rng.choice([1, 2, 11, 60]), rng.choice([30, 64, 192])
+        words, softcap = rng.choice([17, 1024, 1025, 2500]), rng.choice([0.0, 0.0, 3.0])
+        head, targets = random_weight(rng, words, width), torch.randint(words, (rows,))
+        targets[0] = words - 1
+        hidden = torch.randn(rows, width, requires_grad=True)
+        ours = ops.token_losses(hidden, head, targets, precision, softcap)
+        expected = reference.token_losses(hidden, head, targets, "fp32", softcap)
+        assert_same_function(ours, expected, hidden, TOLERANCES[precision])
+
+
+def test_int8_gradient_vanishes_when_the_model_is_sure(level):
+    torch.manual_seed(0)
+    head, targets = torch.randn(300, 128), torch.arange(8)
+    hidden = head[:8].clone().requires_grad_()
+    ops.token_losses(hidden, head, targets, "int8").sum().backward()
+    assert hidden.grad.abs().max() < 1e-12
+
+
+def test_results_repeat_to_the_bit(level, use_threads):
+    use_threads(3)
+    torch.manual_seed(0)
+    qkv, heads, rotation = random_attention(random.Random(1), 400)
+    width = qkv.shape[1]
+    a, b = torch.randn(8, 64, requires_grad=True), torch.randn(width, 8, requires_grad=True)
+    x, layer = torch.randn(400, 64), Projection(torch.randn(width, 64), None, Lora(a, b, 0.1))
+
+    def gradients():
+        out = ops.attention(ops.project(x, [layer], "int8") / 8, heads, rotation, [Span(400)])
+        return torch.autograd.grad(out.float().square().sum(), [a, b])
+
+    first = gradients()
+    for _ in range(5):
+        assert all(map(torch.equal, first, gradients()))
