@@ -66,20 +66,6 @@ using PackedGroup = Ints[kWords<A> / kLanes];
 
 INLINE Ints input_bias() { return (Ints)(Words{} + kInputBias * 0x01010101u); }
 
-// Returns the scale that gives the values back. In int8 they span -top to top.
-template <class A>
-INLINE float pack_group(Group& group, float top, PackedGroup<A>& words) {
-  float scale = 1;
-  if constexpr (A::kScaled) {
-    const float largest = max(kTiny, largest_magnitude(group)), inverse = top / largest;
-    UNROLL for (Floats& v : group) v *= inverse;
-    scale = largest * (1 / top);
-  }
-  UNROLL for (int v = 0; v < kWords<A> / kLanes; ++v)
-    words[v] = A::pack_along(group + v * A::kPerWord);
-  return scale;
-}
-
 // Calls `run` with a value of the struct for `arithmetic`.
 template <class Run>
 void with_arithmetic(Arithmetic arithmetic, const Run& run) {

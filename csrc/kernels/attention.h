@@ -52,9 +52,7 @@ void attend_block(const QueryBlock& block) {
 
   copy_transposed(sums, rows);
   block.for_each([&](Index lane, Index token, Index head) {
-    const Row out(head_of(a, a.out, head), token);
-    const float inverse = 1 / total[lane];
-    for (Index i = 0; i < out.size; i += kLanes) out.set(i, load(float_row(rows, lane) + i) * inverse);
+    copy(float_row(rows, lane), Row(head_of(a, a.out, head), token), 1 / total[lane]);
     float_row(a.log_sum, token)[head] = largest[lane] + __builtin_logf(total[lane]);
   });
 }
@@ -96,10 +94,12 @@ void reverse_block(const QueryBlock& block, const Matrix& dout, const Matrix& dq
   });
   block.gather(query_rows);
   block.for_each([&](Index lane, Index token, Index head) {
-    const Row out(head_of(a, a.out, head), token), d(dout_rows, lane);
-    copy(Row(head_of(a, dout, head), token), d);
     Floats products = {};
-    for (Index i = 0; i < out.size; i += kLanes) products = fma(out[i], d[i], products);
+    const auto take = [&, to = float_row(dout_rows, lane)](Index i, auto out, auto d) INLINED {
+      products = fma(out[i], d[i], products);
+      store(to + i, d[i]);
+    };
+    for_each_vector(a.head_size, take, Row(head_of(a, a.out, head), token), Row(head_of(a, dout, head), token));
     mean[lane] = sum_lanes(products);
     log_sum[lane] = float_row(a.log_sum, token)[head];
   });
@@ -123,8 +123,7 @@ void reverse_block(const QueryBlock& block, const Matrix& dout, const Matrix& dq
   block.for_each([&](Index lane, Index token, Index head) {
     float* d = float_row(query_rows, lane);
     rotate(a, token, -1, d);
-    const Row out(head_of(a, dqkv, head), token);
-    for (Index i = 0; i < out.size; i += kLanes) out.set(i, load(d + i) * a.scale);
+    copy(d, Row(head_of(a, dqkv, head), token), a.scale);
   });
 }
 
@@ -169,7 +168,7 @@ void attend_backward(const Attention& attention, const Matrix& dout, const Matri
       const Matrix first = row_range(part(0, side, head, span), position, 1);
       const Matrix sum = sum_parts(first, counts[&span - a.spans], size);
       if (side == kKey) rotate(a, span.row + position, -1, float_row(sum, 0));
-      copy(Row(sum, 0), Row(head_of(a, dqkv, head_index(a, side, head)), span.row + position));
+      copy(float_row(sum, 0), Row(head_of(a, dqkv, head_index(a, side, head)), span.row + position));
     });
   });
 }

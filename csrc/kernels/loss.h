@@ -70,7 +70,7 @@ void loss_in(const Loss& l) {
   parallel(rows, 12, [&](Index first, Index last) {
     const Scratch<float> values(width);
     for (Index row = first; row < last; ++row) {
-      copy(Row(l.hidden, row), Row(floats(values, 1, width), 0));
+      copy(Row(l.hidden, row), values, width);
       hidden.pack(row, 0, hidden.groups, values);
       softmax[row] = {};
       if (l.gradient.data) clear(float_row(l.gradient, row), l.gradient.cols);

@@ -8,6 +8,25 @@ namespace {
 
 constexpr Index kPanel = 64;  // output columns that a task computes
 
+// The largest magnitude in each of `count` groups, a group to a lane. Reducing them together takes
+// a third of the shuffles.
+INLINE Floats largest_of_groups(const float* values, Index count) {
+  Ints tops[kLanes];
+  UNROLL for (int g = 0; g < kLanes; ++g) {
+    tops[g] = (Ints)splat(kTiny);
+    if (g < count)
+      UNROLL for (int v = 0; v < kGroupVectors; ++v)
+        tops[g] = max(tops[g], magnitude(load(values + g * kGroup + v * kLanes)));
+  }
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2)
+    UNROLL for (int g = 0; g < half; ++g) {
+      Ints low, high;
+      zip(tops[g], tops[g + half], low, high);
+      tops[g] = max(low, high);
+    }
+  return (Floats)tops[0];
+}
+
 // Activations: for each tile of `A::kRows` rows, its groups one after the other.
 template <class A>
 class PackedInput {
@@ -24,7 +43,9 @@ class PackedInput {
         tiles_(ceil_div(rows, A::kRows) * groups),
         scales_(A::kScaled ? round_up(rows, A::kRows) * groups : 0) {
     // The rows that fill the last tile are multiplied too, and then dropped.
-    for (Index row = rows; row % A::kRows; ++row) pack(row, 0, groups, nullptr);
+    if (rows % A::kRows == 0) return;
+    __builtin_memset(tile(rows, 0), 0, groups * sizeof(Tile));
+    if constexpr (A::kScaled) clear(scales(rows, 0), groups * A::kRows);
   }
 
   INLINE Tile* tile(Index row, Index group) const {
@@ -35,20 +56,31 @@ class PackedInput {
     return A::kScaled ? scales_ + (row / A::kRows * groups + group) * A::kRows : nullptr;
   }
 
-  // Packs `count` whole groups of `values`, or zeros without them.
-  INLINE void pack(Index row, Index first_group, Index count, const float* values) const {
+  // Packs `count` whole groups of `values`.
+  NOINLINE void pack(Index row, Index first_group, Index count, const float* values) const {
     const Index r = row % A::kRows;
     Tile* out = tile(row, first_group);
     float* out_scales = scales(row, first_group);
-    for (Index g = 0; g < count; ++g) {
-      Group group;
-      UNROLL for (int v = 0; v < kGroupVectors; ++v)
-        group[v] = values ? load(values + g * kGroup + v * kLanes) : Floats{};
-      PackedGroup<A> words;
-      const float scale = pack_group<A>(group, 127, words);
-      UNROLL for (int v = 0; v < kWords<A> / kLanes; ++v)
-        store(out[g].words[r] + v * kLanes, A::kScaled ? words[v] ^ input_bias() : words[v]);
-      if constexpr (A::kScaled) out_scales[g * A::kRows + r] = scale;
+    for (Index first = 0; first < count; first += kLanes) {
+      const Index last = min(count, first + kLanes);
+      float factors[kLanes], group_scales[kLanes];
+      if constexpr (A::kScaled) {
+        const Floats largest = largest_of_groups(values + first * kGroup, last - first);
+        store(factors, 127.f / largest);
+        store(group_scales, largest * (1.f / 127));
+      }
+      for (Index g = first; g < last; ++g) {
+        Group group;
+        UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+          group[v] = load(values + g * kGroup + v * kLanes);
+          if constexpr (A::kScaled) group[v] *= factors[g - first];
+        }
+        UNROLL for (int v = 0; v < kWords<A> / kLanes; ++v) {
+          const Ints words = A::pack_along(group + v * A::kPerWord);
+          store(out[g].words[r] + v * kLanes, A::kScaled ? words ^ input_bias() : words);
+        }
+        if constexpr (A::kScaled) out_scales[g * A::kRows + r] = group_scales[g - first];
+      }
     }
   }
 
@@ -77,6 +109,7 @@ class RowPacker {
     for (int i = 0; i < 16; ++i) levels_[i] = levels[i];
   }
 
+  // Returns the scale that gives the values back.
   INLINE float operator()(Index row, Index col, PackedGroup<A>& words) const {
     if (A::kScaled && in_whole_blocks(w_) && row < w_.rows) {
       // An NF4 block is an int8 group already, but for a look-up.
@@ -87,7 +120,15 @@ class RowPacker {
     }
     Group group;
     read_group(w_, row, col, group);
-    return pack_group<A>(group, kWeightMax, words);
+    float scale = 1;
+    if constexpr (A::kScaled) {
+      const float largest = max(kTiny, largest_magnitude(group)), factor = kWeightMax / largest;
+      UNROLL for (Floats& v : group) v *= factor;
+      scale = largest * (1.f / kWeightMax);
+    }
+    UNROLL for (int v = 0; v < kWords<A> / kLanes; ++v)
+      words[v] = A::pack_along(group + v * A::kPerWord);
+    return scale;
   }
 
  private:

@@ -14,17 +14,19 @@ constexpr Index kStreamRows = 2;   // up to here, packing the weight costs more 
 
 enum Direction { kForward, kBackward };  // x * w^T, or dy * w
 
-// Adds `groups` groups of products to a tile of `sums`, whose rows are `kPanel` apart.
+alignas(64) constexpr float kZeros[max(kFloatRows, kIntRows) * kPanel] = {};
+
+// A tile of `sums` becomes that of `before` plus `groups` groups of products. Rows are `kPanel` apart.
 template <class A>
 NOINLINE void multiply_tile(const typename PackedInput<A>::Tile* x, const float* x_scales,
-                            const PackedWeight<A>* w, Index groups, Index col, float* sums) {
+                            const PackedWeight<A>* w, Index groups, Index col, const float* before, float* sums) {
   typename A::Sum tile[A::kRows][kTileVectors];
-  const auto each = [&](auto visit) __attribute__((always_inline)) {
+  const auto each = [&](auto visit) INLINED {
     UNROLL for (int r = 0; r < A::kRows; ++r)
       UNROLL for (int v = 0; v < kTileVectors; ++v) visit(tile[r][v], r, col + v * kLanes);
   };
   if constexpr (!A::kScaled)
-    each([&](Floats& sum, int r, Index c) { sum = load(sums + r * kPanel + c); });
+    each([&](Floats& sum, int r, Index c) { sum = load(before + r * kPanel + c); });
   for (Index g = 0; g < groups; ++g) {
     if constexpr (A::kScaled) each([&](Ints& sum, int, Index c) { sum = load<Ints>(w[g].starts + c); });
     UNROLL for (int word = 0; word < kWords<A>; ++word) {
@@ -39,15 +41,19 @@ NOINLINE void multiply_tile(const typename PackedInput<A>::Tile* x, const float*
       }
     }
     if constexpr (A::kScaled) {
+      const float* in = before + col;
+      float* out = sums + col;
+      asm("" : "+r"(in), "+r"(out));  // or GCC moves the sums to the stack, and stores each twice
       Floats scales[kTileVectors];
       UNROLL for (int v = 0; v < kTileVectors; ++v) scales[v] = load(w[g].scales + col + v * kLanes);
       UNROLL for (int r = 0; r < A::kRows; ++r) {
         const Floats scale = splat(x_scales[g * A::kRows + r]);
         UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          float* sum = sums + r * kPanel + col + v * kLanes;
-          store(sum, fma(to_floats(tile[r][v]) * scales[v], scale, load(sum)));
+          const Index at = r * kPanel + v * kLanes;
+          store(out + at, fma(to_floats(tile[r][v]) * scales[v], scale, load(in + at)));
         }
       }
+      before = sums;
     }
   }
   if constexpr (!A::kScaled)
@@ -125,15 +131,11 @@ struct Output {
   NOINLINE void write(Index row, const Matrix& sums) const {
     if (right.rows) gemm(sums, kAdd, plain(row_range(left, row, sums.rows)), right);
     for (Index r = 0; r < sums.rows; ++r) {
-      Group values;
-      UNROLL for (int v = 0; v < kGroupVectors; ++v) values[v] = load(float_row(sums, r) + v * kLanes);
-      const auto add = [&](Row term) __attribute__((always_inline)) {
-        UNROLL for (int v = 0; v < kGroupVectors; ++v) values[v] += term[v * kLanes];
-      };
-      if (bias.data) add(Row(bias, 0));
-      if (residual.data) add(Row(residual, row + r));
-      const Row out(to, row + r);
-      UNROLL for (int v = 0; v < kGroupVectors; ++v) out.set(v * kLanes, values[v]);
+      float* values = float_row(sums, r);
+      const auto add = [=](Index i, auto term) INLINED { store(values + i, load(values + i) + term[i]); };
+      if (bias.data) for_each_vector(to.cols, add, Row(bias, 0));
+      if (residual.data) for_each_vector(to.cols, add, Row(residual, row + r));
+      copy(values, Row(to, row + r));
     }
   }
 };
@@ -165,10 +167,9 @@ void multiply(const PackedInput<A>& x, const Layer* layers, Index layer_count, D
       for (Index row = patch.first_row; row < patch.last_row; row += A::kRows) {
         float* tile = sums + (row - patch.first_row) * kPanel;
         const Index height = min<Index>(A::kRows, patch.last_row - row);
-        if (done == 0) clear(tile, A::kRows * kPanel);
         if (last) output.prefetch(row, height);
         for (Index col = 0; col < kPanel; col += kTileVectors * kLanes)
-          multiply_tile<A>(x.tile(row, done), x.scales(row, done), piece, count, col, tile);
+          multiply_tile<A>(x.tile(row, done), x.scales(row, done), piece, count, col, done ? tile : kZeros, tile);
         if (last) output.write(row, floats(tile, height, kPanel));
       }
       done += count;

@@ -84,9 +84,10 @@ void project_in(const Projection& p, const Matrix& residual, const Matrix& y) {
       copy_transposed(layer.a, columns(down, at.rank, padded_rank(layer)));
     });
 
+  const RowMap prologue(p.prologue, p.x, width);
   for_each_block(rows, width, [&](Index, Index row, const Matrix& block, Mode) {
     for (Index r = 0; r < block.rows; ++r) {
-      apply(p.prologue, p.x, row + r, Row(block, r));
+      prologue.apply(row + r, float_row(block, r));
       input.pack(row + r, 0, input.groups, float_row(block, r));
     }
     if (total.rank == 0) return;
@@ -131,7 +132,8 @@ void reverse_outputs(const Projection& p, const Matrix& dy, const PackedInput<A>
                   padded_outputs(layer));
   };
   for_each_layer(p, [&](const Layer& layer, Place at) {
-    for (Index r = 0; r < layer.b.rows; ++r) copy(Row(layer.b, r), Row(up(layer, at), r));
+    const Matrix to = up(layer, at);
+    for (Index r = 0; r < to.rows; ++r) copy(Row(layer.b, r), float_row(to, r), to.cols);
   });
 
   Index widest = 0;
@@ -139,8 +141,10 @@ void reverse_outputs(const Projection& p, const Matrix& dy, const PackedInput<A>
   for_each_block(dy.rows, widest, [&](Index share, Index row, const Matrix& room, Mode mode) {
     for_each_layer(p, [&](const Layer& layer, Place at) {
       const Matrix block = columns(room, 0, padded_outputs(layer));
+      const Matrix own_dy = columns(dy, at.output, layer.weight.rows);
       for (Index r = 0; r < block.rows; ++r) {
-        copy(Row(columns(dy, at.output, layer.weight.rows), row + r), Row(block, r));
+        if (row + r + 1 < dy.rows) Row(own_dy, row + r + 1).prefetch();
+        copy(Row(own_dy, row + r), float_row(block, r), block.cols);
         if (input.rows)
           input.pack(row + r, at.padded_output / kGroup, block.cols / kGroup, float_row(block, r));
       }
@@ -172,12 +176,13 @@ void reverse_inputs(const Projection& p, const Matrix& dlow, const Matrix& dx) {
   if (!reversing && dlow.cols == 0) return;
   const Index shares = share_count(p.x.rows), size = dlow.cols * width;
   const Scratch<float> parts(shares * size);
+  const RowMap prologue(p.prologue, p.x, width);
   for_each_block(p.x.rows, width, [&](Index share, Index row, const Matrix& block, Mode mode) {
     for (Index r = 0; r < block.rows; ++r) {
       if (reversing)
-        reverse(p.prologue, p.x, row + r, Row(block, r), Row(columns(dx, 0, inputs), row + r), dx);
+        prologue.reverse(row + r, float_row(block, r), columns(dx, 0, inputs), dx);
       else
-        apply(p.prologue, p.x, row + r, Row(block, r));
+        prologue.apply(row + r, float_row(block, r));
     }
     gemm(floats(parts + share * size, dlow.cols, width), mode,
          transposed(row_range(dlow, row, block.rows)), block);
@@ -186,7 +191,7 @@ void reverse_inputs(const Projection& p, const Matrix& dlow, const Matrix& dx) {
     for_each_layer(p, [&](const Layer& layer, Place at) {
       if (j < at.rank || j >= at.rank + layer.da.rows) return;
       const Matrix sum = sum_parts(floats(parts + j * width, 1, width), shares, size);
-      copy(Row(sum, 0), Row(layer.da, j - at.rank));
+      copy(float_row(sum, 0), Row(layer.da, j - at.rank));
     });
   });
 }
@@ -207,7 +212,7 @@ void project_backward_in(const Projection& p, const Matrix& dy, const Matrix& dx
     clear(down, total.rank * kPanel);
     for_each_layer(p, [&](const Layer& layer, Place at) {
       for (Index j = 0; j < layer.a.rows; ++j)
-        copy(Row(panel_of(layer.a, first), j), Row(output.right, at.rank + j));
+        copy(Row(panel_of(layer.a, first), j), float_row(output.right, at.rank + j), kPanel);
     });
     multiply(input, p.layers, p.layer_count, kBackward, first, patch, output);
   });

@@ -8,76 +8,98 @@
 namespace snugfit {
 namespace {
 
-INLINE bool is_gate(const Prologue& p) {
-  return p.kind == Prologue::silu || p.kind == Prologue::gelu_tanh;
-}
-
-INLINE float inverse_rms(Row x, float eps) {
-  Floats squares = {};
-  for (Index i = 0; i < x.size; i += kLanes) {
-    const Floats v = x[i];
-    squares = fma(v, v, squares);
+// A prologue made ready for many rows. Its results are `width` floats, zero past the row's end.
+class RowMap {
+ public:
+  RowMap(const Prologue& p, const Matrix& x, Index width)
+      : p_(p), x_(x), width_(width), gains_(p.kind == Prologue::norm ? width : 0) {
+    if (p.kind != Prologue::norm) return;
+    const Row weight(p.weight, 0);
+    for (Index i = 0; i < width; i += kLanes) store(gains_ + i, weight[i] + p.offset);
   }
-  return 1 / __builtin_sqrtf(sum_lanes(squares) / x.size + eps);
-}
 
-// `y` may be wider than the result; the rest becomes zero.
-NOINLINE void apply(const Prologue p, const Matrix& x, Index row, const Row y) {
-  if (is_gate(p)) {
-    const Index width = x.cols / 2;
-    const Row gate(columns(x, 0, width), row), up(columns(x, width, width), row);
-    for (Index i = 0; i < y.size; i += kLanes) y.set(i, activate(gate[i], p.kind).value * up[i]);
-  } else if (p.kind == Prologue::norm) {
-    const Row in(x, row), weight(p.weight, 0);
-    const float scale = inverse_rms(in, p.eps);
-    for (Index i = 0; i < y.size; i += kLanes) y.set(i, in[i] * scale * (weight[i] + p.offset));
-  } else {
-    copy(Row(x, row), y);
-  }
-}
-
-// Writes the result to `y` again and, from its gradient, that of `x`. `dy` may be the start of `dx`.
-NOINLINE void reverse(const Prologue p, const Matrix& x, Index row, const Row y, const Row dy,
-                      const Matrix& dx) {
-  if (is_gate(p)) {
-    const Index width = x.cols / 2;
-    const Row gate(columns(x, 0, width), row), up(columns(x, width, width), row);
-    const Row dgate(columns(dx, 0, width), row), dup(columns(dx, width, width), row);
-    for (Index i = 0; i < y.size; i += kLanes) {
-      const auto [value, slope] = activate(gate[i], p.kind);
-      const Floats d = dy[i], u = up[i];
-      y.set(i, value * u);
-      dgate.set(i, d * u * slope);
-      dup.set(i, d * value);
+  NOINLINE void apply(Index row, float* y) const {
+    if (row + 1 < x_.rows) Row(x_, row + 1).prefetch();
+    if (p_.kind == Prologue::none) return copy(Row(x_, row), y, width_);
+    if (p_.kind == Prologue::norm) {
+      const float scale = inverse_rms(row), *gains = gains_;
+      const auto scaled = [=](Index i, auto x) INLINED { store(y + i, x[i] * scale * load(gains + i)); };
+      return for_each_vector(width_, scaled, Row(x_, row));
     }
-    return;
+    const auto gated = [y, kind = p_.kind](Index i, auto gate, auto up) INLINED {
+      store(y + i, activate(gate[i], kind).value * up[i]);
+    };
+    for_each_vector(width_, gated, half(x_, row, 0), half(x_, row, 1));
   }
-  const Row in(x, row), weight(p.weight, 0), out(dx, row);
-  const float scale = inverse_rms(in, p.eps);
-  Floats along = {};
-  for (Index i = 0; i < y.size; i += kLanes) {
-    const Floats result = in[i] * scale * (weight[i] + p.offset);
-    along = fma(result, dy[i], along);
-    y.set(i, result);
-  }
-  const float pull = sum_lanes(along) / in.size * scale;
-  for (Index i = 0; i < in.size; i += kLanes)
-    out.set(i, (dy[i] * (weight[i] + p.offset) - in[i] * pull) * scale);
-}
 
-constexpr Index kValuesPerTask = 1 << 14;
+  // Writes the result to `y` again and, from its gradient, that of `x`. `dy` may start at `dx`.
+  NOINLINE void reverse(Index row, float* y, const Matrix& dy, const Matrix& dx) const {
+    if (row + 1 < x_.rows) Row(x_, row + 1).prefetch(), Row(dx, row + 1).prefetch();
+    if (p_.kind != Prologue::norm) {
+      const auto ungated = [y, kind = p_.kind](Index i, auto gate, auto up, auto dresult, auto dgate, auto dup) INLINED {
+        const auto [value, slope] = activate(gate[i], kind);
+        const Floats d = dresult[i], u = up[i];
+        store(y + i, value * u);
+        dgate.set(i, d * u * slope);
+        dup.set(i, d * value);
+      };
+      return for_each_vector(width_, ungated, half(x_, row, 0), half(x_, row, 1), Row(dy, row),
+                             half(dx, row, 0), half(dx, row, 1));
+    }
+    const float scale = inverse_rms(row), *gains = gains_;
+    Floats along = {};
+    const auto scaled = [=, &along](Index i, auto x, auto d) INLINED {
+      const Floats result = x[i] * scale * load(gains + i);
+      along = fma(result, d[i], along);
+      store(y + i, result);
+    };
+    for_each_vector(width_, scaled, Row(x_, row), Row(dy, row));
+    const float pull = sum_lanes(along) / x_.cols * scale;
+    const auto unscaled = [=](Index i, auto x, auto d, auto out) INLINED {
+      out.set(i, (d[i] * load(gains + i) - x[i] * pull) * scale);
+    };
+    for_each_vector(x_.cols, unscaled, Row(x_, row), Row(dy, row), Row(dx, row));
+  }
+
+ private:
+  static INLINE Row half(const Matrix& m, Index row, Index which) {
+    return Row(columns(m, which * (m.cols / 2), m.cols / 2), row);
+  }
+
+  INLINE float inverse_rms(Index row) const {
+    Floats squares = {};
+    const auto add = [&](Index i, auto x) INLINED { squares = fma(x[i], x[i], squares); };
+    for_each_vector(x_.cols, add, Row(x_, row));
+    return 1 / __builtin_sqrtf(sum_lanes(squares) / x_.cols + p_.eps);
+  }
+
+  const Prologue p_;
+  const Matrix x_;
+  const Index width_;
+  const Scratch<float> gains_;
+};
+
+// Calls `visit(map, row, result)` on every row of `x`, with room for a result.
+template <class Visit>
+void for_each_row(const Matrix& x, const Prologue& p, const Visit& visit) {
+  const Index width = round_up(x.cols, kLanes);
+  const RowMap map(p, x, width);
+  parallel(x.rows, ceil_div(1 << 14, width), [&](Index first, Index last) {
+    const Scratch<float> result(width);
+    for (Index row = first; row < last; ++row) visit(map, row, result);
+  });
+}
 
 void norm(const Matrix& x, const Prologue& p, const Matrix& y) {
-  parallel(x.rows, ceil_div(kValuesPerTask, x.cols), [&](Index first, Index last) {
-    for (Index row = first; row < last; ++row) apply(p, x, row, Row(y, row));
+  for_each_row(x, p, [&](const RowMap& map, Index row, float* result) {
+    map.apply(row, result);
+    copy(result, Row(y, row));
   });
 }
 
 void norm_backward(const Matrix& x, const Prologue& p, const Matrix& dy, const Matrix& dx) {
-  parallel(x.rows, ceil_div(kValuesPerTask, x.cols), [&](Index first, Index last) {
-    const Scratch<float> unused(x.cols);
-    for (Index row = first; row < last; ++row)
-      reverse(p, x, row, Row(floats(unused, 1, x.cols), 0), Row(dy, row), dx);
+  for_each_row(x, p, [&](const RowMap& map, Index row, float* result) {
+    map.reverse(row, result, dy, dx);
   });
 }
 

@@ -23,13 +23,13 @@ INLINE Matrix head_of(const Attention& a, const Matrix& m, Index head) {
 // Turns one head by its token's angles, or back with a `sign` of -1.
 INLINE void rotate(const Attention& a, Index token, float sign, float* head) {
   const Index pairs = a.cos.cols;
-  const Row cos(a.cos, token), sin(a.sin, token);
-  const Row first(floats(head, 1, pairs), 0), second(floats(head + pairs, 1, pairs), 0);
-  for (Index i = 0; i < pairs; i += kLanes) {
+  const auto turn = [=](Index i, auto first, auto second, auto cos, auto sin) INLINED {
     const Floats x = first[i], y = second[i], c = cos[i], s = sin[i] * sign;
     first.set(i, x * c - y * s);
     second.set(i, y * c + x * s);
-  }
+  };
+  for_each_vector(pairs, turn, Row(floats(head, 1, pairs), 0), Row(floats(head + pairs, 1, pairs), 0),
+                  Row(a.cos, token), Row(a.sin, token));
 }
 
 enum Side { kKey, kValue };
@@ -48,8 +48,10 @@ void for_each_key(const Attention& a, const Visit& visit) {
     const Span* span = a.spans;
     for (Index token = first; token < last; ++token) {
       while (token >= span->row + span->length) ++span;
-      for (Index i = 0; i < 2 * a.kv_heads; ++i)
-        visit(*span, token - span->row, Side(i / a.kv_heads), i % a.kv_heads);
+      for (Index head = 0; head < a.kv_heads; ++head) {
+        visit(*span, token - span->row, kKey, head);
+        visit(*span, token - span->row, kValue, head);
+      }
     }
   });
 }
@@ -61,9 +63,10 @@ INLINE Index head_index(const Attention& a, Side side, Index head) {
 
 void fill_cache(const Attention& a) {
   for_each_key(a, [&](const Span& span, Index position, Side side, Index head) {
-    const Matrix to = row_range(cached(a, a.cache, side, head, span), span.past + position, 1);
-    copy(Row(head_of(a, a.qkv, head_index(a, side, head)), span.row + position), Row(to, 0));
-    if (side == kKey) rotate(a, span.row + position, 1, float_row(to, 0));
+    const Row from(head_of(a, a.qkv, head_index(a, side, head)), span.row + position);
+    const Row to(cached(a, a.cache, side, head, span), span.past + position);
+    for_each_vector(to.size, [=](Index i, auto out) INLINED { out.set(i, from[i]); }, to);
+    if (side == kKey) rotate(a, span.row + position, 1, (float*)to.data);
   });
 }
 
@@ -99,7 +102,10 @@ struct QueryBlock {
     for_each([&](Index, Index token, Index head) { Row(head_of(a, a.qkv, head), token).prefetch(); });
     for_each([&](Index lane, Index token, Index head) {
       const Row from(head_of(a, a.qkv, head), token);
-      for (Index i = 0; i < to.cols; i += kLanes) store(float_row(to, lane) + i, from[i] * a.scale);
+      const auto scaled = [out = float_row(to, lane), scale = a.scale](Index i, auto in) INLINED {
+        store(out + i, in[i] * scale);
+      };
+      for_each_vector(to.cols, scaled, from);
       rotate(a, token, 1, float_row(to, lane));
     });
   }

@@ -73,16 +73,48 @@ struct Row {
   }
 };
 
-// Copies, converting the type. What `to` has beyond `from` becomes zero.
-INLINE void copy(Row from, Row to) {
-  for (Index i = 0; i < to.size; i += kLanes) to.set(i, from[i]);
+// A row whose type is known when compiling, and that is never read past its end.
+template <Type kType>
+struct FastRow {
+  char* data;
+  INLINE Floats operator[](Index at) const { return load_as(kType, data, at); }
+  INLINE void set(Index at, Floats v) const { store_as(kType, data, at, v); }
+};
+
+// Calls `body(i, rows...)` for each vector up to `size`. If the rows are all fp32 or all bf16, as
+// they nearly always are, their checks are lifted out of the loop.
+template <class Body, class... Rows>
+INLINE void for_each_vector(Index size, const Body& body, const Rows... rows) {
+  Index whole = size, i = 0;
+  ((whole = min(whole, rows.size)), ...);
+  if (((rows.type == Type::bf16) && ...))
+    for (; i + kLanes <= whole; i += kLanes) body(i, FastRow<Type::bf16>{rows.data}...);
+  if (((rows.type == Type::f32) && ...))
+    for (; i + kLanes <= whole; i += kLanes) body(i, FastRow<Type::f32>{rows.data}...);
+  for (; i < size; i += kLanes) body(i, rows...);
 }
 
-// Likewise for `to = from^T`.
+// Between a row and floats that are a whole number of vectors. Those beyond the row become zero.
+INLINE void copy(Row from, float* to, Index size) {
+  for_each_vector(size, [=](Index i, auto in) INLINED { store(to + i, in[i]); }, from);
+}
+
+INLINE void copy(const float* from, Row to, float factor = 1) {
+  for_each_vector(to.size, [=](Index i, auto out) INLINED { out.set(i, load(from + i) * factor); }, to);
+}
+
+// `to = from^T` in fp32. What `to` has beyond that becomes zero.
 NOINLINE void copy_transposed(const Matrix from, const Matrix to) {
   for (Index row = 0; row < to.cols; row += kLanes)
     for (Index col = 0; col < to.rows; col += kLanes) {
       Ints square[kLanes];
+      const bool inside = row + kLanes <= min(from.rows, to.cols) && col + kLanes <= min(from.cols, to.rows);
+      if (inside) {
+        UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load<Ints>(float_row(from, row + i) + col);
+        transpose(square);
+        UNROLL for (int i = 0; i < kLanes; ++i) store(float_row(to, col + i) + row, square[i]);
+        continue;
+      }
       for (int i = 0; i < kLanes; ++i)
         square[i] = row + i < from.rows ? (Ints)Row(from, row + i)[col] : Ints{};
       transpose(square);

@@ -5,6 +5,7 @@ cost a third of a step. Here a block returns to a pool when its last tensor is g
 """
 
 import bisect
+import contextlib
 import mmap
 import threading
 import weakref
@@ -45,7 +46,11 @@ class Pool:
         freed = 0
         while self._idle and freed < size:
             freed += len(self._idle.pop())
-        return mmap.mmap(-1, size + size // 4, access=mmap.ACCESS_COPY)
+        block = mmap.mmap(-1, size + size // 8, access=mmap.ACCESS_COPY)
+        # Products write columns, which touches a new 4 KiB page with every row.
+        with contextlib.suppress(AttributeError, OSError):
+            block.madvise(mmap.MADV_HUGEPAGE)
+        return block
 
 
 empty = Pool().empty
