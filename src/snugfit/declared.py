@@ -110,7 +110,12 @@ def taking(
         @functools.wraps(function)
         def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
             given = positional.bind_partial(*arguments).arguments
-            return function(typing.cast(type[Options], options).build(dict(**given, **keywords)))
+            for name in given.keys() & keywords.keys():
+                raise TypeError(
+                    f"{function.__name__}() got {name!r} both by position and by name; "
+                    "several models or files go in one list"
+                )
+            return function(typing.cast(type[Options], options).build({**given, **keywords}))
 
         call.__signature__ = inspect.Signature(plain)  # type: ignore[attr-defined]
         return call

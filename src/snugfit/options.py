@@ -198,7 +198,7 @@ class GenerateOptions(Options):
     _: KW_ONLY
 
     prompts: Annotated[
-        File | None, Option("a data file, or a text file with a prompt on each line")
+        Data | None, Option("a data file, or a text file with a prompt on each line", kind="data")
     ] = None
     prompt_column: PromptColumn = None
     header: Header = None

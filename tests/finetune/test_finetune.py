@@ -202,3 +202,23 @@ def test_a_new_run_can_start_where_another_ended(tune, data, tmp_path, method):
     assert scored.loss == pytest.approx(second.eval_loss_after, rel=2e-3)
     with pytest.raises(SnugfitError, match="Cannot resume"):
         tune(method=method, eval_data=data, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [({"method": "full", "rank": 8}, "ignores --rank"), ({"warmup": 100}, "--lr is not reached")],
+)
+def test_an_option_that_cannot_have_its_effect_is_warned_of(tune, caplog, options, warning):
+    tune(dry_run=True, **options)
+    assert warning in caplog.text
+
+
+def test_all_linear_means_the_default_targets(tune, outcome):
+    tune("default")
+    tune("named", targets="all-linear")
+    assert outcome("named") == outcome("default")
+
+
+def test_a_second_file_in_the_place_of_the_output_is_explained(tiny_model, data):
+    with pytest.raises(TypeError, match="one list"):
+        snugfit.finetune(tiny_model, data, data, output="run")

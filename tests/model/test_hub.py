@@ -1,17 +1,24 @@
-"""Finding models, against a stand-in for the hub's client: these tests open no connection."""
+"""Finding models, against a stand-in for the hub's client, or a closed port on this machine."""
 
 import hashlib
+import os
 import shutil
+import socket
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 from huggingface_hub import errors
+from safetensors.torch import load_file, save_file
 from tiny_models import edit_json, save_tiny_model
 
+import snugfit
 from snugfit.errors import SnugfitError
 from snugfit.files import hub as hub_module
 from snugfit.files.hub import find_model, model_identity
+from snugfit.files.run import read_record
 
 NAME, COMMIT = "maker/tiny", "c" * 40
 
@@ -60,6 +67,36 @@ def test_an_interrupted_download_is_completed(hub):
     shard.unlink()
     find_model(NAME)
     assert shard.exists()
+
+
+def test_the_run_that_downloads_a_base_model_sees_that_its_chat_tokens_are_untrained(hub, tmp_path):
+    template = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    edit_json(hub.remote / "tokenizer_config.json", chat_template=template)
+    for shard in hub.remote.glob("model-*.safetensors"):
+        tensors = {name: each.clone() for name, each in load_file(shard).items()}
+        if "lm_head.weight" in tensors:
+            tensors["lm_head.weight"][2] = tensors["lm_head.weight"][1]
+            save_file(tensors, shard)
+    rows = [{"prompt": "sky", "response": "blue"}]
+    assert snugfit.finetune(NAME, rows, dry_run=True).prompt_format == "chat"
+    assert not any("model" in file for file in hub.fetched)
+    snugfit.finetune(NAME, rows, tmp_path / "run", steps=1, samples=0)
+    assert read_record(tmp_path / "run").prompt_format["kind"] == "plain"
+
+
+def test_the_real_client_with_no_network_gives_one_line(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        done = subprocess.run(
+            [sys.executable, "-m", "snugfit", "info", NAME],
+            env=os.environ | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path)},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and "cannot be reached" in line
 
 
 def http_error(kind, status):

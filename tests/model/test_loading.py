@@ -40,6 +40,8 @@ def edit_tensors(folder, changes):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"residual_multiplier": 0.2}, "residual_multiplier"),
+        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),

@@ -166,3 +166,15 @@ def test_info_needs_only_a_config(tiny_model, tmp_path):
     described = info(InfoOptions(tmp_path))
     assert described.model.layers == 2 and "down_proj" in described.model.targets
     assert info(InfoOptions()).model is None
+
+
+def test_a_run_prefers_its_columns_and_reads_data_that_has_others(tiny_model, tmp_path):
+    own = [{"en": "sky", "fr": "ciel", "prompt": "other", "response": "longer text"}]
+    columns = {"prompt_column": "en", "response_column": "fr"}
+    run = finetune(FinetuneOptions(tiny_model, own, tmp_path / "run", steps=1, **columns)).output
+    for rows, answer in ((own, "ciel"), (ROWS[:1], "blue")):
+        assert evaluate(EvalOptions(run, rows)).models[0].tokens == len(answer) + 1
+        [output] = generate(GenerateOptions(run, prompts=rows, max_new_tokens=1)).outputs
+        assert output.prompt == "sky"
+    with pytest.raises(SnugfitError, match="no column 'en'"):
+        evaluate(EvalOptions(run, ROWS, **columns))

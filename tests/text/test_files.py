@@ -52,8 +52,20 @@ def parquet(records):
 
 CLEAN = table()
 LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
+CONVERSATIONS = [
+    [{"role": "user", "content": text}, {"role": "assistant", "content": category}]
+    for text, category in ROWS
+]
 SAVED = {
     "clean.csv": CLEAN,
+    "excel-unicode-text.txt": table(delimiter="\t").encode("utf-16"),
+    "by-column.json": json.dumps({key: [row[key] for row in RECORDS] for key in RECORDS[0]}),
+    "pandas-default.json": json.dumps(
+        {key: {str(n): row[key] for n, row in enumerate(RECORDS)} for key in RECORDS[0]}
+    ),
+    "bare-conversations.jsonl": "".join(json.dumps(turns) + "\n" for turns in CONVERSATIONS),
+    "bare-conversations.json": json.dumps(CONVERSATIONS, indent=1),
+    "joined-arrays.json": json.dumps(RECORDS[:2]) + "\n" + json.dumps(RECORDS[2:]),
     "bom.csv": codecs.BOM_UTF8 + CLEAN.encode(),
     "utf16.csv": CLEAN.encode("utf-16"),
     "utf16-no-mark.csv": CLEAN.encode("utf-16-be"),

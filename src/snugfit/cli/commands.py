@@ -1,6 +1,7 @@
 """Running a verb and printing its result. Only the verb that was asked for is imported."""
 
 import dataclasses
+import gc
 import json
 import sys
 from contextlib import redirect_stdout, suppress
@@ -17,6 +18,7 @@ from snugfit.progress import log
 
 def run(request: Request) -> None:
     options = request.options
+    _import_torch()
     if isinstance(options, GenerateOptions) and options.prompts is None and not request.json:
         return _chat(options) if options.prompt is None else _stream(options)
     with redirect_stdout(sys.stderr):  # whatever a dependency prints is not part of the result
@@ -25,6 +27,16 @@ def run(request: Request) -> None:
         print(json.dumps(dataclasses.asdict(result), allow_nan=False))
     else:
         print("\n".join(summarize(result)))
+
+
+def _import_torch() -> None:
+    """Its objects live to the end: sparing them the collector speeds both the start and the exit."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import torch  # noqa: F401
+
+        gc.freeze()
+        gc.enable()
 
 
 def _call(options: Options) -> tuple[Any, summaries.Summary]:

@@ -99,6 +99,8 @@ _INERT = re.compile(
     | (max|min)_length | (max|model_max)_(seq_|sequence_)?len(gth)? | seq_length
     | do_sample | temperature | top_[kp] | typical_p | num_beam.* | num_return_sequences
     | .*_penalty | task_specific_params | max_window_layers | sliding_window_size | hidden_act
+    | (max|min)_new_tokens | early_stopping | .*no_repeat_ngram_size | .*suppress_tokens
+    | bad_words_ids | finetuning_task | problem_type | is_decoder | chunk_size_feed_forward
     | interpolate_factor | full_attn_mod""",
     re.VERBOSE,
 )

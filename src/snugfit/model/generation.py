@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snugfit.errors import SnugfitError
 from snugfit.model.base import Feed, LanguageModel
+from snugfit.progress import progress
 
 _PREFILL_TOKENS = 1024  # a pass takes no more new prompts once it has this many tokens
 
@@ -93,6 +94,19 @@ def complete(
     finally:
         model.train(was_training)
     return completions
+
+
+def complete_with_progress(
+    model: LanguageModel,
+    prompts: Sequence[Sequence[int]],
+    stop_ids: Collection[int],
+    sampling: Sampling,
+    batch_size: int,
+) -> list[Completion]:
+    with progress("Answering", len(prompts), "prompt") as advance:
+        return complete(
+            model, prompts, stop_ids, sampling, batch_size=batch_size, on_finish=lambda _: advance()
+        )
 
 
 def choose_tokens(

@@ -13,6 +13,7 @@ from snugfit.ops.specs import ACTIVATION_DTYPES, Precision
 from snugfit.options import Method
 
 _NF4_BYTES = 1 / 2 + 1 / nf4.BLOCK + 8 / (nf4.BLOCK * nf4.GROUP)
+_TRANSFORMERS_BYTES = 160 << 20  # what loading through it takes besides the weights (GPT-2: 153)
 _WORKSPACE_BYTES = 64 << 20  # panels of weights, chunks of logits, and library code first used
 
 
@@ -70,7 +71,7 @@ def estimate_memory(
     return MemoryEstimate(
         trained_parameters=trained,
         weight_bytes=weights,
-        loading_bytes=weights if outline.native else weights + checkpoint,
+        loading_bytes=weights if outline.native else weights + checkpoint + _TRANSFORMERS_BYTES,
         training_bytes=training,
         saved_bytes_per_token=outline.layers * layer,
         recomputed_bytes_per_token=outline.layers * 4 * outline.width + layer,

@@ -29,8 +29,12 @@ class StoredModel:
     def quantized(self) -> bool:
         return self.record is not None and self.record.method == "qlora"
 
-    def codec(self) -> Codec:
-        return Codec.load(self.base.folder, self.record.prompt_format if self.record else None)
+    def codec(self, *, download: bool = True) -> Codec:
+        """The format can depend on the weights. Without `download`, only those at hand count."""
+        base, stored = self.base, self.record.prompt_format if self.record else None
+        return Codec.load(
+            base.folder, stored, lambda: find_model(base.name, base.revision, weights=download)
+        )
 
     def load(self, precision: str = "auto", device: str = "auto") -> LanguageModel:
         """A run comes back as it was trained: the same base weights, in the same precision."""

@@ -7,7 +7,6 @@ import hashlib
 import json
 import mmap
 import os
-import sys
 import tempfile
 import time
 import uuid
@@ -22,6 +21,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from snugfit.errors import SnugfitError
+from snugfit.files.hub import cache_folder
 from snugfit.progress import log
 from snugfit.text.examples import ENTRY, TOKEN, Examples, Summary, entry
 from snugfit.text.readers import read_errors
@@ -37,7 +37,7 @@ def cache_path(files: Sequence[Path], settings: object) -> Path:
     for path in (*files, *sorted(Path(__file__).parent.rglob("*.py"))):
         with read_errors(path), path.open("rb") as file:
             key.update(hashlib.file_digest(file, "sha256").digest())
-    return _cache_folder() / f"tokens-v{_VERSION}" / f"{key.hexdigest()[:32]}.tokens"
+    return cache_folder() / f"tokens-v{_VERSION}" / f"{key.hexdigest()[:32]}.tokens"
 
 
 def read_cached(path: Path) -> Examples | None:
@@ -128,14 +128,6 @@ def _mapped(file: IO[bytes]) -> Examples:
     tokens = np.frombuffer(content, TOKEN, footer["tokens"])
     index = np.frombuffer(content, ENTRY, footer["examples"], middle)
     return Examples(tokens, index, Summary(**footer["summary"]))
-
-
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("SNUGFIT_CACHE"):
-        return Path(chosen).expanduser()
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or usual
-    return Path(base).expanduser() / "snugfit"
 
 
 @contextmanager

@@ -67,8 +67,12 @@ class Codec:
 
     @classmethod
     def load(
-        cls, model_folder: str | os.PathLike[str], stored_format: Mapping[str, Any] | None = None
+        cls,
+        model_folder: str | os.PathLike[str],
+        stored_format: Mapping[str, Any] | None = None,
+        fetch_weights: Callable[[], object] = lambda: None,
     ) -> Self:
+        """`fetch_weights` is called if the format depends on them."""
         folder = Path(model_folder)
         tokenizer = Tokenizer(folder)
         tokens, stops, template = read_settings(folder, tokenizer)
@@ -77,8 +81,10 @@ class Codec:
         if template is not None:
             codec = cls(tokenizer, tokens, PromptFormat("chat", template, tuple(stops)))
             end = codec.template.end_of_turn
-            added = tokenizer.added
-            if end in stops or not end or not is_untrained(folder, added[end], added.values()):
+            if end in stops or not end:
+                return codec
+            fetch_weights()
+            if not is_untrained(folder, tokenizer.added[end], tokenizer.added.values()):
                 return codec
             log.warning("the model never learned %r, so its chat template is not used", end)
         return cls(tokenizer, tokens, PromptFormat("raw", PLAIN_TEMPLATE, tuple(stops)))

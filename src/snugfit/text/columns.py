@@ -29,6 +29,10 @@ class Columns:
         return [str(name) for name in (self.prompt, self.response, self.text) if name is not None]
 
 
+class PreferredColumns(Columns):
+    """Those that a run was trained on. A source that lacks them has its own detected."""
+
+
 def _names(words: str) -> frozenset[str]:
     return frozenset(words.split())
 

@@ -1,7 +1,6 @@
 """The one way in for data: examples for training and evaluation, prompts for generation."""
 
 import logging
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -11,14 +10,14 @@ from snugfit.errors import SnugfitError
 from snugfit.progress import log, progress
 from snugfit.text import cache
 from snugfit.text.codec import Codec
-from snugfit.text.columns import Columns
+from snugfit.text.columns import Columns, PreferredColumns
 from snugfit.text.conversation import Conversation, trimmed
 from snugfit.text.encoding import Encoder
 from snugfit.text.examples import Examples, Summary
 from snugfit.text.readers import Opened, Rows, Source, expand, opened
 from snugfit.text.readers.characters import SURROGATE, lines
 from snugfit.text.readers.records import BadRow, Record
-from snugfit.text.shapes import Shape
+from snugfit.text.shapes import NoSuchColumn, Shape
 
 _DETECTED = Columns()
 _SAMPLE_RECORDS = 32
@@ -64,16 +63,18 @@ def load_examples(
 
 
 def read_prompts(
-    file: str | os.PathLike[str], columns: Columns = _DETECTED, limit: int | None = None
+    sources: Source | Sequence[Source], columns: Columns = _DETECTED, limit: int | None = None
 ) -> list[Conversation]:
     """A text file's lines, a table's prompts, or conversations up to their last answer."""
     _check_limit(limit)
     prompts: list[Conversation] = []
-    for source in expand(file, _warn):
+    name = "the data"
+    for source in expand(sources, _warn):
         with opened(source, columns, _warn) as data:
+            name = data.name
             prompts += islice(_prompts(data, columns), limit and limit - len(prompts))
     if not prompts:
-        raise SnugfitError(f"{file} holds no prompts")
+        raise SnugfitError(f"{name} holds no prompts")
     return prompts
 
 
@@ -174,7 +175,12 @@ def _detect(
             sample.append(record.fields)
         if len(sample) == _SAMPLE_RECORDS:
             break
-    shape = Shape(data.name, sample, columns, needs_answers) if sample else None
+    try:
+        shape = Shape(data.name, sample, columns, needs_answers) if sample else None
+    except NoSuchColumn:
+        if not isinstance(columns, PreferredColumns):
+            raise
+        shape = Shape(data.name, sample, _DETECTED, needs_answers)
     return shape, chain(first, data.records)
 
 

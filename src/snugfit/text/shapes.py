@@ -24,6 +24,10 @@ from snugfit.text.readers.records import BadRow
 Fields = Mapping[str, Any]
 
 
+class NoSuchColumn(SnugfitError):
+    pass
+
+
 class Shape:
     """Which column plays which part in one source, judged from its first records."""
 
@@ -186,7 +190,7 @@ class Shape:
         if any(_lookup(fields, given) is not None for fields in self._sample):
             return given
         hint = " (numbers start at 1)" if given.isdecimal() else ""
-        raise SnugfitError(f"{self._source} has no column {given!r}; it has {self._list()}{hint}")
+        raise NoSuchColumn(f"{self._source} has no column {given!r}; it has {self._list()}{hint}")
 
     def _ambiguous(self) -> SnugfitError:
         return SnugfitError(

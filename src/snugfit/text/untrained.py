@@ -1,15 +1,12 @@
 """Spot a base model that ships a chat template whose tokens it never learned."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
+from snugfit.errors import SnugfitError
+from snugfit.files.hub import weight_files
 
-_HEADS = ("lm_head.weight", "embed_tokens.weight", "wte.weight")
-_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
+_HEADS = ("lm_head.weight", "embed_out.weight", "embed_tokens.weight", "wte.weight")
 
 
 def is_untrained(folder: Path, token: int, others: Iterable[int]) -> bool:
@@ -18,26 +15,14 @@ def is_untrained(folder: Path, token: int, others: Iterable[int]) -> bool:
     Pretraining pushes the rows of all tokens that never occur the same way. Only these few rows
     are read. Without readable weights the answer is no; loading the model reports on those.
     """
+    from snugfit.files.weights import Weights  # imports PyTorch, which text otherwise does not need
+
     try:
-        rows = _output_rows(folder, [token, *[other for other in others if other != token][:256]])
-    except (OSError, ValueError, LookupError, TypeError):
+        weights = Weights(weight_files(folder))
+        heads = [name for head in _HEADS for name in weights.entries if name.endswith(head)]
+        matrix = weights.map(heads[0])
+        row = matrix[token].float()
+    except (SnugfitError, IndexError):
         return False
-    norms = np.linalg.norm(rows, axis=1)
-    return bool(np.any(rows[1:] @ rows[0] > 0.999 * norms[1:] * norms[0]))
-
-
-def _output_rows(folder: Path, ids: list[int]) -> NDArray[np.float32]:
-    found = {}
-    for path in folder.glob("*.safetensors"):
-        with path.open("rb") as file:
-            size = min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)
-            for name, entry in dict(json.loads(file.read(size))).items():
-                for rank, head in enumerate(_HEADS):
-                    if name.endswith(head):
-                        found[rank] = (path, 8 + size + entry["data_offsets"][0], entry)
-    path, offset, entry = found[min(found)]
-    matrix = np.memmap(path, _TYPES[entry["dtype"]], "r", offset, tuple(entry["shape"]))
-    rows = np.array(matrix[[i for i in ids if i == ids[0] or i < len(matrix)]])
-    if entry["dtype"] == "BF16":
-        return (rows.astype(np.uint32) << 16).view(np.float32)
-    return rows.astype(np.float32)
+    rows = matrix[[i for i in others if i != token and i < len(matrix)][:256]].float()
+    return bool((rows @ row > 0.999 * rows.norm(dim=1) * row.norm()).any())

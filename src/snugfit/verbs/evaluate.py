@@ -15,13 +15,15 @@ import torch
 
 from snugfit import ops
 from snugfit.errors import SnugfitError
-from snugfit.model import Batch, LanguageModel, Sampling, complete
+from snugfit.model import Batch, LanguageModel, Sampling
 from snugfit.model.comparison import Reference
+from snugfit.model.generation import complete_with_progress
 from snugfit.model.layers import Linear
 from snugfit.model.opening import StoredModel, open_model
 from snugfit.options import DEFAULT_MAX_LENGTH, EvalOptions
 from snugfit.progress import log, progress
 from snugfit.text import Codec, Columns, Examples, load_examples
+from snugfit.text.columns import PreferredColumns
 
 _TOKENS_AT_ONCE = 1024
 _SPARE_ANSWER_TOKENS = 8
@@ -91,7 +93,7 @@ def _read_data(options: EvalOptions, stored: list[StoredModel]) -> list[tuple[Co
     record = next((each.record for each in stored if each.record), None)
     columns = Columns(options.prompt_column, options.response_column, options.text_column)
     if record and columns == Columns():
-        columns = Columns(**record.columns)
+        columns = PreferredColumns(**record.columns)
     if options.header is not None:
         columns = dataclasses.replace(columns, header=options.header)
     length = options.max_length or (record.max_length if record else DEFAULT_MAX_LENGTH)
@@ -180,15 +182,9 @@ def _match_answers(
     prompts, answers = zip(*map(codec.prompt_and_answer, examples), strict=True)
     longest = max(n - len(prompt) for n, prompt in zip(examples.lengths, prompts, strict=True))
     sampling = Sampling(options.max_new_tokens or int(longest) + _SPARE_ANSWER_TOKENS)
-    with progress("Answering", len(prompts), "prompt") as advance:
-        completions = complete(
-            model,
-            prompts,
-            codec.stop_ids,
-            sampling,
-            batch_size=options.batch_size,
-            on_finish=lambda _: advance(),
-        )
+    completions = complete_with_progress(
+        model, prompts, codec.stop_ids, sampling, options.batch_size
+    )
     matches = sum(
         codec.decode(completion.ids).strip() == answer.strip()
         for completion, answer in zip(completions, answers, strict=True)

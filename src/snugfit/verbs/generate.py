@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.model import LanguageModel, Sampling, complete
+from snugfit.model.generation import complete_with_progress
 from snugfit.model.opening import open_model
 from snugfit.options import GenerateOptions
-from snugfit.progress import log, progress
+from snugfit.progress import log
 from snugfit.text import Codec, Columns, Conversation, read_prompts
+from snugfit.text.columns import PreferredColumns
 from snugfit.text.conversation import Message, trimmed
 
 OnText = Callable[[str], None]
@@ -39,8 +41,9 @@ def generate(options: GenerateOptions, on_text: OnText | None = None) -> Generat
     stored = open_model(options.model)
     codec = stored.codec()
     if options.prompts is not None:
-        trained_on = stored.record.columns if stored.record else {}
-        columns = Columns(options.prompt_column or trained_on.get("prompt"), header=options.header)
+        columns = Columns(options.prompt_column, header=options.header)
+        if stored.record and options.prompt_column is None:
+            columns = PreferredColumns(stored.record.columns.get("prompt"), header=options.header)
         conversations, on_text = read_prompts(options.prompts, columns, options.limit), None
     else:
         conversations = [Conversation([_user_turn(codec, options.prompt or "")])]
@@ -99,15 +102,9 @@ def _answer(
         )
         on_text(stream.flush())
     else:
-        with progress("Answering", len(prompts), "prompt") as advance:
-            completions = complete(
-                model,
-                prompts,
-                codec.stop_ids,
-                sampling,
-                batch_size=options.batch_size,
-                on_finish=lambda _: advance(),
-            )
+        completions = complete_with_progress(
+            model, prompts, codec.stop_ids, sampling, options.batch_size
+        )
     return [
         Output(question, codec.decode(each.ids), len(each.ids), each.stopped)
         for question, each in zip(questions, completions, strict=True)

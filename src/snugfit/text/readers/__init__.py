@@ -14,7 +14,7 @@ from snugfit.text.columns import Columns
 from snugfit.text.readers.binary_tables import read_parquet, sheet_rows
 from snugfit.text.readers.characters import open_text
 from snugfit.text.readers.delimited import delimited_rows
-from snugfit.text.readers.header import table_records
+from snugfit.text.readers.header import find_header, table_records
 from snugfit.text.readers.json_files import read_json
 from snugfit.text.readers.records import Records, checked
 
@@ -100,10 +100,10 @@ def read_errors(path: Path) -> Iterator[None]:
 
 
 def _is_tabbed_table(text: TextIO, columns: Columns) -> bool:
-    """Excel saves tab-separated tables as .txt; naming a column says that this is one."""
-    tabbed = "\t" in text.readline(1 << 16)
+    """Excel saves tab-separated tables as .txt; a header or a named column says so."""
+    cells = text.readline(1 << 16).split("\t")
     text.seek(0)
-    return tabbed and bool(columns.given)
+    return len(cells) > 1 and (bool(columns.given) or find_header([cells], columns)[0] == 2)
 
 
 def _suffix(path: Path) -> str:

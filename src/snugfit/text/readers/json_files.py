@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, Self, TextIO
 
 from snugfit.errors import SnugfitError
@@ -23,6 +24,7 @@ _WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
 # A file that starts with an array, or with an object that goes on past its first line. (If another
 # object starts on the next line, the first is a broken row of JSON Lines.)
 _SPREAD = re.compile(r"\[|\{(?:.*[^\s}])?(?<!\},)[ \t]*\n\s*[^\s{]")
+_LIST_A_LINE = re.compile(r"\s*\[ *\{.*\][ \t]*\n\s*\[")
 _FILLER = re.compile(r"(?:[\s,]+|(?://|```).*\n|```\Z)*+")
 
 
@@ -51,7 +53,13 @@ def read_json(text: TextIO, name: str) -> Records:
     start = text.read(_BLOCK)
     text.seek(0)
     spread = _SPREAD.match(start, _skip(start, 0))
-    for number, value in _Scanner(text, name).values() if spread else _by_line(text, name):
+    if _LIST_A_LINE.match(start):
+        spread = None
+    values = _Scanner(text, name).values() if spread else _by_line(text, name)
+    first = list(islice(values, 2))
+    if len(first) == 1 and not start.lstrip().startswith("["):
+        first = [(number, row) for number, only in first for row in _transposed(only)]
+    for number, value in chain(first, values):
         if isinstance(value, BadRow):
             yield Record(number, value)
         else:
@@ -59,12 +67,30 @@ def read_json(text: TextIO, name: str) -> Records:
 
 
 def _unwrapped(value: Any) -> list[Any]:
-    """The records of `{"data": [...]}`, or else the value itself."""
+    """The records of `{"data": [...]}` or of a list, or else the value itself."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        is_turn = any(value[0].keys() >= keys for keys in ({"role", "content"}, {"from", "value"}))
+        return [{"messages": value}] if is_turn else value
     if isinstance(value, dict):
         for key in _WRAPPERS:
             inner = value.get(key)
             if inner and isinstance(inner, list) and isinstance(inner[0], dict) and len(value) <= 2:
                 return inner
+    return [value]
+
+
+def _transposed(value: Any) -> list[Any]:
+    """The rows of a table stored by column, as pandas writes one, or else the value itself."""
+    if not isinstance(value, dict) or not value:
+        return [value]
+    columns = list(value.values())
+    if all(isinstance(c, dict) and c and all(map(str.isdecimal, c)) for c in columns):
+        indices = dict.fromkeys(chain.from_iterable(columns))
+        return [{name: column.get(i) for name, column in value.items()} for i in indices]
+    if all(isinstance(c, list) and c and len(c) == len(columns[0]) for c in columns) and not any(
+        isinstance(column[0], dict) for column in columns
+    ):
+        return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     return [value]
 
 

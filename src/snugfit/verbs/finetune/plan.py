@@ -60,7 +60,7 @@ def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Pla
     estimate = estimate_memory(start.outline, options.method, precision, lora, device)
     max_length = _max_length(options, start.outline.context_length)
 
-    codec = start.codec()
+    codec = start.codec(download=not options.dry_run)
     columns = Columns(
         options.prompt_column, options.response_column, options.text_column, options.header
     )
@@ -88,6 +88,9 @@ def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Pla
             "give --eval-data or a higher --eval-fraction."
         )
     steps = _steps(options, len(train))
+    warmup = math.ceil(round(options.warmup * (steps if options.warmup < 1 else 1), 6))
+    if warmup > steps:
+        log.warning(f"--warmup {warmup} outlasts the run's {steps} steps, so --lr is not reached.")
     lengths = np.concatenate([train.lengths, held_out.lengths])
     passes, peak = choose_passes(options, estimate, lengths, device, _passes(options, resumed))
     return Plan(
@@ -103,7 +106,7 @@ def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Pla
         overlap=shared,
         lora=lora,
         steps=steps,
-        warmup=math.ceil(round(options.warmup * (steps if options.warmup < 1 else 1), 6)),
+        warmup=warmup,
         lr=options.lr or (_ADAPTER_LR if lora else _FULL_LR),
         eval_every=options.eval_every or (math.ceil(steps / 10) if keep_best else None),
         keep_best=keep_best,
@@ -135,12 +138,17 @@ def _open(options: FinetuneOptions, resumed: RunRecord | None) -> StoredModel:
 
 
 def _lora(options: FinetuneOptions, adapter: Adapter | None) -> LoraSettings | None:
-    targets = tuple(sorted(set(options.targets or ())))
+    named = set(options.targets or ())
+    targets = () if "all-linear" in named else tuple(sorted(named))  # PEFT's word for our default
     asked = LoraSettings(options.rank, options.alpha, options.dropout, targets)
-    if adapter is None:
-        return None if options.method == "full" else asked
     if options.method == "full":
-        raise SnugfitError(f"{options.model} is an adapter; use --method qlora or lora with it.")
+        if adapter:
+            raise SnugfitError(f"{options.model} is an adapter; use --method qlora or lora.")
+        if asked != LoraSettings():
+            log.warning("--method full ignores --rank, --alpha, --dropout and --targets.")
+        return None
+    if adapter is None:
+        return asked
     kept = dataclasses.replace(adapter.settings, dropout=options.dropout)
     for name in ("rank", "alpha", "targets"):
         if getattr(asked, name) not in (getattr(LoraSettings, name), getattr(kept, name)):

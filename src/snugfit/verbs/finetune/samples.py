@@ -7,7 +7,7 @@ from snugfit.text import Codec
 from snugfit.verbs.finetune.plan import Plan
 from snugfit.verbs.finetune.results import Sample
 
-_NEW_TOKENS = 32
+_MOST_TOKENS, _SPARE_TOKENS = 32, 4
 
 
 class Samples:
@@ -19,15 +19,16 @@ class Samples:
         short = np.sort(np.argsort(pool.lengths, kind="stable")[: max(count, len(pool) // 2)])
         chosen = short[np.linspace(0, len(short) - 1, count).astype(int)]
         self._pairs = [plan.codec.prompt_and_answer(pool[int(i)]) for i in chosen]
+        expected = pool.lengths[chosen] - [len(prompt) for prompt, _ in self._pairs]
+        self._sampling = Sampling(min(int(expected.max(initial=0)) + _SPARE_TOKENS, _MOST_TOKENS))
 
     def answers(self, model: LanguageModel) -> list[str]:
         if not self._pairs:
             return []
         prompts = [prompt for prompt, _ in self._pairs]
-        sampling = Sampling(max_new_tokens=_NEW_TOKENS)
         return [
             self._codec.decode(answer.ids) + ("" if answer.stopped else "…")
-            for answer in complete(model, prompts, self._codec.stop_ids, sampling)
+            for answer in complete(model, prompts, self._codec.stop_ids, self._sampling)
         ]
 
     def compare(self, before: list[str], after: list[str]) -> list[Sample]:
