@@ -45,7 +45,9 @@ def progress(
         now = time.monotonic()
         if now - logged >= _SECONDS_BETWEEN_LINES:
             logged = now
-            meter = tqdm.format_meter(done, total, now - started, 0, label, postfix=status, **style)
+            meter = tqdm.format_meter(
+                done, total or 0, now - started, 0, label, postfix=status, **style
+            )
             log.info("%s", meter)
 
     yield write

@@ -30,7 +30,7 @@ def run(request: Request) -> None:
 
 
 def _import_torch() -> None:
-    """Its objects live to the end: sparing them the collector speeds both the start and the exit."""
+    """Its objects live to the end: sparing them the collector speeds the start and the exit."""
     if "torch" not in sys.modules:
         gc.disable()
         import torch  # noqa: F401

@@ -1,4 +1,4 @@
-"""What the operations take. Activations are `[tokens, width]`: sequences lie end to end, unpadded."""
+"""What the operations take. Activations are `[tokens, width]`: sequences end to end, unpadded."""
 
 from typing import Literal, NamedTuple
 

@@ -33,7 +33,7 @@ class Pool:
         weakref.finalize(lease, self._returned.append, block).atexit = False
         storage = torch.frombuffer(lease, dtype=dtype, count=rows * width).untyped_storage()
         # Not a view: autograd forbids changing in place a view that a custom function returned.
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (rows, width))
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (rows, width), (width, 1))
 
     def _take(self, size: int) -> mmap.mmap:
         while self._returned:
