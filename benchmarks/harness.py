@@ -35,6 +35,10 @@ def peak_mib() -> float:
     return peak_memory() / 2**20
 
 
+def short(model: str) -> str:
+    return model.partition("/")[2].removesuffix("-Instruct")
+
+
 def parser(description: str | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter

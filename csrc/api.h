@@ -15,7 +15,7 @@ constexpr Index kScaleGroup = 256;  // NF4 scales that share a spread
 constexpr Index kRankStep = 16;     // a LoRA's rank is padded to this in `Projection::low_rank`
 
 enum class Type { f32, bf16, f16 };         // how values are stored
-enum class Arithmetic { fp32, bf16, int8 };  // how a frozen weight is multiplied
+enum class Arithmetic { fp32, bf16, int8 };  // how they are multiplied
 
 // Rows are contiguous and `stride` values apart. An absent matrix has no data.
 struct Matrix {
@@ -72,6 +72,7 @@ struct Attention {
   Matrix qkv, cos, sin;
   Index query_heads, kv_heads, head_size, window;
   float scale, softcap;
+  Arithmetic arithmetic;  // anything but fp32 allows products in bf16
   const Span* spans;
   Index span_count;
   Matrix cache;    // fp32 `[2 * kv_heads * slots, head_size]`: keys, then values

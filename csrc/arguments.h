@@ -177,6 +177,8 @@ struct AttentionArguments {
     require(a.head_size && a.kv_heads && a.query_heads && a.query_heads % a.kv_heads == 0, "heads",
             "must form whole groups");
     a.qkv = matrix(qkv, "qkv", kAny, (a.query_heads + 2 * a.kv_heads) * a.head_size);
+    // Decoding has too few queries to gain from rounding the keys.
+    a.arithmetic = a.qkv.type == Type::bf16 && cache.is_none() ? Arithmetic::bf16 : Arithmetic::fp32;
     a.cos = matrix(rotation[0], "cos", a.qkv.rows);
     a.sin = matrix(rotation[1], "sin", a.qkv.rows, a.cos.cols);
     require(2 * a.cos.cols <= a.head_size, "cos", "is wider than half a head");

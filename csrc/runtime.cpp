@@ -98,4 +98,12 @@ void* push_scratch(Index bytes) {
 
 void pop_scratch() { --depth; }
 
+bool bf16_is_faster() {
+#ifdef __x86_64__
+  return !__builtin_cpu_is("intel");  // twice fp32's rate on AMD; never measured on Intel
+#else
+  return true;
+#endif
+}
+
 }  // namespace snugfit

@@ -1,4 +1,4 @@
-// Threads and scratch memory.
+// Threads, scratch memory, and what the kernels ask about the CPU.
 #pragma once
 
 #include "api.h"
@@ -19,5 +19,8 @@ void run_tasks(Index count, void (*task)(const void* context, Index), const void
 // A stack of 64-byte aligned blocks per thread. They are kept, as fresh pages cost a fault each.
 void* push_scratch(Index bytes);
 void pop_scratch();
+
+// Whether rounding fp32 factors to bf16 pays, given that there is an instruction for them.
+bool bf16_is_faster();
 
 }  // namespace snugfit

@@ -25,11 +25,10 @@ struct Bf16 {
   static constexpr bool kScaled = false;
 
   static INLINE Ints pack_along(const Floats* v) {
-    const Halves halves[] = {to_bf16(v[0]), to_bf16(v[1])};
-    return load<Ints>(halves);
+    return bf16_along(v[0], v[1]);
   }
   static INLINE Ints pack_across(const Floats* v) {
-    return (Ints)(round_to_bf16(v[0]) >> 16 | (round_to_bf16(v[1]) & 0xffff0000));
+    return bf16_across(v[0], v[1]);
   }
   template <class Vector>  // a template, so that a target without `dot_bf16` compiles
   static INLINE Sum dot(Sum sum, Vector x, Vector w) {

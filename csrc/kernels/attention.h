@@ -47,7 +47,7 @@ void attend_block(const QueryBlock& block) {
     const Matrix scores = block.by_lane(room + 3 * size, min(kKeys, last - key));
     block.score(keys, key, queries, scores);
     absorb_scores(scores, largest, total, sums);
-    gemm(sums, kAdd, transposed(row_range(values, key, scores.rows)), scores);
+    gemm(sums, kAdd, transposed(row_range(values, key, scores.rows)), scores, a.arithmetic);
   }
 
   copy_transposed(sums, rows);
@@ -111,12 +111,12 @@ void reverse_block(const QueryBlock& block, const Matrix& dout, const Matrix& dq
     const Matrix scores = block.by_lane(room + 5 * size, count);
     const Matrix dscores = block.by_lane(room + 5 * size + kKeys * kQueries, count);
     block.score(keys, key, queries, scores);
-    gemm(dscores, kOverwrite, plain(row_range(values, key, count)), douts);
+    gemm(dscores, kOverwrite, plain(row_range(values, key, count)), douts, a.arithmetic);
     reverse_softmax(scores, dscores, log_sum, mean, a.softcap);
-    gemm(row_range(dvalues, key, count), kAdd, plain(scores), dout_rows);
-    gemm(row_range(dkeys, key, count), kAdd, plain(dscores), query_rows);
+    gemm(row_range(dvalues, key, count), kAdd, plain(scores), dout_rows, a.arithmetic);
+    gemm(row_range(dkeys, key, count), kAdd, plain(dscores), query_rows, a.arithmetic);
     gemm(dqueries, key == block.first_key() ? kOverwrite : kAdd,
-         transposed(row_range(keys, key, count)), dscores);
+         transposed(row_range(keys, key, count)), dscores, a.arithmetic);
   }
 
   copy_transposed(dqueries, query_rows);

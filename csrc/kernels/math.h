@@ -50,6 +50,9 @@ INLINE Curve activate(Floats x, Prologue::Kind kind) {
 // The bits of |v|. As integers they sort like the floats, with NaN on top: a maximum keeps it.
 INLINE Ints magnitude(Floats v) { return (Ints)v & 0x7fffffff; }
 
+INLINE Floats from_bf16(Halves h) { return (Floats)(widen(h) << 16); }
+
+#ifndef SNUGFIT_ROUNDS_TO_BF16  // in one instruction, which the file from simd/ has then wrapped
 // To nearest even, in the high half of each lane.
 INLINE Words round_to_bf16(Floats v) {
   const Words bits = (Words)v;
@@ -57,7 +60,17 @@ INLINE Words round_to_bf16(Floats v) {
 }
 
 INLINE Halves to_bf16(Floats v) { return shorten(round_to_bf16(v) >> 16); }
-INLINE Floats from_bf16(Halves h) { return (Floats)(widen(h) << 16); }
+
+// Two vectors as one of bf16: `b` after `a`, or each lane of `b` after that of `a`.
+INLINE Ints bf16_along(Floats a, Floats b) {
+  const Halves halves[] = {to_bf16(a), to_bf16(b)};
+  return load<Ints>(halves);
+}
+
+INLINE Ints bf16_across(Floats a, Floats b) {
+  return (Ints)(round_to_bf16(a) >> 16 | (round_to_bf16(b) & 0xffff0000));
+}
+#endif
 
 INLINE void transpose(Ints (&square)[kLanes]) {
   UNROLL for (int round = 1; round < kLanes; round *= 2) {

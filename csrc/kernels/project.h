@@ -92,7 +92,7 @@ void project_in(const Projection& p, const Matrix& residual, const Matrix& y) {
     }
     if (total.rank == 0) return;
     const Matrix low = row_range(p.low_rank, row, block.rows);
-    if (!streamed) gemm(low, kOverwrite, plain(block), down);
+    if (!streamed) gemm(low, kOverwrite, plain(block), down, p.arithmetic);
     for_each_layer(p, [&](const Layer& layer, Place at) {
       const Matrix own = columns(low, at.rank, padded_rank(layer));
       if (streamed) dot_rows(block, layer.a, own);
@@ -152,9 +152,9 @@ void reverse_outputs(const Projection& p, const Matrix& dy, const PackedInput<A>
       const auto own = [&](const Matrix& m) {
         return columns(row_range(m, row, block.rows), at.rank, padded_rank(layer));
       };
-      gemm(own(dlow), kOverwrite, plain(block), up(layer, at));
+      gemm(own(dlow), kOverwrite, plain(block), up(layer, at), p.arithmetic);
       scale_by(own(dlow), layer.scale);
-      gemm(part(share, layer, at), mode, transposed(own(p.low_rank)), block);
+      gemm(part(share, layer, at), mode, transposed(own(p.low_rank)), block, p.arithmetic);
     });
   });
 
@@ -185,7 +185,7 @@ void reverse_inputs(const Projection& p, const Matrix& dlow, const Matrix& dx) {
         prologue.apply(row + r, float_row(block, r));
     }
     gemm(floats(parts + share * size, dlow.cols, width), mode,
-         transposed(row_range(dlow, row, block.rows)), block);
+         transposed(row_range(dlow, row, block.rows)), block, p.arithmetic);
   });
   parallel(dlow.cols, [&](Index j) {
     for_each_layer(p, [&](const Layer& layer, Place at) {

@@ -112,7 +112,7 @@ struct QueryBlock {
 
   // Fills `scores` for the keys from `key` on: capped, and -inf where a query may not look.
   void score(const Matrix& keys, Index key, const Matrix& queries, const Matrix& scores) const {
-    gemm(scores, kOverwrite, plain(row_range(keys, key, scores.rows)), queries);
+    gemm(scores, kOverwrite, plain(row_range(keys, key, scores.rows)), queries, a.arithmetic);
     if (a.softcap)
       for (Index k = 0; k < scores.rows; ++k)
         for (float* s = float_row(scores, k); s < float_row(scores, k) + lanes; s += kLanes)

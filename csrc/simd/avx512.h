@@ -35,7 +35,17 @@ INLINE Ints dot_bytes(Ints sum, Ints inputs, Ints weights) {
 constexpr bool kHasBf16 = true;
 
 INLINE Floats dot_bf16(Floats sum, Ints a, Ints b) {
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+#define SNUGFIT_ROUNDS_TO_BF16
+INLINE Halves to_bf16(Floats v) { return (Halves)_mm512_cvtneps_pbh(v); }
+INLINE Ints bf16_along(Floats a, Floats b) { return (Ints)_mm512_cvtne2ps_pbh(b, a); }
+
+INLINE Ints bf16_across(Floats a, Floats b) {
+  const Ints order = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+  return (Ints)_mm512_permutexvar_epi16((__m512i)order, (__m512i)bf16_along(a, b));
 }
 #else
 constexpr bool kHasBf16 = false;

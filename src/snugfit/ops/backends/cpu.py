@@ -31,6 +31,10 @@ def _rows(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 and x.stride(0) >= x.shape[1] else x.contiguous()
 
 
+def _like(x: Tensor) -> Tensor:
+    return empty(x.shape[0], x.shape[1], x.dtype)
+
+
 def _learns(*parts: object) -> bool:
     return torch.is_grad_enabled() and any(getattr(part, "requires_grad", False) for part in parts)
 
@@ -83,7 +87,7 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         layers, precision, before = ctx.spec
         x, low_rank, *factors = ctx.saved_tensors
-        dx = empty(*x.shape, x.dtype) if ctx.needs_input_grad[1] else None
+        dx = _like(x) if ctx.needs_input_grad[1] else None
         gradients = [torch.empty_like(factor) for factor in factors]
         native.kernels().project_backward(
             x, before, layers, precision, low_rank, _rows(dy), dx, gradients
@@ -128,7 +132,7 @@ def project(
 
 
 def _norm(x: Tensor, norm: Norm) -> Tensor:
-    y = empty(x.shape[0], x.shape[1], x.dtype)
+    y = _like(x)
     native.kernels().norm(x, norm, y)
     return y
 
@@ -144,7 +148,7 @@ class _Norm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        dx = empty(*x.shape, x.dtype)
+        dx = _like(x)
         native.kernels().norm_backward(x, ctx.norm, _rows(dy), dx)
         return dx, None
 
@@ -178,7 +182,7 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         qkv, out, log_sum = ctx.saved_tensors
-        dqkv = empty(*qkv.shape, qkv.dtype)
+        dqkv = _like(qkv)
         native.kernels().attend_backward(qkv, *ctx.spec, out, log_sum, _rows(dout), dqkv)
         return dqkv, None, None, None
 
@@ -207,7 +211,7 @@ class _Losses(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,) = ctx.saved_tensors
-        dhidden = torch.mul(gradient, dlosses[:, None], out=empty(*gradient.shape, gradient.dtype))
+        dhidden = torch.mul(gradient, dlosses[:, None], out=_like(gradient))
         return dhidden, None, None, None, None, None
 
 
