@@ -77,7 +77,9 @@ void with_arithmetic(Arithmetic arithmetic, const Run& run) {
 double spin(Arithmetic arithmetic, Index rounds) {
   double operations = 0;
   with_arithmetic(arithmetic, [&]<class A>(A) {
-    constexpr int kSums = A::kRows * kTileVectors;
+    // As many sums as the registers hold, so that latency never shows. `maddubs` needs spare ones.
+    constexpr int kRows = A::kScaled && kWeightMax < 127 ? kIntRows : kFloatRows;
+    constexpr int kSums = kRows * kTileVectors;
     parallel(thread_count(), [&](Index) {
       // Volatile operands keep the compiler from folding the products away.
       volatile Ints inputs = {}, weights = {};
@@ -85,7 +87,7 @@ double spin(Arithmetic arithmetic, Index rounds) {
       for (Index round = 0; round < rounds; ++round) {
         Ints w[kTileVectors];
         UNROLL for (Ints& v : w) v = weights;
-        UNROLL for (int r = 0; r < A::kRows; ++r) {
+        UNROLL for (int r = 0; r < kRows; ++r) {
           const Ints x = inputs;
           UNROLL for (int v = 0; v < kTileVectors; ++v)
             sums[r * kTileVectors + v] = A::dot(sums[r * kTileVectors + v], x, w[v]);

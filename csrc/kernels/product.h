@@ -20,44 +20,37 @@ alignas(64) constexpr float kZeros[max(kFloatRows, kIntRows) * kPanel] = {};
 template <class A>
 NOINLINE void multiply_tile(const typename PackedInput<A>::Tile* x, const float* x_scales,
                             const PackedWeight<A>* w, Index groups, Index col, const float* before, float* sums) {
-  typename A::Sum tile[A::kRows][kTileVectors];
-  const auto each = [&](auto visit) INLINED {
+  const auto each = [](auto visit) INLINED {
     UNROLL for (int r = 0; r < A::kRows; ++r)
-      UNROLL for (int v = 0; v < kTileVectors; ++v) visit(tile[r][v], r, col + v * kLanes);
+      UNROLL for (int v = 0; v < kTileVectors; ++v) visit(r, v);
   };
-  if constexpr (!A::kScaled)
-    each([&](Floats& sum, int r, Index c) { sum = load(before + r * kPanel + c); });
+  const auto at = [=](int v) INLINED { return col + v * kLanes; };
+  Floats totals[A::kRows][kTileVectors];
+  each([&](int r, int v) INLINED { totals[r][v] = load(before + r * kPanel + at(v)); });
   for (Index g = 0; g < groups; ++g) {
-    if constexpr (A::kScaled) each([&](Ints& sum, int, Index c) { sum = load<Ints>(w[g].starts + c); });
-    UNROLL for (int word = 0; word < kWords<A>; ++word) {
-      if (word * 64 < int(sizeof *x)) __builtin_prefetch((const char*)(x + g + 1) + word * 64);
-      Ints weights[kTileVectors];
-      UNROLL for (int v = 0; v < kTileVectors; ++v)
-        weights[v] = load<Ints>(w[g].words[word] + col + v * kLanes);
-      UNROLL for (int r = 0; r < A::kRows; ++r) {
-        const Ints input = splat(x[g].words[r][word]);
-        UNROLL for (int v = 0; v < kTileVectors; ++v)
-          tile[r][v] = A::dot(tile[r][v], input, weights[v]);
+    const auto add_group = [&](auto& tile) INLINED {
+      UNROLL for (int word = 0; word < kWords<A>; ++word) {
+        if (word * 64 < int(sizeof *x)) __builtin_prefetch((const char*)(x + g) + 2 * sizeof *x + word * 64);
+        Ints weights[kTileVectors];
+        UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] = load<Ints>(w[g].words[word] + at(v));
+        each([&](int r, int v) INLINED {
+          tile[r][v] = A::dot(tile[r][v], splat(x[g].words[r][word]), weights[v]);
+        });
       }
-    }
+    };
     if constexpr (A::kScaled) {
-      const float* in = before + col;
-      float* out = sums + col;
-      asm("" : "+r"(in), "+r"(out));  // or GCC moves the sums to the stack, and stores each twice
-      Floats scales[kTileVectors];
-      UNROLL for (int v = 0; v < kTileVectors; ++v) scales[v] = load(w[g].scales + col + v * kLanes);
-      UNROLL for (int r = 0; r < A::kRows; ++r) {
-        const Floats scale = splat(x_scales[g * A::kRows + r]);
-        UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          const Index at = r * kPanel + v * kLanes;
-          store(out + at, fma(to_floats(tile[r][v]) * scales[v], scale, load(in + at)));
-        }
-      }
-      before = sums;
+      Ints tile[A::kRows][kTileVectors];
+      each([&](int r, int v) INLINED { tile[r][v] = load<Ints>(w[g].starts + at(v)); });
+      add_group(tile);
+      each([&](int r, int v) INLINED {
+        const Floats scale = load(w[g].scales + at(v)) * x_scales[g * A::kRows + r];
+        totals[r][v] = fma(to_floats(tile[r][v]), scale, totals[r][v]);
+      });
+    } else {
+      add_group(totals);
     }
   }
-  if constexpr (!A::kScaled)
-    each([&](Floats& sum, int r, Index c) { store(sums + r * kPanel + c, sum); });
+  each([&](int r, int v) INLINED { store(sums + r * kPanel + at(v), totals[r][v]); });
 }
 
 // One row of `x * w^T`, reading the weight once, in the order that it is stored.

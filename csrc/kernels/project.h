@@ -11,7 +11,7 @@
 namespace snugfit {
 namespace {
 
-constexpr Index kBlockRows = 24;  // a multiple of every tile's height
+constexpr Index kBlockRows = 24;  // a multiple of the height of every tile in gemm.h
 
 INLINE Index padded_rank(const Layer& layer) { return round_up(layer.a.rows, kRankStep); }
 INLINE Index padded_outputs(const Layer& layer) { return round_up(layer.weight.rows, kGroup); }

@@ -14,7 +14,7 @@ constexpr bool kHasBf16 = false;
 #include "simd/vectors.h"
 
 #ifdef __AVXVNNI__
-constexpr int kIntRows = 6, kWeightMax = 127;
+constexpr int kIntRows = 5, kWeightMax = 127;
 
 INLINE Ints dot_bytes(Ints sum, Ints inputs, Ints weights) {
   return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)inputs, (__m256i)weights);

@@ -13,7 +13,7 @@ constexpr int kLanes = 16, kTileVectors = 4, kFloatRows = 6, kInputBias = 128;
 #include "simd/vectors.h"
 
 #ifdef __AVX512VNNI__
-constexpr int kIntRows = 6, kWeightMax = 127;
+constexpr int kIntRows = 3, kWeightMax = 127;  // leaves registers for the totals in floats
 
 INLINE Ints dot_bytes(Ints sum, Ints inputs, Ints weights) {
   // With the intrinsic, GCC copies every accumulator around it.

@@ -1,0 +1,113 @@
+"""How near the machine's peak a step and its 4-bit products run, and what a second thread gains.
+
+    python benchmarks/limit.py [--avx2]
+
+The peak is a loop of int8 products that never leaves the registers. A CPU's clock drifts, so it is
+measured again beside every sample.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import harness
+import torch
+from contestants import RANK, Ours, folder_of, random_examples
+from harness import MEDIUM, SMALL, isolated, row, table
+
+from snugfit import ops
+from snugfit.ops.backends import native
+from snugfit.ops.specs import Projection
+
+BATCH, LENGTH = 2, 512
+TOKENS = BATCH * LENGTH
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def peak() -> float:
+    started = time.perf_counter()
+    return native.kernels().spin("int8", 10_000_000) / (time.perf_counter() - started)
+
+
+def share(work: Callable[[], object], operations: float, samples: int) -> dict[str, Any]:
+    work()
+    pairs = [(operations / seconds(work), peak()) for _ in range(samples)]
+    return {
+        "rate": median(rate for rate, _ in pairs),
+        "peak": median(most for _, most in pairs),
+        "share": median(rate / most for rate, most in pairs),
+    }
+
+
+def shapes(model: str) -> tuple[dict[str, Any], list[tuple[int, list[int]]]]:
+    """The config, and a block's fused products as (inputs, each layer's outputs)."""
+    config = json.loads((folder_of(model) / "config.json").read_text())
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    fused = [(width, [width, keys, keys]), (width, [width]), (width, [inner] * 2), (inner, [width])]
+    return config, fused
+
+
+def products(model: str) -> dict[str, Any]:
+    """Both products of a block's layers, with all their rounding and unpacking, without LoRA."""
+    cases, weights = [], 0
+    for inputs, outputs in shapes(model)[1]:
+        layers = [Projection(ops.quantize_nf4(torch.randn(n, inputs), "weight")) for n in outputs]
+        x, dy = (torch.randn(TOKENS, n).bfloat16() for n in (inputs, sum(outputs)))
+        cases.append((x.requires_grad_(), layers, dy))
+        weights += inputs * sum(outputs)
+
+    def work() -> None:
+        for x, layers, dy in cases * 5:
+            torch.autograd.grad(ops.project(x, layers, "int8"), x, dy)
+
+    return share(work, 5 * 4 * TOKENS * weights, 15)
+
+
+def step(model: str) -> dict[str, Any]:
+    """Useful operations are those of the mathematics: nothing masked, padded or done twice."""
+    config, fused = shapes(model)
+    width = config["hidden_size"]
+    linear = sum(4 * inputs * n + 6 * RANK * (inputs + n) for inputs, ns in fused for n in ns)
+    attention = 6 * 2 * width * (LENGTH + 1) / 2
+    token = config["num_hidden_layers"] * (linear + attention) + 4 * width * config["vocab_size"]
+    ours, examples = Ours(model, "int8"), random_examples(BATCH, LENGTH, 0)
+    return share(lambda: ours.step(examples), token * TOKENS, 7)
+
+
+def threads() -> dict[str, Any]:
+    ours, examples = Ours(SMALL), random_examples(BATCH, LENGTH, 0)
+
+    def on(count: int) -> tuple[float, float]:
+        torch.set_num_threads(count)
+        return 1 / seconds(lambda: ours.step(examples)), peak()
+
+    on(2)
+    pairs = [(on(1), on(2)) for _ in range(7)]
+    return {
+        name: median(two[i] / one[i] for one, two in pairs)
+        for i, name in enumerate(("step", "peak"))
+    }
+
+
+def main() -> None:
+    harness.start(harness.parser(__doc__).parse_args())
+    table(["work", "Gop/s", "peak", "share"])
+    for model in SMALL, MEDIUM:
+        for function, name in (step, "a whole step"), (products, "4-bit products"):
+            result = isolated(function, model=model)
+            rates = (f"{result[key] / 1e9:,.0f}" for key in ("rate", "peak"))
+            row(f"{harness.short(model)}, {name}", *rates, f"{result['share']:.0%}")
+    gain = isolated(threads)
+    print(f"\nA second thread: {gain['step']:.2f}x for a step, {gain['peak']:.2f}x for the peak")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,213 @@
+// Runs every kernel at every level of this CPU on odd shapes, against the portable level in fp32.
+// It needs no Python, so it runs under the sanitizers and under qemu. tests/ops compares the
+// portable level with PyTorch. Every buffer has its exact size, so that an overrun shows.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "runtime.h"
+
+using namespace snugfit;
+
+namespace {
+
+std::uint32_t threads = 1;
+
+std::int32_t run_on_threads(Index begin, Index end, Index, void (*body)(Index, Index, void*),
+                            void* context) {
+  std::vector<std::thread> workers;
+  for (Index i = begin; i < end; ++i) workers.emplace_back(body, i, i + 1, context);
+  for (std::thread& worker : workers) worker.join();
+  return 0;
+}
+
+Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// One seeded problem, and the memory of its operands and results.
+class Case {
+ public:
+  Case(const Kernels& kernels, Arithmetic arithmetic, int seed)
+      : k_(kernels), arithmetic_(arithmetic), random_(seed) {
+    for (int i = 0; i < 16; ++i) tables_.values[i] = (i - 7.5f) / 7.5f;
+    for (int i = 0; i < 256; ++i) tables_.scale_values[i] = i / 255.f;
+  }
+
+  std::vector<Matrix> results;
+
+  void quantize() {
+    const Index rows = pick({1, 3, 70}), cols = pick({5, 64, 100}), blocks = ceil_div(rows * cols, 64);
+    Weight w = nf4(rows, cols);
+    auto* codes = allocate<std::uint8_t>(blocks * 32);
+    k_.quantize(random(1, rows * cols, any_type()), tables_, codes, (float*)result(1, blocks).data);
+    w.codes = codes;
+    k_.dequantize(w, result(rows, cols));
+  }
+
+  void norm() {
+    const Index rows = pick({1, 9}), cols = pick({5, 64, 100});
+    const Matrix x = random(rows, cols, any_type());
+    const Prologue p{Prologue::norm, random(1, cols, any_type()), 1e-3f, 1};
+    k_.norm(x, p, result(rows, cols));
+    k_.norm_backward(x, p, random(rows, cols, any_type()), result(rows, cols));
+  }
+
+  void project() {
+    const Index rows = pick({1, 2, 3, 13, 50}), cols = pick({9, 64, 100, 448});
+    std::vector<Layer> layers(pick({1, 2, 3}));
+    Index outputs = 0, ranks = 0;
+    for (Layer& layer : layers) {
+      const Index count = pick({7, 64, 65, 130}), rank = pick({0, 3, 16, 20});
+      layer.weight = weight(count, cols);
+      if (pick({0, 1})) layer.bias = random(1, count, any_type());
+      outputs += count;
+      ranks += ceil_div(rank, kRankStep) * kRankStep;
+      if (rank == 0) continue;
+      layer.a = random(rank, cols), layer.b = random(count, rank), layer.scale = 0.05f;
+      layer.da = result(rank, cols), layer.db = result(count, rank);
+    }
+    const auto kind = pick({Prologue::none, Prologue::norm, Prologue::silu, Prologue::gelu_tanh});
+    const Matrix x = random(rows, kind >= Prologue::silu ? 2 * cols : cols, any_type());
+    const Projection p{x, {kind, random(1, cols), 1e-3f, 0}, layers.data(), Index(layers.size()),
+                       arithmetic_, ranks ? result(rows, ranks) : Matrix{}};
+    const Matrix residual = pick({0, 1}) ? random(rows, outputs) : Matrix{};
+    const Matrix y = result(rows, outputs), dy = random(rows, outputs, any_type());
+    k_.project(p, residual, y);
+    k_.project_backward(p, dy, pick({0, 1, 1}) ? result(rows, x.cols) : Matrix{});
+  }
+
+  void attend() {
+    Attention a{};
+    a.kv_heads = pick({1, 2}), a.query_heads = a.kv_heads * pick({1, 3});
+    a.head_size = pick({8, 24, 64}), a.window = pick({0, 0, 5});
+    a.scale = 0.3f, a.softcap = pick({0, 0, 2}), a.arithmetic = arithmetic_;
+    const Index first = pick({1, 21}), second = pick({2, 33, 101}), rows = first + second;
+    const Span spans[] = {{0, first, 0, 0}, {first, second, first, 0}};
+    a.spans = spans, a.span_count = 2;
+    a.qkv = random(rows, (a.query_heads + 2 * a.kv_heads) * a.head_size, any_type());
+    a.cos = random(rows, a.head_size / pick({2, 4})), a.sin = random(rows, a.cos.cols);
+    a.out = result(rows, a.query_heads * a.head_size), a.log_sum = result(rows, a.query_heads);
+    k_.attend(a);
+    k_.attend_backward(a, random(rows, a.out.cols, any_type()), result(rows, a.qkv.cols));
+
+    const Span later[] = {{0, first, 0, 7}, {first, second, 7 + first, 2}};
+    a.spans = later, a.cache = random(2 * a.kv_heads * (rows + 9), a.head_size);
+    a.out = result(rows, a.out.cols);
+    k_.attend(a);
+  }
+
+  void loss() {
+    const Index rows = pick({1, 2, 11}), cols = pick({30, 64}), words = pick({17, 1024, 1100});
+    auto* targets = allocate<std::int64_t>(rows);
+    for (Index i = 0; i < rows; ++i) targets[i] = i ? random_() % words : words - 1;
+    k_.loss({random(rows, cols, any_type()), weight(words, cols), targets, arithmetic_,
+             float(pick({0, 3})), (float*)result(1, rows).data, result(rows, cols)});
+  }
+
+ private:
+  template <class T>
+  T pick(std::initializer_list<T> choices) {
+    return choices.begin()[random_() % choices.size()];
+  }
+
+  Type any_type() { return pick({Type::f32, Type::bf16, Type::f16}); }
+
+  template <class T>
+  T* allocate(Index count) {
+    return (T*)memory_.emplace_back(count * sizeof(T), char(0xff)).data();  // NaN until written
+  }
+
+  // Magnitudes from 1/8 to 1, of either sign.
+  Matrix random(Index rows, Index cols, Type type = Type::f32) {
+    const Index size = type == Type::f32 ? 4 : 2;
+    char* data = allocate<char>(rows * cols * size);
+    for (Index i = 0; i < rows * cols; ++i) {
+      const std::uint32_t sign = random_() % 2 << 31, step = random_() % (3 << 23);
+      const std::uint32_t bits = type == Type::f16 ? (12u << 26) + step * 8 : (124u << 23) + step;
+      const std::uint32_t value = (sign | bits) >> (32 - 8 * size);
+      std::memcpy(data + i * size, &value, size);
+    }
+    return {data, type, rows, cols, cols};
+  }
+
+  Matrix result(Index rows, Index cols) {
+    return results.emplace_back(Matrix{allocate<float>(rows * cols), Type::f32, rows, cols, cols});
+  }
+
+  const std::uint8_t* random_bytes(Index count) {
+    auto* bytes = allocate<std::uint8_t>(count);
+    for (Index i = 0; i < count; ++i) bytes[i] = random_();
+    return bytes;
+  }
+
+  Weight nf4(Index rows, Index cols) {
+    const Index blocks = ceil_div(rows * cols, kGroup);
+    const auto* groups = (float*)random(ceil_div(blocks, kScaleGroup), 2).data;
+    return {rows, cols, {}, random_bytes(blocks * 32), random_bytes(blocks), groups, &tables_, 0};
+  }
+
+  Weight weight(Index rows, Index cols) {
+    return pick({0, 1, 1}) ? nf4(rows, cols) : Weight{rows, cols, random(rows, cols, any_type())};
+  }
+
+  const Kernels& k_;
+  const Arithmetic arithmetic_;
+  std::mt19937 random_;
+  Nf4Tables tables_;
+  std::deque<std::vector<char>> memory_;
+};
+
+bool near(const Matrix& ours, const Matrix& expected, double tolerance) {
+  double error = 0, size = 0;
+  for (Index i = 0; i < ours.rows * ours.cols; ++i) {
+    const double value = ((float*)expected.data)[i];
+    error += std::pow(((float*)ours.data)[i] - value, 2);
+    size += value * value;
+  }
+  return std::sqrt(error) <= tolerance * std::sqrt(size);
+}
+
+constexpr struct {
+  const char* name;
+  void (Case::*run)();
+} kKernels[] = {{"quantize", &Case::quantize}, {"norm", &Case::norm}, {"project", &Case::project},
+                {"attend", &Case::attend}, {"loss", &Case::loss}};
+
+constexpr struct {
+  const char* name;
+  Arithmetic arithmetic;
+  double tolerance;
+} kPrecisions[] = {{"fp32", Arithmetic::fp32, 2e-5}, {"bf16", Arithmetic::bf16, 2e-2},
+                   {"int8", Arithmetic::int8, 6e-2}};
+
+}  // namespace
+
+// Prints the levels that it ran, and a line for each failure.
+int main() {
+  use_threads(run_on_threads, [](std::uint32_t* count) { return *count = threads, 0; });
+  const Level* levels = supported_levels();
+  int failures = 0;
+  for (int seed = 0; seed < 12; ++seed)
+    for (const auto& kernel : kKernels) {
+      threads = 1;
+      Case expected(*levels->kernels, Arithmetic::fp32, seed);
+      (expected.*kernel.run)();
+      threads = seed % 4 == 3 ? 64 : 1 + seed % 4;
+      for (const Level* level = levels; level->name; ++level)
+        for (const auto& precision : kPrecisions) {
+          Case ours(*level->kernels, precision.arithmetic, seed);
+          (ours.*kernel.run)();
+          for (std::size_t i = 0; i < ours.results.size(); ++i) {
+            if (near(ours.results[i], expected.results[i], precision.tolerance)) continue;
+            ++failures;
+            std::fprintf(stderr, "%s, %s, %s: result %zu of seed %d differs\n", kernel.name,
+                         level->name, precision.name, i, seed);
+          }
+        }
+    }
+  for (const Level* level = levels; level->name; ++level) std::puts(level->name);
+  return failures > 0;
+}

@@ -1,0 +1,44 @@
+import random
+
+import torch
+
+from snugfit import ops
+from snugfit.ops.backends.buffers import Pool
+
+
+def test_a_block_is_reused_only_after_its_last_view_is_gone():
+    pool = Pool()
+    first = pool.empty(512, 512, torch.float32)
+    address, view = first.data_ptr(), first[100:]
+    del first
+    second = pool.empty(512, 512, torch.float32)
+    assert second.data_ptr() != address
+    del view
+    assert pool.empty(500, 1024, torch.bfloat16).data_ptr() == address
+
+
+def test_live_tensors_never_share_memory():
+    pool, rng, live = Pool(), random.Random(0), {}
+    for mark in range(200):
+        live[mark] = pool.empty(rng.randint(1, 400), 256, torch.float32).fill_(mark)
+        if len(live) > 5:
+            del live[rng.choice(list(live))]
+        assert all((tensor == key).all() for key, tensor in live.items())
+
+
+def test_growing_batches_do_not_each_keep_a_block():
+    pool = Pool()
+    for rows in range(200, 2000, 50):
+        pool.empty(rows, 256, torch.float32)
+    assert len(pool._idle) + len(pool._returned) == 1
+
+
+def test_recomputation_draws_the_same_dropout_and_trains_without_an_input_gradient():
+    layer = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(8, 8), torch.nn.Tanh())
+    x, seen = torch.randn(5, 8), []
+    for run in lambda y: layer(y), lambda y: ops.recompute(layer, y):
+        torch.manual_seed(0)
+        layer.zero_grad()
+        run(run(x)).sum().backward()
+        seen.append((layer[1].weight.grad, torch.rand(1)))
+    torch.testing.assert_close(*seen)

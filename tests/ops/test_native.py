@@ -1,0 +1,109 @@
+"""Loading the extension, choosing a level, and what its boundary refuses."""
+
+import pytest
+import torch
+
+from snugfit import SnugfitError, ops
+from snugfit.ops.backends import cpu, native, reference
+from snugfit.ops.specs import Heads, Lora, Norm, Projection, Rotation, Span
+
+
+def test_the_native_module_loads():
+    assert native.load_error == ""
+    assert "portable" in native.LEVELS
+
+
+def test_the_variable_caps_the_level(level):
+    assert native.level() == level
+    assert f"native {level} kernels" in ops.describe_kernels("cpu")
+
+
+def test_a_cap_above_the_cpu_gives_its_best_level(monkeypatch):
+    monkeypatch.setenv("SNUGFIT_ISA", " AVX512-BF16 ")
+    assert native.level() == list(native.LEVELS)[-1]
+
+
+def test_an_unknown_cap_is_refused(monkeypatch):
+    monkeypatch.setenv("SNUGFIT_ISA", "avx3")
+    with pytest.raises(SnugfitError, match=r"SNUGFIT_ISA='avx3'.*avx2"):
+        ops.kernels("cpu")
+
+
+def test_a_device_without_kernels_takes_the_reference():
+    assert ops.kernels("meta") == "reference"
+
+
+PACKED = ops.quantize_nf4(torch.ones(6, 64), "weight")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": torch.ones(4, 63)}, "does not match the width"),
+        ({"x": torch.ones(4, 64).double()}, "x must be fp32, bf16 or fp16"),
+        ({"x": torch.ones(64, 4).T}, "x must have contiguous rows"),
+        ({"x": torch.ones(1, 64).expand(4, 64)}, "x must have contiguous rows"),
+        ({"x": torch.ones(2, 2, 64)}, "one or two dimensions"),
+        ({"x": torch.ones(4, 64, device="meta")}, "x is not on the CPU"),
+        ({"y": torch.ones(3, 6)}, "y has the wrong shape"),
+        ({"residual": torch.ones(4, 5)}, "residual has the wrong shape"),
+        ({"before": Norm(torch.ones(63), 1e-5)}, "weight has the wrong shape"),
+        ({"before": "relu"}, "gate is unknown"),
+        ({"layers": []}, "layers is empty"),
+        ({"layers": [Projection(PACKED, torch.ones(5))]}, "bias has the wrong shape"),
+        ({"layers": [Projection(PACKED._replace(shape=(7, 64)))]}, "codes has the wrong size"),
+        ({"layers": [Projection(PACKED._replace(scales=torch.ones(6)))]}, "has the wrong type"),
+        ({"layers": [Projection(PACKED, None, Lora(torch.ones(2, 64), torch.ones(6, 3), 1))]}, "B"),
+        ({"precision": "int4"}, "precision is unknown"),
+    ],
+)
+def test_project_refuses(change, message):
+    arguments = {
+        "x": torch.ones(4, 64),
+        "before": None,
+        "layers": [Projection(PACKED)],
+        "precision": "fp32",
+        "low_rank": None,
+        "residual": None,
+        "y": torch.ones(4, 6),
+    }
+    with pytest.raises(ValueError, match=message):
+        native.kernels().project(*(arguments | change).values())
+
+
+@pytest.mark.parametrize(
+    ("spans", "slots", "message"),
+    [
+        ([Span(3)], None, "must cover every token"),
+        ([Span(5)], None, "runs past the end"),
+        ([Span(4, past=1)], None, "has a past but no cache"),
+        ([Span(4, past=3, slot=2)], 8, "runs past the end"),
+    ],
+)
+def test_attention_refuses(spans, slots, message):
+    rotation = Rotation(torch.ones(4, 4), torch.zeros(4, 4))
+    cache = slots and torch.zeros(2, 1, slots, 8)
+    with pytest.raises(ValueError, match=message):
+        ops.attention(torch.ones(4, 24), Heads(1, 1, 8, 1.0), rotation, spans, cache)
+
+
+@pytest.mark.parametrize("target", [-1, 6])
+def test_the_loss_refuses_a_target_outside_the_vocabulary(target):
+    with pytest.raises(ValueError, match="must be in the vocabulary"):
+        ops.token_losses(torch.ones(1, 64), PACKED, torch.tensor([target]), "fp32")
+
+
+def test_the_path_for_amx_matches_the_reference(monkeypatch):
+    """Forced, so oneDNN may multiply without AMX; our part of the path is the same."""
+    monkeypatch.setattr(cpu, "_has_amx", lambda: True)
+    monkeypatch.setattr(native, "uncapped", lambda: True)
+    monkeypatch.delattr(cpu, "_Project")
+    torch.manual_seed(0)
+    x, a, b = (torch.randn(*s, requires_grad=True) for s in [(70, 100), (4, 100), (33, 4)])
+    layers = [Projection(ops.quantize_nf4(torch.randn(33, 100), "weight"), None, Lora(a, b, 0.5))]
+    results = ops.project(x, layers, "bf16"), reference.project(x, layers, "fp32", None, None)
+    ours, expected = (
+        [y, *torch.autograd.grad(y.float().square().sum(), [x, a, b])] for y in results
+    )
+    for got, wanted in zip(ours, expected, strict=True):
+        assert (got - wanted).norm() < 0.02 * wanted.norm()
