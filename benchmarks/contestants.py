@@ -1,11 +1,14 @@
 """Snugfit, and Transformers + PEFT + bitsandbytes, behind one interface and with one start."""
 
 import zlib
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from harness import SMALL
+from tokenizers import Tokenizer
 
 from snugfit.files.hub import find_model
 
@@ -25,6 +28,18 @@ def random_examples(count: int, length: int, seed: int) -> list[Example]:
     """Every token is trained. No contestant's speed depends on which tokens they are."""
     ids = np.random.default_rng(seed).integers(100, 49_000, (count, length))
     return [Example(each, np.arange(length) > 0) for each in ids]
+
+
+@cache
+def _tokenizer() -> Tokenizer:
+    return Tokenizer.from_file(str(folder_of(SMALL) / "tokenizer.json"))
+
+
+def pair_example(prompt: str, answer: str) -> Example:
+    """In Snugfit's plain format, for SmolLM2."""
+    asked = _tokenizer().encode(f"User:\n{prompt.strip()}\n\nAssistant:\n").ids
+    ids = asked + _tokenizer().encode(answer.strip() + "<|endoftext|>").ids
+    return Example(np.array(ids), np.arange(len(ids)) >= len(asked))
 
 
 class Contestant:

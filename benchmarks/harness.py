@@ -5,7 +5,9 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,12 +24,17 @@ AVX2_ALONE = {
 }
 
 _CHILD = """
-import json, runpy, sys
+import json, os, runpy, sys
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
 script, function, arguments = sys.argv[1:]
 sys.path.insert(0, script.rpartition("/")[0])
-result = runpy.run_path(script)[function](**json.loads(arguments))
 from harness import peak_mib
-print(json.dumps(result | {"peak_mib": peak_mib()}))
+results = runpy.run_path(script)[function](**json.loads(arguments))
+for result in [results] if isinstance(results, dict) else results:
+    print(json.dumps(result | {"peak_mib": peak_mib()}), file=answers, flush=True)
+    if not sys.stdin.readline():
+        break
 """
 
 
@@ -56,29 +63,50 @@ def start(arguments: argparse.Namespace, *peers: str) -> None:
     print(f"{cpu_name()}, {os.cpu_count()} cores{cap}; {versions}", flush=True)
 
 
-def output_of(command: list[str], environment: Mapping[str, str] | None = None) -> Any:
-    """The JSON on the last line that `command` prints."""
-    env = {**os.environ, **(environment or {})}
-    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+def output_of(command: list[object]) -> Any:
+    """The JSON that `command` prints."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"a measurement failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout)
 
 
-def isolated(
-    function: Callable[..., dict[str, Any]],
-    environment: Mapping[str, str] | None = None,
-    **arguments: Any,
-) -> dict[str, Any]:
-    """`function(**arguments)` in a process of its own, with that process's `peak_mib` added."""
+def turns(
+    function: Callable[..., Any], environment: Mapping[str, str] | None = None, **arguments: Any
+) -> Iterator[dict[str, Any]]:
+    """What `function(**arguments)` yields in a process of its own, with that process's `peak_mib`.
+
+    The process sleeps between results. Contestants can thus take turns, and share the machine's
+    slow and fast moments.
+    """
     script = Path(function.__code__.co_filename).resolve().as_posix()
     command = [sys.executable, "-c", _CHILD, script, function.__name__, json.dumps(arguments)]
-    return output_of(command, environment)
+    env, pipe = {**os.environ, **(environment or {})}, subprocess.PIPE
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=env, text=True) as child,
+    ):
+        while line := child.stdout.readline():
+            yield json.loads(line)
+            print(file=child.stdin, flush=True)
+        log.seek(0)
+        sys.exit(f"a measurement failed:\n{log.read()[-3000:]}")
+
+
+def isolated(function: Callable[..., dict[str, Any]], **arguments: Any) -> dict[str, Any]:
+    """`function(**arguments)` in a process of its own."""
+    return next(turns(function, **arguments))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
 
 
 def snugfit(*words: object) -> dict[str, Any]:
     """Run the command as a user would."""
-    return output_of([sys.executable, "-m", "snugfit", *map(str, words), "--json"])
+    return output_of([sys.executable, "-m", "snugfit", *words, "--json"])
 
 
 def row(*cells: object) -> None:

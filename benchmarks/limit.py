@@ -15,7 +15,7 @@ from typing import Any
 import harness
 import torch
 from contestants import RANK, Ours, folder_of, random_examples
-from harness import MEDIUM, SMALL, isolated, row, table
+from harness import MEDIUM, SMALL, isolated, row, seconds, table
 
 from snugfit import ops
 from snugfit.ops.backends import native
@@ -23,12 +23,6 @@ from snugfit.ops.specs import Projection
 
 BATCH, LENGTH = 2, 512
 TOKENS = BATCH * LENGTH
-
-
-def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
 
 
 def peak() -> float:

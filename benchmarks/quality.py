@@ -11,24 +11,16 @@ from statistics import mean
 from typing import Any
 
 import harness
-import numpy as np
 import torch
-from contestants import Example, Ours, Peer, folder_of
+from contestants import Example, Ours, Peer, pair_example
 from harness import SMALL, isolated, row, table
-from tokenizers import Tokenizer
 
 STEPS, BATCH, HELD_OUT, COSINE_BATCHES = 200, 2, 48, 6
 
 
 def read(file: Path, count: int) -> list[Example]:
-    tokenizer = Tokenizer.from_file(str(folder_of(SMALL) / "tokenizer.json"))
-    examples = []
-    for line in file.read_text().splitlines()[:count]:
-        record = json.loads(line)
-        prompt = tokenizer.encode(f"User:\n{record['question']}\n\nAssistant:\n").ids
-        ids = prompt + tokenizer.encode(record["answer"] + "<|endoftext|>").ids
-        examples.append(Example(np.array(ids), np.arange(len(ids)) >= len(prompt)))
-    return examples
+    records = map(json.loads, file.read_text().splitlines()[:count])
+    return [pair_example(record["question"], record["answer"]) for record in records]
 
 
 def batches(file: Path, count: int) -> list[list[Example]]:
