@@ -93,7 +93,9 @@ def race(file: str, count: int) -> list[str]:
     theirs = seconds(lambda: tokens.append(isolated(trl, file=file, count=count, **best)["tokens"]))
     last = seconds(our_run)
     assert len(set(tokens)) == 1, f"the contestants read different tokens: {tokens}"
-    setting = f"{'NF4' if best['nf4'] else 'LoRA'}, {best['dtype']}, passes of {best['micro_batch']}"
+    setting = (
+        f"{'NF4' if best['nf4'] else 'LoRA'}, {best['dtype']}, passes of {best['micro_batch']}"
+    )
     ratio = theirs / mean([first, last])
     return [f"{tokens[0]:,}", setting, f"{theirs:.0f}", f"{first:.1f}, {last:.1f}", f"{ratio:.2f}"]
 

@@ -38,7 +38,9 @@ def transformers(dtype: str, nf4: bool) -> Iterator[dict[str, float]]:
 def llama_cpp(file: str) -> Iterator[dict[str, float]]:
     options = f"-p 0 -n {TOKENS} -r 1 -t {os.cpu_count()} -o json"
     while True:
-        yield {"speed": harness.output_of(["llama-bench", "-m", file, *options.split()])[0]["avg_ts"]}
+        yield {
+            "speed": harness.output_of(["llama-bench", "-m", file, *options.split()])[0]["avg_ts"]
+        }
 
 
 def main() -> None:

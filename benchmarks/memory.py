@@ -1,4 +1,4 @@
-"""Peak resident memory of `snugfit finetune` on long examples, and on a model of Llama 3 8B's shape.
+"""Peak memory of `snugfit finetune` on long examples, and on a model of Llama 3 8B's shape.
 
     python benchmarks/memory.py [--avx2]
 

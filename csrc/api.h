@@ -14,7 +14,7 @@ constexpr Index kGroup = 64;        // values that share a scale, in NF4 and in 
 constexpr Index kScaleGroup = 256;  // NF4 scales that share a spread
 constexpr Index kRankStep = 16;     // a LoRA's rank is padded to this in `Projection::low_rank`
 
-enum class Type { f32, bf16, f16 };         // how values are stored
+enum class Type { f32, bf16, f16 };          // how values are stored
 enum class Arithmetic { fp32, bf16, int8 };  // how they are multiplied
 
 // Rows are contiguous and `stride` values apart. An absent matrix has no data.

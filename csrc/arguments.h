@@ -20,7 +20,7 @@ inline void require(bool condition, const char* name, const char* problem) {
 
 // What `setup` learns from Python. It lives as long as the process.
 struct Context {
-  nb::handle f32, bf16, f16, u8, i64;  // PyTorch's types
+  nb::handle f32, bf16, f16, u8, i64;                 // PyTorch's types
   nb::handle data_ptr, dtype, is_cpu, shape, stride;  // interned names of attributes
   Nf4Tables tables;
 };
@@ -178,7 +178,8 @@ struct AttentionArguments {
             "must form whole groups");
     a.qkv = matrix(qkv, "qkv", kAny, (a.query_heads + 2 * a.kv_heads) * a.head_size);
     // Decoding has too few queries to gain from rounding the keys.
-    a.arithmetic = a.qkv.type == Type::bf16 && cache.is_none() ? Arithmetic::bf16 : Arithmetic::fp32;
+    a.arithmetic =
+        a.qkv.type == Type::bf16 && cache.is_none() ? Arithmetic::bf16 : Arithmetic::fp32;
     a.cos = matrix(rotation[0], "cos", a.qkv.rows);
     a.sin = matrix(rotation[1], "sin", a.qkv.rows, a.cos.cols);
     require(2 * a.cos.cols <= a.head_size, "cos", "is wider than half a head");
@@ -189,7 +190,8 @@ struct AttentionArguments {
     const Index slots = cache.is_none() ? a.qkv.rows : a.cache.rows / (2 * a.kv_heads);
     Index row = 0;
     for (nb::handle spec : specs) {
-      const Index length = nb::cast<std::uint32_t>(spec[0]), past = nb::cast<std::uint32_t>(spec[1]);
+      const Index length = nb::cast<std::uint32_t>(spec[0]),
+                  past = nb::cast<std::uint32_t>(spec[1]);
       const Index slot = cache.is_none() ? row : nb::cast<std::uint32_t>(spec[2]);
       require(past == 0 || !cache.is_none(), "a span", "has a past but no cache");
       require(slot + past + length <= slots, "a span", "runs past the end");

@@ -23,8 +23,17 @@ void setup(std::uintptr_t parallel_for, std::uintptr_t get_thread_count, handle 
   const nb::module_ torch = nb::module_::import_("torch");
   const auto type = [&](const char* name) { return nb::object(torch.attr(name)).release(); };
   const auto word = [](const char* name) { return handle(PyUnicode_InternFromString(name)); };
-  context = {type("float32"), type("bfloat16"), type("float16"), type("uint8"), type("int64"),
-             word("data_ptr"), word("dtype"), word("is_cpu"), word("shape"), word("stride"), {}};
+  context = {type("float32"),
+             type("bfloat16"),
+             type("float16"),
+             type("uint8"),
+             type("int64"),
+             word("data_ptr"),
+             word("dtype"),
+             word("is_cpu"),
+             word("shape"),
+             word("stride"),
+             {}};
   std::copy_n(array<float>(values, "values", context.f32, 16), 16, context.tables.values);
   std::copy_n(array<float>(scale_values, "scale_values", context.f32, 256), 256,
               context.tables.scale_values);

@@ -8,8 +8,8 @@
 namespace snugfit {
 namespace {
 
-constexpr Kernels kAll = {quantize, dequantize, norm, norm_backward, project, project_backward,
-                          attend, attend_backward, loss, spin};
+constexpr Kernels kAll = {quantize, dequantize,      norm, norm_backward, project, project_backward,
+                          attend,   attend_backward, loss, spin};
 
 }  // namespace
 }  // namespace snugfit

@@ -9,6 +9,7 @@ namespace {
 
 struct Fp32 {
   using Sum = Floats;
+  static constexpr Arithmetic kKind = Arithmetic::fp32;
   static constexpr int kPerWord = 1, kRows = kFloatRows;
   static constexpr bool kScaled = false;
 
@@ -21,15 +22,12 @@ struct Fp32 {
 
 struct Bf16 {
   using Sum = Floats;
+  static constexpr Arithmetic kKind = Arithmetic::bf16;
   static constexpr int kPerWord = 2, kRows = kFloatRows;
   static constexpr bool kScaled = false;
 
-  static INLINE Ints pack_along(const Floats* v) {
-    return bf16_along(v[0], v[1]);
-  }
-  static INLINE Ints pack_across(const Floats* v) {
-    return bf16_across(v[0], v[1]);
-  }
+  static INLINE Ints pack_along(const Floats* v) { return bf16_along(v[0], v[1]); }
+  static INLINE Ints pack_across(const Floats* v) { return bf16_across(v[0], v[1]); }
   template <class Vector>  // a template, so that a target without `dot_bf16` compiles
   static INLINE Sum dot(Sum sum, Vector x, Vector w) {
     return dot_bf16(sum, x, w);
@@ -40,6 +38,7 @@ struct Bf16 {
 // of a transformer's activations would leave the other values a few levels.
 struct Int8 {
   using Sum = Ints;
+  static constexpr Arithmetic kKind = Arithmetic::int8;
   static constexpr int kPerWord = 4, kRows = kIntRows;
   static constexpr bool kScaled = true;
 
@@ -49,7 +48,7 @@ struct Int8 {
   }
   static INLINE Ints pack_across(const Floats* v) {
     Words word = {};
-    UNROLL for (int i = 0; i < 4; ++i) word |= ((Words)round_to_ints(v[i]) & 255) << 8 * i;
+    UNROLLED_FOR (int i = 0; i < 4; ++i) word |= ((Words)round_to_ints(v[i]) & 255) << 8 * i;
     return (Ints)word;
   }
   static INLINE Sum dot(Sum sum, Ints x, Ints w) { return dot_bytes(sum, x, w); }
@@ -86,14 +85,14 @@ double spin(Arithmetic arithmetic, Index rounds) {
       typename A::Sum sums[kSums] = {};
       for (Index round = 0; round < rounds; ++round) {
         Ints w[kTileVectors];
-        UNROLL for (Ints& v : w) v = weights;
-        UNROLL for (int r = 0; r < kRows; ++r) {
+        UNROLLED_FOR (Ints& v : w) v = weights;
+        UNROLLED_FOR (int r = 0; r < kRows; ++r) {
           const Ints x = inputs;
-          UNROLL for (int v = 0; v < kTileVectors; ++v)
+          UNROLLED_FOR (int v = 0; v < kTileVectors; ++v)
             sums[r * kTileVectors + v] = A::dot(sums[r * kTileVectors + v], x, w[v]);
         }
       }
-      _Pragma("GCC unroll 24") for (const auto& sum : sums) inputs = (Ints)sum;
+      UNROLLED_FOR (const auto& sum : sums) inputs = (Ints)sum;
     });
     operations = 2.0 * kSums * kLanes * A::kPerWord * rounds * thread_count();
   });

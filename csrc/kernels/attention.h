@@ -46,6 +46,7 @@ void attend_block(const QueryBlock& block) {
   for (Index key = block.first_key(), last = block.last_key(); key < last; key += kKeys) {
     const Matrix scores = block.by_lane(room + 3 * size, min(kKeys, last - key));
     block.score(keys, key, queries, scores);
+    if (key == block.first_key()) block.prefetch_next(a.qkv), block.prefetch_next(a.out);
     absorb_scores(scores, largest, total, sums);
     gemm(sums, kAdd, transposed(row_range(values, key, scores.rows)), scores, a.arithmetic);
   }
@@ -88,10 +89,6 @@ void reverse_block(const QueryBlock& block, const Matrix& dout, const Matrix& dq
   const Matrix keys = cached(a, a.cache, kKey, block.kv_head, block.span);
   const Matrix values = cached(a, a.cache, kValue, block.kv_head, block.span);
   float log_sum[kQueries] = {}, mean[kQueries] = {};
-  block.for_each([&](Index, Index token, Index head) {
-    Row(head_of(a, a.out, head), token).prefetch();
-    Row(head_of(a, dout, head), token).prefetch();
-  });
   block.gather(query_rows);
   block.for_each([&](Index lane, Index token, Index head) {
     Floats products = {};
@@ -99,7 +96,8 @@ void reverse_block(const QueryBlock& block, const Matrix& dout, const Matrix& dq
       products = fma(out[i], d[i], products);
       store(to + i, d[i]);
     };
-    for_each_vector(a.head_size, take, Row(head_of(a, a.out, head), token), Row(head_of(a, dout, head), token));
+    for_each_vector(a.head_size, take, Row(head_of(a, a.out, head), token),
+                    Row(head_of(a, dout, head), token));
     mean[lane] = sum_lanes(products);
     log_sum[lane] = float_row(a.log_sum, token)[head];
   });
@@ -110,13 +108,18 @@ void reverse_block(const QueryBlock& block, const Matrix& dout, const Matrix& dq
     const Index count = min(kKeys, last - key);
     const Matrix scores = block.by_lane(room + 5 * size, count);
     const Matrix dscores = block.by_lane(room + 5 * size + kKeys * kQueries, count);
+    const bool first = key == block.first_key();
+    if (first) block.prefetch_next(a.qkv);
     block.score(keys, key, queries, scores);
+    if (first) block.prefetch_next(a.out);
     gemm(dscores, kOverwrite, plain(row_range(values, key, count)), douts, a.arithmetic);
     reverse_softmax(scores, dscores, log_sum, mean, a.softcap);
+    if (first) block.prefetch_next(dout);
     gemm(row_range(dvalues, key, count), kAdd, plain(scores), dout_rows, a.arithmetic);
+    if (first) block.prefetch_next(dqkv);
     gemm(row_range(dkeys, key, count), kAdd, plain(dscores), query_rows, a.arithmetic);
-    gemm(dqueries, key == block.first_key() ? kOverwrite : kAdd,
-         transposed(row_range(keys, key, count)), dscores, a.arithmetic);
+    gemm(dqueries, first ? kOverwrite : kAdd, transposed(row_range(keys, key, count)), dscores,
+         a.arithmetic);
   }
 
   copy_transposed(dqueries, query_rows);
@@ -164,11 +167,12 @@ void attend_backward(const Attention& attention, const Matrix& dout, const Matri
     });
     const Scratch<Index> counts(a.span_count);
     for (Index i = 0; i < a.span_count; ++i) counts[i] = split_count(a, a.spans[i], splits);
-    for_each_key(a, [&](const Span& span, Index position, Side side, Index head) {
+    for_each_key(a, dqkv, [&](const Span& span, Index position, Side side, Index head) {
       const Matrix first = row_range(part(0, side, head, span), position, 1);
       const Matrix sum = sum_parts(first, counts[&span - a.spans], size);
       if (side == kKey) rotate(a, span.row + position, -1, float_row(sum, 0));
-      copy(float_row(sum, 0), Row(head_of(a, dqkv, head_index(a, side, head)), span.row + position));
+      copy(float_row(sum, 0),
+           Row(head_of(a, dqkv, head_index(a, side, head)), span.row + position));
     });
   });
 }

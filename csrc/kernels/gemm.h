@@ -27,19 +27,19 @@ NOINLINE void gemm_tile(const Matrix& c, Mode mode, const Strided& a, const Matr
   float* out = float_row(c, row) + col;
   const float *left = a.data + row * a_stride, *right = float_row(b, 0) + col;
   Floats sums[Rows][Vectors];
-  UNROLL for (int r = 0; r < Rows; ++r)
-    UNROLL for (int v = 0; v < Vectors; ++v)
+  UNROLLED_FOR (int r = 0; r < Rows; ++r)
+    UNROLLED_FOR (int v = 0; v < Vectors; ++v)
       sums[r][v] = mode == kAdd ? load(out + r * c_stride + v * kLanes) : Floats{};
   for (Index k = b.rows; k > 0; --k, left += a_step, right += b_step) {
     Ints w[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load<Ints>(right + v * kLanes);
-    UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLLED_FOR (int v = 0; v < Vectors; ++v) w[v] = load<Ints>(right + v * kLanes);
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       const Ints x = splat(load<std::int32_t>(left + r * a_stride));
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = A::dot(sums[r][v], x, w[v]);
+      UNROLLED_FOR (int v = 0; v < Vectors; ++v) sums[r][v] = A::dot(sums[r][v], x, w[v]);
     }
   }
-  UNROLL for (int r = 0; r < Rows; ++r)
-    UNROLL for (int v = 0; v < Vectors; ++v) store(out + r * c_stride + v * kLanes, sums[r][v]);
+  UNROLLED_FOR (int r = 0; r < Rows; ++r)
+    UNROLLED_FOR (int v = 0; v < Vectors; ++v) store(out + r * c_stride + v * kLanes, sums[r][v]);
 }
 
 // `a` and `b` hold the words of `A`.
@@ -63,7 +63,8 @@ NOINLINE Matrix pairs_along(const Matrix m, float* room) {
     float* out = float_row(to, r);
     for (Index i = 0; i < whole; i += kLanes)
       store(out + i, bf16_along(load(in + 2 * i), load(in + 2 * i + kLanes)));
-    if (whole < to.cols) store(out + whole, bf16_along(Row(m, r)[2 * whole], Row(m, r)[2 * whole + kLanes]));
+    if (whole < to.cols)
+      store(out + whole, bf16_along(Row(m, r)[2 * whole], Row(m, r)[2 * whole + kLanes]));
   }
   return to;
 }
@@ -76,7 +77,8 @@ NOINLINE Matrix pairs_across(const Matrix m, float* room) {
     float* out = float_row(to, r / 2);
     Index i = 0;
     if (r + 1 < m.rows)
-      for (; i + kLanes <= m.cols; i += kLanes) store(out + i, bf16_across(load(upper + i), load(lower + i)));
+      for (; i + kLanes <= m.cols; i += kLanes)
+        store(out + i, bf16_across(load(upper + i), load(lower + i)));
     for (; i < m.cols; i += kLanes)
       store(out + i, bf16_across(Row(m, r)[i], r + 1 < m.rows ? Row(m, r + 1)[i] : Floats{}));
   }
@@ -94,8 +96,9 @@ void gemm(const Matrix& c, Mode mode, const Strided& a, const Matrix& b,
       const Scratch<float> left(depth * round_up(c.rows, kLanes)), right(depth * c.cols);
       float* data = const_cast<float*>(a.data);
       const Strided words =
-          a.col_stride == 1 ? plain(pairs_along({data, Type::f32, c.rows, b.rows, a.row_stride}, left))
-                            : transposed(pairs_across({data, Type::f32, b.rows, c.rows, a.col_stride}, left));
+          a.col_stride == 1
+              ? plain(pairs_along({data, Type::f32, c.rows, b.rows, a.row_stride}, left))
+              : transposed(pairs_across({data, Type::f32, b.rows, c.rows, a.col_stride}, left));
       return gemm_words<A>(c, mode, words, pairs_across(columns(b, 0, c.cols), right));
     }
   gemm_words<Fp32>(c, mode, a, b);

@@ -1,9 +1,9 @@
 // The head and its cross-entropy, with the gradient, in one sweep over the vocabulary.
 //
 // A row's gradient is the mean of the head's rows under the softmax, less the target's row. So, as
-// in attention, slabs of logits feed a running maximum, sum and weighted mean, and are then dropped.
-// The target stays out of the sweep and joins in fp32 at the end: when the model is sure of it the
-// true gradient is near zero, and int8's rounding of that one row would swamp it.
+// in attention, slabs of logits feed a running maximum, sum and weighted mean, and are then
+// dropped. The target stays out of the sweep and joins in fp32 at the end: when the model is sure
+// of it the true gradient is near zero, and int8's rounding of that one row would swamp it.
 #pragma once
 
 #include "kernels/product.h"
@@ -21,7 +21,8 @@ struct Softmax {
 NOINLINE float absorb(float* logits, Index count, Index target, float softcap, Softmax& s) {
   const Index width = round_up(count, kGroup);
   if (softcap)
-    for (Index i = 0; i < width; i += kLanes) store(logits + i, soft_cap(load(logits + i), softcap).value);
+    for (Index i = 0; i < width; i += kLanes)
+      store(logits + i, soft_cap(load(logits + i), softcap).value);
   for (Index i = count; i < width; ++i) logits[i] = kMasked;
   if (0 <= target && target < count) {
     s.target = logits[target];
@@ -30,7 +31,7 @@ NOINLINE float absorb(float* logits, Index count, Index target, float softcap, S
   }
   Floats tops[2] = {splat(s.largest), splat(s.largest)}, sum = {};
   for (Index i = 0; i < width; i += 2 * kLanes)
-    UNROLL for (int v = 0; v < 2; ++v) tops[v] = max(tops[v], load(logits + i + v * kLanes));
+    UNROLLED_FOR (int v = 0; v < 2; ++v) tops[v] = max(tops[v], load(logits + i + v * kLanes));
   const float largest = max_lane(max(tops[0], tops[1]));
   for (Index i = 0; i < width; i += kLanes) {
     const Floats logit = load(logits + i);
@@ -84,7 +85,8 @@ void loss_in(const Loss& l) {
     const Matrix logits{room, Type::f32, rows, groups * kGroup, stride};
     for_each_patch<A>(groups, rows, [&](const Patch& patch) {
       const Index first = patch.panel * kPanel;
-      multiply(hidden, &layer, 1, kForward, first, patch, {panel_of(logits, first), {}, {}, {}, {}});
+      multiply(hidden, &layer, 1, kForward, first, patch,
+               {panel_of(logits, first), {}, {}, {}, {}});
     });
     const PackedInput<A> weights(l.gradient.data ? rows : 0, groups);
     parallel(rows, 12, [&](Index first, Index last) {

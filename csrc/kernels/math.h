@@ -19,7 +19,7 @@ INLINE Floats exp(Floats x) {
   const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
   Floats series = fma(splat(1.f / 720), r, splat(1.f / 120));
   constexpr float kTerms[] = {1.f / 24, 1.f / 6, 0.5f, 1, 1};
-  UNROLL for (float term : kTerms) series = fma(series, r, splat(term));
+  UNROLLED_FOR (float term : kTerms) series = fma(series, r, splat(term));
   return series * (Floats)((Words)biased << 23);
 }
 
@@ -73,11 +73,11 @@ INLINE Ints bf16_across(Floats a, Floats b) {
 #endif
 
 INLINE void transpose(Ints (&square)[kLanes]) {
-  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+  UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
     Ints zipped[kLanes];
-    UNROLL for (int i = 0; i < kLanes / 2; ++i)
+    UNROLLED_FOR (int i = 0; i < kLanes / 2; ++i)
       zip(square[i], square[i + kLanes / 2], zipped[2 * i], zipped[2 * i + 1]);
-    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
+    UNROLLED_FOR (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
   }
 }
 

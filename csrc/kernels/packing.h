@@ -12,14 +12,14 @@ constexpr Index kPanel = 64;  // output columns that a task computes
 // a third of the shuffles.
 INLINE Floats largest_of_groups(const float* values, Index count) {
   Ints tops[kLanes];
-  UNROLL for (int g = 0; g < kLanes; ++g) {
+  UNROLLED_FOR (int g = 0; g < kLanes; ++g) {
     tops[g] = (Ints)splat(kTiny);
     if (g < count)
-      UNROLL for (int v = 0; v < kGroupVectors; ++v)
+      UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v)
         tops[g] = max(tops[g], magnitude(load(values + g * kGroup + v * kLanes)));
   }
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2)
-    UNROLL for (int g = 0; g < half; ++g) {
+  UNROLLED_FOR (int half = kLanes / 2; half > 0; half /= 2)
+    UNROLLED_FOR (int g = 0; g < half; ++g) {
       Ints low, high;
       zip(tops[g], tops[g + half], low, high);
       tops[g] = max(low, high);
@@ -71,11 +71,11 @@ class PackedInput {
       }
       for (Index g = first; g < last; ++g) {
         Group group;
-        UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+        UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
           group[v] = load(values + g * kGroup + v * kLanes);
           if constexpr (A::kScaled) group[v] *= factors[g - first];
         }
-        UNROLL for (int v = 0; v < kWords<A> / kLanes; ++v) {
+        UNROLLED_FOR (int v = 0; v < kWords<A> / kLanes; ++v) {
           const Ints words = A::pack_along(group + v * A::kPerWord);
           store(out[g].words[r] + v * kLanes, A::kScaled ? words ^ input_bias() : words);
         }
@@ -114,7 +114,7 @@ class RowPacker {
     if (A::kScaled && in_whole_blocks(w_) && row < w_.rows) {
       // An NF4 block is an int8 group already, but for a look-up.
       const std::size_t block = block_of(w_, row, col);
-      UNROLL for (int v = 0; v < kWords<A> / kLanes; ++v)
+      UNROLLED_FOR (int v = 0; v < kWords<A> / kLanes; ++v)
         words[v] = look_up(levels_, w_.codes + block * kCodeBytes + v * 2 * kLanes);
       return block_scale(w_, block) * (1.f / kWeightMax);
     }
@@ -123,10 +123,10 @@ class RowPacker {
     float scale = 1;
     if constexpr (A::kScaled) {
       const float largest = max(kTiny, largest_magnitude(group)), factor = kWeightMax / largest;
-      UNROLL for (Floats& v : group) v *= factor;
+      UNROLLED_FOR (Floats& v : group) v *= factor;
       scale = largest * (1.f / kWeightMax);
     }
-    UNROLL for (int v = 0; v < kWords<A> / kLanes; ++v)
+    UNROLLED_FOR (int v = 0; v < kWords<A> / kLanes; ++v)
       words[v] = A::pack_along(group + v * A::kPerWord);
     return scale;
   }
@@ -142,9 +142,9 @@ INLINE void cancel_bias(PackedWeight<A>& out) {
     Ints sums[kPanel / kLanes] = {};
     if constexpr (kInputBias != 0)
       for (const auto& words : out.words)
-        UNROLL for (int v = 0; v < kPanel / kLanes; ++v)
+        UNROLLED_FOR (int v = 0; v < kPanel / kLanes; ++v)
           sums[v] = dot_bytes(sums[v], input_bias(), load<Ints>(words + v * kLanes));
-    UNROLL for (int v = 0; v < kPanel / kLanes; ++v) store(out.starts + v * kLanes, -sums[v]);
+    UNROLLED_FOR (int v = 0; v < kPanel / kLanes; ++v) store(out.starts + v * kLanes, -sums[v]);
   }
 }
 
@@ -162,9 +162,9 @@ NOINLINE void pack_forward(const Weight& w, Index panel, Index first_group, Inde
         out[g].scales[col + i] = pack(panel + col + i, (first_group + g) * kGroup, rows[i]);
       for (int v = 0; v < kWords<A> / kLanes; ++v) {
         Ints square[kLanes];
-        UNROLL for (int i = 0; i < kLanes; ++i) square[i] = rows[i][v];
+        UNROLLED_FOR (int i = 0; i < kLanes; ++i) square[i] = rows[i][v];
         transpose(square);
-        UNROLL for (int i = 0; i < kLanes; ++i)
+        UNROLLED_FOR (int i = 0; i < kLanes; ++i)
           store(out[g].words[v * kLanes + i] + col, square[i]);
       }
     }
@@ -182,22 +182,22 @@ NOINLINE void pack_backward(const Weight& weight, Index panel, Index first_group
     const Index first_row = (first_group + g) * kGroup;
     Group square[kGroup];
     Ints largest[kGroupVectors];
-    UNROLL for (Ints& v : largest) v = (Ints)splat(kTiny);
+    UNROLLED_FOR (Ints& v : largest) v = (Ints)splat(kTiny);
     for (Index i = 0; i < kGroup; ++i) {
       prefetch(w, first_row + kGroup + i, panel, kPanel);
       Group row;
       read_group(w, first_row + i, panel, row);
-      UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+      UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
         largest[v] = max(largest[v], magnitude(row[v]));
         square[i][v] = row[v];
       }
     }
-    UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+    UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
       const Floats inverse = float(kWeightMax) / (Floats)largest[v];
       if (A::kScaled) store(out[g].scales + v * kLanes, (Floats)largest[v] * (1.f / kWeightMax));
       for (int word = 0; word < kWords<A>; ++word) {
         Floats values[A::kPerWord];
-        UNROLL for (int i = 0; i < A::kPerWord; ++i) {
+        UNROLLED_FOR (int i = 0; i < A::kPerWord; ++i) {
           values[i] = square[word * A::kPerWord + i][v];
           if (A::kScaled) values[i] *= inverse;
         }

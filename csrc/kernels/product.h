@@ -10,29 +10,34 @@ namespace {
 
 constexpr Index kPieceBytes = 24 << 10;
 constexpr Index kTaskRows = 1200;  // a task's sums stay in the L2 cache
+constexpr Index kWriteRows = 24;   // finished sums that go out together, while still in L1
 constexpr Index kStreamRows = 2;   // up to here, packing the weight costs more than it saves
 
 enum Direction { kForward, kBackward };  // x * w^T, or dy * w
 
 alignas(64) constexpr float kZeros[max(kFloatRows, kIntRows) * kPanel] = {};
 
-// A tile of `sums` becomes that of `before` plus `groups` groups of products. Rows are `kPanel` apart.
+// A tile of `sums` becomes that of `before` plus `groups` groups of products. Rows are `kPanel`
+// apart.
 template <class A>
 NOINLINE void multiply_tile(const typename PackedInput<A>::Tile* x, const float* x_scales,
-                            const PackedWeight<A>* w, Index groups, Index col, const float* before, float* sums) {
+                            const PackedWeight<A>* w, Index groups, Index col, const float* before,
+                            float* sums) {
   const auto each = [](auto visit) INLINED {
-    UNROLL for (int r = 0; r < A::kRows; ++r)
-      UNROLL for (int v = 0; v < kTileVectors; ++v) visit(r, v);
+    UNROLLED_FOR (int r = 0; r < A::kRows; ++r)
+      UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) visit(r, v);
   };
   const auto at = [=](int v) INLINED { return col + v * kLanes; };
   Floats totals[A::kRows][kTileVectors];
   each([&](int r, int v) INLINED { totals[r][v] = load(before + r * kPanel + at(v)); });
   for (Index g = 0; g < groups; ++g) {
     const auto add_group = [&](auto& tile) INLINED {
-      UNROLL for (int word = 0; word < kWords<A>; ++word) {
-        if (word * 64 < int(sizeof *x)) __builtin_prefetch((const char*)(x + g) + 2 * sizeof *x + word * 64);
+      UNROLLED_FOR (int word = 0; word < kWords<A>; ++word) {
+        if (word * 64 < int(sizeof *x))
+          __builtin_prefetch((const char*)(x + g) + 2 * sizeof *x + word * 64);
         Ints weights[kTileVectors];
-        UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] = load<Ints>(w[g].words[word] + at(v));
+        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v)
+          weights[v] = load<Ints>(w[g].words[word] + at(v));
         each([&](int r, int v) INLINED {
           tile[r][v] = A::dot(tile[r][v], splat(x[g].words[r][word]), weights[v]);
         });
@@ -72,17 +77,18 @@ NOINLINE void stream_row(const PackedInput<A>& x, Index row, const Weight& weigh
       const std::int32_t* inputs = tiles[g].words[r];
       if constexpr (A::kScaled) {
         Ints sum = {}, bias = {};
-        UNROLL for (int v = 0; v < kVectors; ++v) {
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
           sum = A::dot(sum, load<Ints>(inputs + v * kLanes), words[v]);
           if constexpr (kInputBias != 0) bias = A::dot(bias, input_bias(), words[v]);
         }
         totals[0] = fma(to_floats(sum - bias), splat(scale * scales[g * A::kRows + r]), totals[0]);
       } else {
-        UNROLL for (int v = 0; v < kVectors; ++v)
-          totals[v % kChains] = A::dot(totals[v % kChains], load<Ints>(inputs + v * kLanes), words[v]);
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v)
+          totals[v % kChains] =
+              A::dot(totals[v % kChains], load<Ints>(inputs + v * kLanes), words[v]);
       }
     }
-    UNROLL for (int i = 1; i < kChains; ++i) totals[0] += totals[i];
+    UNROLLED_FOR (int i = 1; i < kChains; ++i) totals[0] += totals[i];
     sums[col] += sum_lanes(totals[0]);
   }
 }
@@ -121,11 +127,12 @@ struct Output {
     }
   }
 
-  NOINLINE void write(Index row, const Matrix& sums) const {
-    if (right.rows) gemm(sums, kAdd, plain(row_range(left, row, sums.rows)), right);
+  NOINLINE void write(Index row, const Matrix& sums, Arithmetic arithmetic) const {
+    if (right.rows) gemm(sums, kAdd, plain(row_range(left, row, sums.rows)), right, arithmetic);
     for (Index r = 0; r < sums.rows; ++r) {
       float* values = float_row(sums, r);
-      const auto add = [=](Index i, auto term) INLINED { store(values + i, load(values + i) + term[i]); };
+      const auto add = [=](Index i, auto term)
+                           INLINED { store(values + i, load(values + i) + term[i]); };
       if (bias.data) for_each_vector(to.cols, add, Row(bias, 0));
       if (residual.data) for_each_vector(to.cols, add, Row(residual, row + r));
       copy(values, Row(to, row + r));
@@ -144,7 +151,7 @@ void multiply(const PackedInput<A>& x, const Layer* layers, Index layer_count, D
     clear(sums, rows * kPanel);
     for (Index r = 0; r < rows; ++r)
       stream_row(x, patch.first_row + r, layers->weight, panel, sums + r * kPanel);
-    return output.write(patch.first_row, floats(sums, rows, kPanel));
+    return output.write(patch.first_row, floats(sums, rows, kPanel), A::kKind);
   }
   constexpr Index kPiece = max<Index>(2, kPieceBytes / sizeof(PackedWeight<A>));
   const Scratch<PackedWeight<A>> piece(kPiece);
@@ -157,13 +164,20 @@ void multiply(const PackedInput<A>& x, const Layer* layers, Index layer_count, D
       const Index count = min(step, groups - group);
       const bool last = done + count == x.groups;
       (direction == kForward ? pack_forward<A> : pack_backward<A>)(w, panel, group, count, piece);
-      for (Index row = patch.first_row; row < patch.last_row; row += A::kRows) {
+      for (Index row = patch.first_row, written = row; row < patch.last_row; row += A::kRows) {
         float* tile = sums + (row - patch.first_row) * kPanel;
         const Index height = min<Index>(A::kRows, patch.last_row - row);
         if (last) output.prefetch(row, height);
         for (Index col = 0; col < kPanel; col += kTileVectors * kLanes)
-          multiply_tile<A>(x.tile(row, done), x.scales(row, done), piece, count, col, done ? tile : kZeros, tile);
-        if (last) output.write(row, floats(tile, height, kPanel));
+          multiply_tile<A>(x.tile(row, done), x.scales(row, done), piece, count, col,
+                           done ? tile : kZeros, tile);
+        const Index end = row + height;
+        if (!last || (end - written < kWriteRows && end < patch.last_row)) continue;
+        output.write(
+            written,
+            row_range(floats(sums, rows, kPanel), written - patch.first_row, end - written),
+            A::kKind);
+        written = end;
       }
       done += count;
     }

@@ -137,7 +137,8 @@ void reverse_outputs(const Projection& p, const Matrix& dy, const PackedInput<A>
   });
 
   Index widest = 0;
-  for_each_layer(p, [&](const Layer& layer, Place) { widest = max(widest, padded_outputs(layer)); });
+  for_each_layer(p,
+                 [&](const Layer& layer, Place) { widest = max(widest, padded_outputs(layer)); });
   for_each_block(dy.rows, widest, [&](Index share, Index row, const Matrix& room, Mode mode) {
     for_each_layer(p, [&](const Layer& layer, Place at) {
       const Matrix block = columns(room, 0, padded_outputs(layer));

@@ -23,12 +23,12 @@ class RowMap {
     if (p_.kind == Prologue::none) return copy(Row(x_, row), y, width_);
     if (p_.kind == Prologue::norm) {
       const float scale = inverse_rms(row), *gains = gains_;
-      const auto scaled = [=](Index i, auto x) INLINED { store(y + i, x[i] * scale * load(gains + i)); };
+      const auto scaled = [=](Index i, auto x)
+                              INLINED { store(y + i, x[i] * scale * load(gains + i)); };
       return for_each_vector(width_, scaled, Row(x_, row));
     }
-    const auto gated = [y, kind = p_.kind](Index i, auto gate, auto up) INLINED {
-      store(y + i, activate(gate[i], kind).value * up[i]);
-    };
+    const auto gated = [y, kind = p_.kind](Index i, auto gate, auto up)
+                           INLINED { store(y + i, activate(gate[i], kind).value * up[i]); };
     for_each_vector(width_, gated, half(x_, row, 0), half(x_, row, 1));
   }
 
@@ -36,7 +36,8 @@ class RowMap {
   NOINLINE void reverse(Index row, float* y, const Matrix& dy, const Matrix& dx) const {
     if (row + 1 < x_.rows) Row(x_, row + 1).prefetch(), Row(dx, row + 1).prefetch();
     if (p_.kind != Prologue::norm) {
-      const auto ungated = [y, kind = p_.kind](Index i, auto gate, auto up, auto dresult, auto dgate, auto dup) INLINED {
+      const auto ungated = [y, kind = p_.kind](Index i, auto gate, auto up, auto dresult,
+                                               auto dgate, auto dup) INLINED {
         const auto [value, slope] = activate(gate[i], kind);
         const Floats d = dresult[i], u = up[i];
         store(y + i, value * u);
@@ -98,9 +99,8 @@ void norm(const Matrix& x, const Prologue& p, const Matrix& y) {
 }
 
 void norm_backward(const Matrix& x, const Prologue& p, const Matrix& dy, const Matrix& dx) {
-  for_each_row(x, p, [&](const RowMap& map, Index row, float* result) {
-    map.reverse(row, result, dy, dx);
-  });
+  for_each_row(
+      x, p, [&](const RowMap& map, Index row, float* result) { map.reverse(row, result, dy, dx); });
 }
 
 }  // namespace

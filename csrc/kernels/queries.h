@@ -28,8 +28,8 @@ INLINE void rotate(const Attention& a, Index token, float sign, float* head) {
     first.set(i, x * c - y * s);
     second.set(i, y * c + x * s);
   };
-  for_each_vector(pairs, turn, Row(floats(head, 1, pairs), 0), Row(floats(head + pairs, 1, pairs), 0),
-                  Row(a.cos, token), Row(a.sin, token));
+  for_each_vector(pairs, turn, Row(floats(head, 1, pairs), 0),
+                  Row(floats(head + pairs, 1, pairs), 0), Row(a.cos, token), Row(a.sin, token));
 }
 
 enum Side { kKey, kValue };
@@ -41,13 +41,15 @@ INLINE Matrix cached(const Attention& a, const Matrix& cache, Side side, Index h
   return row_range(cache, (side * a.kv_heads + head) * slots + span.slot, span.past + span.length);
 }
 
-// Calls `visit(span, position, side, head)` for every new key and value.
+// Calls `visit(span, position, side, head)` for every new key and value, which it finds in `m`.
 template <class Visit>
-void for_each_key(const Attention& a, const Visit& visit) {
+void for_each_key(const Attention& a, const Matrix& m, const Visit& visit) {
+  const Index start = a.query_heads * a.head_size;
   parallel(a.qkv.rows, 32, [&](Index first, Index last) {
     const Span* span = a.spans;
     for (Index token = first; token < last; ++token) {
       while (token >= span->row + span->length) ++span;
+      if (token + 4 < last) Row(columns(m, start, m.cols - start), token + 4).prefetch();
       for (Index head = 0; head < a.kv_heads; ++head) {
         visit(*span, token - span->row, kKey, head);
         visit(*span, token - span->row, kValue, head);
@@ -62,10 +64,11 @@ INLINE Index head_index(const Attention& a, Side side, Index head) {
 }
 
 void fill_cache(const Attention& a) {
-  for_each_key(a, [&](const Span& span, Index position, Side side, Index head) {
+  for_each_key(a, a.qkv, [&](const Span& span, Index position, Side side, Index head) {
     const Row from(head_of(a, a.qkv, head_index(a, side, head)), span.row + position);
     const Row to(cached(a, a.cache, side, head, span), span.past + position);
-    for_each_vector(to.size, [=](Index i, auto out) INLINED { out.set(i, from[i]); }, to);
+    for_each_vector(
+        to.size, [=](Index i, auto out) INLINED { out.set(i, from[i]); }, to);
     if (side == kKey) rotate(a, span.row + position, 1, (float*)to.data);
   });
 }
@@ -74,6 +77,7 @@ struct QueryBlock {
   const Attention& a;
   const Span& span;
   const Index kv_head, first, count;  // `first` counts (token, head) pairs within the span
+  const Index next;                   // the `first` of the block that this thread takes after it
   const Index lanes = round_up(count, kLanes);
 
   // Calls `visit(lane, token, head)`.
@@ -88,7 +92,9 @@ struct QueryBlock {
   }
 
   INLINE Index position(Index lane) const { return span.past + (first + lane) / group_size(a); }
-  INLINE Index first_key() const { return a.window ? max<Index>(0, position(0) - a.window + 1) : 0; }
+  INLINE Index first_key() const {
+    return a.window ? max<Index>(0, position(0) - a.window + 1) : 0;
+  }
   INLINE Index last_key() const { return position(count - 1) + 1; }
 
   // A tile with a lane per query, and one with a row per query.
@@ -97,14 +103,19 @@ struct QueryBlock {
   }
   INLINE Matrix by_row(float* room) const { return floats(room, count, padded_head(a)); }
 
+  // Asks for the next block's part of `m`, whose rows lie too far apart for the CPU to guess.
+  INLINE void prefetch_next(const Matrix& m) const {
+    const Index group = group_size(a), width = group * a.head_size;
+    for (Index at = next / group; at < min(span.length, ceil_div(next + kQueries, group)); ++at)
+      Row(columns(m, kv_head * width, width), span.row + at).prefetch();
+  }
+
   // The queries as rows, turned and scaled.
   void gather(const Matrix& to) const {
-    for_each([&](Index, Index token, Index head) { Row(head_of(a, a.qkv, head), token).prefetch(); });
     for_each([&](Index lane, Index token, Index head) {
       const Row from(head_of(a, a.qkv, head), token);
-      const auto scaled = [out = float_row(to, lane), scale = a.scale](Index i, auto in) INLINED {
-        store(out + i, in[i] * scale);
-      };
+      const auto scaled = [out = float_row(to, lane), scale = a.scale](Index i, auto in)
+                              INLINED { store(out + i, in[i] * scale); };
       for_each_vector(to.cols, scaled, from);
       rotate(a, token, 1, float_row(to, lane));
     });
@@ -153,7 +164,9 @@ void for_each_query_block(const Attention& a, Index most_splits, const Visit& vi
     const Index splits = split_count(a, span, most_splits), queries = span.length * group_size(a);
     if (split >= splits) return;
     for (Index first = split * kQueries; first < queries; first += splits * kQueries)
-      visit(QueryBlock{a, span, head, first, min(kQueries, queries - first)}, split);
+      visit(QueryBlock{a, span, head, first, min(kQueries, queries - first),
+                       first + splits * kQueries},
+            split);
   });
 }
 

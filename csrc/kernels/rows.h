@@ -39,7 +39,7 @@ INLINE void store_as(Type type, char* data, Index at, Floats v) {
 
 NOINLINE Floats load_part(Type type, const char* data, Index at, Index count) {
   char part[sizeof(Floats)] = {};
-  if (count > 0) __builtin_memcpy(part, data + at * bytes_of(type), count * bytes_of(type));
+  __builtin_memcpy(part, data + at * bytes_of(type), count * bytes_of(type));
   return load_as(type, part, 0);
 }
 
@@ -60,7 +60,7 @@ struct Row {
 
   INLINE Floats operator[](Index at) const {
     if (__builtin_expect(at + kLanes <= size, 1)) return load_as(type, data, at);
-    return load_part(type, data, at, size - at);
+    return at < size ? load_part(type, data, at, size - at) : Floats{};
   }
 
   INLINE void set(Index at, Floats v) const {
@@ -96,11 +96,13 @@ INLINE void for_each_vector(Index size, const Body& body, const Rows... rows) {
 
 // Between a row and floats that are a whole number of vectors. Those beyond the row become zero.
 INLINE void copy(Row from, float* to, Index size) {
-  for_each_vector(size, [=](Index i, auto in) INLINED { store(to + i, in[i]); }, from);
+  for_each_vector(
+      size, [=](Index i, auto in) INLINED { store(to + i, in[i]); }, from);
 }
 
 INLINE void copy(const float* from, Row to, float factor = 1) {
-  for_each_vector(to.size, [=](Index i, auto out) INLINED { out.set(i, load(from + i) * factor); }, to);
+  for_each_vector(
+      to.size, [=](Index i, auto out) INLINED { out.set(i, load(from + i) * factor); }, to);
 }
 
 // `to = from^T` in fp32. What `to` has beyond that becomes zero.
@@ -108,11 +110,13 @@ NOINLINE void copy_transposed(const Matrix from, const Matrix to) {
   for (Index row = 0; row < to.cols; row += kLanes)
     for (Index col = 0; col < to.rows; col += kLanes) {
       Ints square[kLanes];
-      const bool inside = row + kLanes <= min(from.rows, to.cols) && col + kLanes <= min(from.cols, to.rows);
+      const bool inside =
+          row + kLanes <= min(from.rows, to.cols) && col + kLanes <= min(from.cols, to.rows);
       if (inside) {
-        UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load<Ints>(float_row(from, row + i) + col);
+        UNROLLED_FOR (int i = 0; i < kLanes; ++i)
+          square[i] = load<Ints>(float_row(from, row + i) + col);
         transpose(square);
-        UNROLL for (int i = 0; i < kLanes; ++i) store(float_row(to, col + i) + row, square[i]);
+        UNROLLED_FOR (int i = 0; i < kLanes; ++i) store(float_row(to, col + i) + row, square[i]);
         continue;
       }
       for (int i = 0; i < kLanes; ++i)

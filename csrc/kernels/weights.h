@@ -42,19 +42,19 @@ NOINLINE void read_straddling(const Weight& w, Index row, Index col, float* out)
 // The group of `row` that starts at `col`; zeros outside the matrix.
 INLINE void read_group(const Weight& w, Index row, Index col, Group& out) {
   if (row >= w.rows) {
-    UNROLL for (Floats& v : out) v = Floats{};
+    UNROLLED_FOR (Floats& v : out) v = Floats{};
   } else if (in_whole_blocks(w)) {
     const std::size_t block = block_of(w, row, col);
     const float scale = block_scale(w, block);
-    UNROLL for (int v = 0; v < kGroupVectors; ++v)
+    UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v)
       out[v] = look_up(w.tables->values, w.codes + block * kCodeBytes + v * kLanes / 2) * scale;
   } else if (w.codes) {
     float values[kGroup];
     read_straddling(w, row, col, values);
-    UNROLL for (int v = 0; v < kGroupVectors; ++v) out[v] = load(values + v * kLanes);
+    UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) out[v] = load(values + v * kLanes);
   } else {
     const Row values(w.dense, w.first_row + row);
-    UNROLL for (int v = 0; v < kGroupVectors; ++v) out[v] = values[col + v * kLanes];
+    UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) out[v] = values[col + v * kLanes];
   }
 }
 
@@ -69,7 +69,7 @@ INLINE void prefetch(const Weight& w, Index row, Index col, Index count) {
 
 INLINE float largest_magnitude(const Group& group) {
   Ints largest = magnitude(group[0]);
-  UNROLL for (int v = 1; v < kGroupVectors; ++v) largest = max(largest, magnitude(group[v]));
+  UNROLLED_FOR (int v = 1; v < kGroupVectors; ++v) largest = max(largest, magnitude(group[v]));
   return __builtin_bit_cast(float, max_lane(largest));
 }
 
@@ -77,7 +77,7 @@ INLINE void read_row(const Weight& w, Index row, Row out) {
   for (Index col = 0; col < w.cols; col += kGroup) {
     Group group;
     read_group(w, row, col, group);
-    UNROLL for (int v = 0; v < kGroupVectors; ++v) out.set(col + v * kLanes, group[v]);
+    UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) out.set(col + v * kLanes, group[v]);
   }
 }
 
@@ -95,14 +95,15 @@ void quantize(const Matrix& flat, const Nf4Tables& tables, std::uint8_t* codes, 
     const Row values(flat, 0);
     for (Index block = first; block < last; ++block) {
       Group group;
-      UNROLL for (int v = 0; v < kGroupVectors; ++v) group[v] = values[block * kGroup + v * kLanes];
+      UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v)
+        group[v] = values[block * kGroup + v * kLanes];
       const float largest = scales[block] = largest_magnitude(group);
       const float inverse = largest > 0 ? 1 / largest : 0;
       Ints index[kGroupVectors] = {};
-      UNROLL for (int v = 0; v < kGroupVectors; ++v)
-        UNROLL for (float bound : bounds) index[v] -= group[v] * inverse > bound;
+      UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v)
+        UNROLLED_FOR (float bound : bounds) index[v] -= group[v] * inverse > bound;
       std::uint16_t pairs[kCodeBytes];
-      UNROLL for (int v = 0; v < kGroupVectors; v += 4)
+      UNROLLED_FOR (int v = 0; v < kGroupVectors; v += 4)
         store(pairs + v * kLanes / 2, narrow(index[v], index[v + 1], index[v + 2], index[v + 3]));
       std::uint8_t* out = codes + block * kCodeBytes;
       for (Index i = 0; i < kCodeBytes; ++i) out[i] = pairs[i] << 4 | pairs[i] >> 8;

@@ -39,7 +39,8 @@ INLINE Floats from_f16(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
 INLINE Halves to_f16(Floats v) { return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 
 INLINE Halves shorten(Words v) {
-  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
+                                  _mm256_extracti128_si256((__m256i)v, 1));
 }
 
 template <class Vector, class Combine>

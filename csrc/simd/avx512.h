@@ -44,7 +44,8 @@ INLINE Halves to_bf16(Floats v) { return (Halves)_mm512_cvtneps_pbh(v); }
 INLINE Ints bf16_along(Floats a, Floats b) { return (Ints)_mm512_cvtne2ps_pbh(b, a); }
 
 INLINE Ints bf16_across(Floats a, Floats b) {
-  const Ints order = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+  const Ints order =
+      Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
   return (Ints)_mm512_permutexvar_epi16((__m512i)order, (__m512i)bf16_along(a, b));
 }
 #else

@@ -9,7 +9,7 @@ typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 #define INLINED __attribute__((always_inline))
 #define INLINE inline INLINED
 #define NOINLINE __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED_FOR _Pragma("GCC unroll 24") for
 
 template <class Vector = Floats>
 INLINE Vector load(const void* from) {

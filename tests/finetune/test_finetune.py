@@ -52,7 +52,8 @@ def test_eval_and_generate_agree_with_the_run_without_flags(tune, data, tmp_path
     (sample,) = result.samples
     assert re.fullmatch(r"item \d+", sample.prompt)
     answer = snugfit.generate(tmp_path / "run", sample.prompt, max_new_tokens=32).outputs[0]
-    assert answer.text == sample.after.removesuffix("…")
+    shown = sample.after.removesuffix("…")
+    assert shown and shown == (answer.text[: len(shown)] if shown != sample.after else answer.text)
     names = {path.name for path in (tmp_path / "run").glob("[!.]*")}
     assert names == {"adapter_config.json", "adapter_model.safetensors"} | {
         "metrics.jsonl",

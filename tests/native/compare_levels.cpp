@@ -39,7 +39,8 @@ class Case {
   std::vector<Matrix> results;
 
   void quantize() {
-    const Index rows = pick({1, 3, 70}), cols = pick({5, 64, 100}), blocks = ceil_div(rows * cols, 64);
+    const Index rows = pick({1, 3, 70}), cols = pick({5, 64, 100}),
+                blocks = ceil_div(rows * cols, 64);
     Weight w = nf4(rows, cols);
     auto* codes = allocate<std::uint8_t>(blocks * 32);
     k_.quantize(random(1, rows * cols, any_type()), tables_, codes, (float*)result(1, blocks).data);
@@ -71,8 +72,9 @@ class Case {
     }
     const auto kind = pick({Prologue::none, Prologue::norm, Prologue::silu, Prologue::gelu_tanh});
     const Matrix x = random(rows, kind >= Prologue::silu ? 2 * cols : cols, any_type());
-    const Projection p{x, {kind, random(1, cols), 1e-3f, 0}, layers.data(), Index(layers.size()),
-                       arithmetic_, ranks ? result(rows, ranks) : Matrix{}};
+    const Projection p{
+        x,           {kind, random(1, cols), 1e-3f, 0},     layers.data(), Index(layers.size()),
+        arithmetic_, ranks ? result(rows, ranks) : Matrix{}};
     const Matrix residual = pick({0, 1}) ? random(rows, outputs) : Matrix{};
     const Matrix y = result(rows, outputs), dy = random(rows, outputs, any_type());
     k_.project(p, residual, y);
@@ -173,14 +175,18 @@ bool near(const Matrix& ours, const Matrix& expected, double tolerance) {
 constexpr struct {
   const char* name;
   void (Case::*run)();
-} kKernels[] = {{"quantize", &Case::quantize}, {"norm", &Case::norm}, {"project", &Case::project},
-                {"attend", &Case::attend}, {"loss", &Case::loss}};
+} kKernels[] = {{"quantize", &Case::quantize},
+                {"norm", &Case::norm},
+                {"project", &Case::project},
+                {"attend", &Case::attend},
+                {"loss", &Case::loss}};
 
 constexpr struct {
   const char* name;
   Arithmetic arithmetic;
   double tolerance;
-} kPrecisions[] = {{"fp32", Arithmetic::fp32, 2e-5}, {"bf16", Arithmetic::bf16, 2e-2},
+} kPrecisions[] = {{"fp32", Arithmetic::fp32, 2e-5},
+                   {"bf16", Arithmetic::bf16, 2e-2},
                    {"int8", Arithmetic::int8, 6e-2}};
 
 }  // namespace

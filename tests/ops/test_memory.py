@@ -30,7 +30,14 @@ def test_growing_batches_do_not_each_keep_a_block():
     pool = Pool()
     for rows in range(200, 2000, 50):
         pool.empty(rows, 256, torch.float32)
-    assert len(pool._idle) + len(pool._returned) == 1
+    assert sum(map(len, pool._idle.values())) == 1
+
+
+def test_a_wide_tensor_keeps_its_block_from_narrow_ones():
+    pool = Pool()
+    narrow = pool.empty(512, 256, torch.float32)
+    address = pool.empty(512, 512, torch.float32).data_ptr()
+    assert pool.empty(512, 256, torch.float32).data_ptr() not in (address, narrow.data_ptr())
 
 
 def test_recomputation_draws_the_same_dropout_and_trains_without_an_input_gradient():

@@ -59,7 +59,7 @@ def estimate_memory(
     )
     # Fused operations keep about one value for each output of a linear layer, and the residual
     # stream. Autograd also keeps the input of every product and of every small step between them.
-    layer = value * outputs + 8 * outline.width
+    layer = value * outputs + (4 if fused and precision in ("int8", "bf16") else 8) * outline.width
     if not fused:
         layer += value * outputs + 4 * inputs
     if not outline.native:

@@ -28,7 +28,7 @@ class AdamW:
             groups[weight.device, weight.dtype, weight.ndim > 1].append(name)
         for (_, _, decays), names in groups.items():
             steps = [self._steps[name] for name in names]
-            torch._foreach_add_(steps, 1)
+            torch._foreach_add_(steps, steps[0].new_ones(()), alpha=1)
             torch._fused_adamw_(
                 [self._weights[name] for name in names],
                 [gradients[name] for name in names],

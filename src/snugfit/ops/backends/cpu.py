@@ -78,7 +78,10 @@ class _Project(torch.autograd.Function):
         ctx: Any, spec: tuple[Any, ...], x: Tensor, residual: Tensor | None, *factors: Tensor
     ) -> Tensor:
         y, low_rank = _project(x, residual, *spec)
-        ctx.spec = spec
+        ctx.spec, ctx.dtype = spec, x.dtype
+        if x.dtype == torch.float32 and ACTIVATION_DTYPES[spec[1]] == torch.bfloat16:
+            # The backward needs the residual stream no more exactly than the other activations.
+            x = empty(x.shape[0], x.shape[1], torch.bfloat16).copy_(x)
         ctx.save_for_backward(x, low_rank, *factors)
         return y
 
@@ -87,7 +90,7 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         layers, precision, before = ctx.spec
         x, low_rank, *factors = ctx.saved_tensors
-        dx = _like(x) if ctx.needs_input_grad[1] else None
+        dx = empty(x.shape[0], x.shape[1], ctx.dtype) if ctx.needs_input_grad[1] else None
         gradients = [torch.empty_like(factor) for factor in factors]
         native.kernels().project_backward(
             x, before, layers, precision, low_rank, _rows(dy), dx, gradients
