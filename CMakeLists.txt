@@ -3,7 +3,8 @@ project(snugfit LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+if(NOT "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+   MATCHES "(GNU 1[1-9]|Clang 1[4-9]|(GNU|Clang) [2-9][0-9])")
   message(FATAL_ERROR "Snugfit's kernels need GCC 11 or Clang 14, or later")
 endif()
 

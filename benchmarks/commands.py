@@ -12,7 +12,7 @@ import json
 import os
 import tempfile
 from functools import partial
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -70,10 +70,15 @@ def trl(file: str, count: int, dtype: str, nf4: bool, micro_batch: int) -> dict[
 
 
 def fastest_setting(file: str, count: int) -> dict[str, Any]:
-    choices = product(peer_dtypes()[-1:], (True, False), (BATCH, 2))
-    settings = [dict(zip(("dtype", "nf4", "micro_batch"), each, strict=True)) for each in choices]
-    trl(file, BATCH, **settings[0])
-    return {"best": min(settings, key=lambda each: trl(file, count, **each)["training"])}
+    """Larger passes pad more, and smaller ones make smaller products. The type is step.py's."""
+
+    def fastest(*settings: dict[str, Any]) -> dict[str, Any]:
+        return min(settings, key=lambda each: trl(file, count, **each)["training"])
+
+    start = {"dtype": peer_dtypes()[-1], "nf4": True, "micro_batch": BATCH}
+    trl(file, BATCH, **start)
+    best = fastest(*(start | {"micro_batch": size} for size in (8, 4, 2, 1)))
+    return {"best": fastest(best, best | {"nf4": False})}
 
 
 def ours(file: str, count: int, tokens: list[int]) -> None:

@@ -54,10 +54,10 @@ class Contestant:
         }
 
     @torch.no_grad()
-    def reset(self) -> None:
+    def reset(self, b_bound: float = 0) -> None:
         for name, factor in self.factors().items():
             random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            bound = factor.shape[1] ** -0.5 if name.endswith("A") else 0
+            bound = factor.shape[1] ** -0.5 if name.endswith("A") else b_bound
             factor.uniform_(-bound, bound, generator=random)
 
     def total_loss(self, examples: list[Example]) -> torch.Tensor:

@@ -50,7 +50,10 @@ def shapes(model: str) -> tuple[dict[str, Any], list[tuple[int, list[int]]]]:
 
 
 def products(model: str) -> dict[str, Any]:
-    """Both products of a block's layers, with all their rounding and unpacking, without LoRA."""
+    """Both products of a block's layers, with all their rounding and unpacking, without LoRA.
+
+    The same block is used again and again, so its codes come from the cache.
+    """
     cases, weights = [], 0
     for inputs, outputs in shapes(model)[1]:
         layers = [Projection(ops.quantize_nf4(torch.randn(n, inputs), "weight")) for n in outputs]

@@ -36,11 +36,14 @@ def train(data: str, precision: str | None, steps: int) -> dict[str, Any]:
 
 
 def cosines(data: str) -> dict[str, Any]:
-    """Of LoRA's gradient at the start, to the peer's in fp32."""
+    """Of LoRA's gradient, to the peer's in fp32. B is random, or A's gradient would be zero."""
     some = batches(Path(data, "test.jsonl"), COSINE_BATCHES)
-    exact = list(map(Peer(SMALL).gradient, some))
     contestants = {f"Snugfit {name}": Ours(SMALL, name) for name in ("fp32", "bf16", "int8")}
     contestants["PEFT + bitsandbytes bf16"] = Peer(SMALL, "bfloat16")
+    oracle = Peer(SMALL)
+    for contestant in oracle, *contestants.values():
+        contestant.reset(b_bound=0.005)
+    exact = list(map(oracle.gradient, some))
     return {
         name: mean(
             torch.cosine_similarity(contestant.gradient(batch), wanted, dim=0).item()

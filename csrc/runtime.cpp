@@ -25,8 +25,12 @@ struct FlushDenormals {
 #endif
 };
 
+// Inside a task, the count of the thread that started the job. PyTorch's answer would not do: it
+// keeps a count for each thread, and may tell a new worker 1.
+thread_local Index job_threads;
+
 struct Job {
-  Index count;
+  Index threads, count;
   void (*task)(const void*, Index);
   const void* context;
   std::atomic<Index> next{0};
@@ -36,11 +40,13 @@ struct Job {
 void work(Index, Index, void* context) {
   Job& job = *static_cast<Job*>(context);
   [[maybe_unused]] FlushDenormals flush;
+  job_threads = job.threads;
   try {
     for (Index i = job.next++; i < job.count; i = job.next++) job.task(job.context, i);
   } catch (const std::bad_alloc&) {
     job.out_of_memory = true;
   }
+  job_threads = 0;
 }
 
 constexpr std::align_val_t kCacheLine{64};
@@ -70,14 +76,15 @@ void use_threads(ParallelFor run, GetThreadCount count) {
 }
 
 Index thread_count() {
+  if (job_threads) return job_threads;
   std::uint32_t count = 1;
   if (get_thread_count) get_thread_count(&count);
   return count;
 }
 
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
-  Job job{count, task, context};
-  const Index workers = std::min(count, thread_count());
+  Job job{thread_count(), count, task, context};
+  const Index workers = std::min(count, job.threads);
   if (workers > 1) parallel_for(0, workers, 1, work, &job);
   if (job.next < count) work(0, 1, &job);
   if (job.out_of_memory) throw std::bad_alloc();

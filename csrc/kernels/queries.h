@@ -143,7 +143,7 @@ struct QueryBlock {
     static constexpr std::int32_t kCount[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     for (std::int32_t i = from / kLanes * kLanes; i < to; i += kLanes) {
       const Ints lane = load<Ints>(kCount) + i;
-      store(row + i, (lane >= from) & (lane < to) ? splat(kMasked) : load(row + i));
+      store(row + i, ((lane >= from) & (lane < to)) ? splat(kMasked) : load(row + i));
     }
   }
 };

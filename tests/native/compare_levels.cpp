@@ -15,7 +15,7 @@ using namespace snugfit;
 
 namespace {
 
-std::uint32_t threads = 1;
+thread_local std::uint32_t threads = 1;  // as in PyTorch, a worker does not inherit it
 
 std::int32_t run_on_threads(Index begin, Index end, Index, void (*body)(Index, Index, void*),
                             void* context) {

@@ -109,7 +109,8 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_only(level, precision, va
     x, weight = torch.randn(8, 128), ops.quantize_nf4(torch.randn(70, 128), "weight")
     x[3, 77] = value
     finite = [row != 3 for row in range(8)]
-    assert ops.project(x, [Projection(weight)], precision).isfinite().any(1).tolist() == finite
+    seen = ops.project(x, [Projection(weight)], precision).isfinite()
+    assert seen.any(1).tolist() == seen.all(1).tolist() == finite
     assert ops.token_losses(x, weight, torch.arange(8), precision).isfinite().tolist() == finite
 
 

@@ -1,9 +1,10 @@
 import random
 
+import psutil
 import torch
 
 from snugfit import ops
-from snugfit.ops.backends.buffers import Pool
+from snugfit.ops.backends.buffers import Pool, empty
 
 
 def test_a_block_is_reused_only_after_its_last_view_is_gone():
@@ -38,6 +39,14 @@ def test_a_wide_tensor_keeps_its_block_from_narrow_ones():
     narrow = pool.empty(512, 256, torch.float32)
     address = pool.empty(512, 512, torch.float32).data_ptr()
     assert pool.empty(512, 256, torch.float32).data_ptr() not in (address, narrow.data_ptr())
+
+
+def test_a_job_gives_its_buffers_back():
+    resident = psutil.Process().memory_info
+    with ops.releasing_buffers():
+        empty(8192, 4096, torch.float32).fill_(1)
+        held = resident().rss
+    assert held - resident().rss > 100 << 20
 
 
 def test_recomputation_draws_the_same_dropout_and_trains_without_an_input_gradient():

@@ -1,5 +1,9 @@
 """Loading the extension, choosing a level, and what its boundary refuses."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -31,6 +35,24 @@ def test_an_unknown_cap_is_refused(monkeypatch):
 
 def test_a_device_without_kernels_takes_the_reference():
     assert ops.kernels("meta") == "reference"
+
+
+FIRST_CALL = """
+import torch
+from snugfit import ops
+from snugfit.ops.backends import reference
+from snugfit.ops.specs import Heads, Rotation, Span
+
+qkv, angles = torch.randn(2000, 960), torch.rand(2000, 32)
+rest = Heads(9, 3, 64, 0.125), Rotation(angles.cos(), angles.sin()), [Span(2000)], None
+torch.testing.assert_close(ops.attention(qkv, *rest), reference.attention(qkv, *rest))
+"""
+
+
+def test_the_first_call_on_new_worker_threads_is_right():
+    """In a fresh process, since `torch.set_num_threads` changes what PyTorch tells its workers."""
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", FIRST_CALL], env=environment, check=True)
 
 
 PACKED = ops.quantize_nf4(torch.ones(6, 64), "weight")

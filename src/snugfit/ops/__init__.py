@@ -9,6 +9,7 @@ from snugfit.errors import SnugfitError
 from snugfit.formats import nf4
 from snugfit.formats.nf4 import NF4
 from snugfit.ops.backends import backend, choose_precision, describe_kernels, kernels
+from snugfit.ops.backends.buffers import releasing_buffers
 from snugfit.ops.recompute import recompute
 from snugfit.ops.specs import Gate, Heads, Norm, Precision, Projection, Rotation, Span
 
@@ -21,6 +22,7 @@ __all__ = [
     "project",
     "quantize_nf4",
     "recompute",
+    "releasing_buffers",
     "rms_norm",
     "token_losses",
 ]

@@ -54,6 +54,7 @@ class EvalResult:
     models: list[Score]
 
 
+@ops.releasing_buffers()
 def evaluate(options: EvalOptions) -> EvalResult:
     names = [options.models] if isinstance(options.models, str | os.PathLike) else options.models
     stored = [open_model(name) for name in names]

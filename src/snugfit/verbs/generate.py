@@ -34,6 +34,7 @@ class GenerateResult:
     kernels: str
 
 
+@ops.releasing_buffers()
 def generate(options: GenerateOptions, on_text: OnText | None = None) -> GenerateResult:
     """`on_text` receives the answer to `options.prompt` piece by piece."""
     if options.prompt is None and options.prompts is None:

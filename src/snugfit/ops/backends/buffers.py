@@ -8,6 +8,7 @@ import contextlib
 import mmap
 import threading
 import weakref
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -30,9 +31,6 @@ class Pool:
         if rows * row_size < _SMALLEST:
             return torch.empty((rows, width), dtype=dtype, device="cpu")
         with self._lock:
-            if row_size not in self._idle:  # likely another model: the last one's blocks can go
-                for blocks in self._idle.values():
-                    blocks.clear()
             idle = self._idle.setdefault(row_size, [])
             block = idle.pop() if idle else None  # the one most likely to be in cache still
         if block is None or len(block) < rows * row_size:
@@ -41,6 +39,13 @@ class Pool:
         weakref.finalize(lease, idle.append, block).atexit = False
         # Not a view: autograd forbids changing in place a view that a custom function returned.
         return torch.frombuffer(lease, dtype=dtype, count=rows * width).resize_(rows, width)
+
+    def release(self) -> None:
+        """Give the memory back to the system: idle blocks now, the others when their tensors go."""
+        with self._lock:
+            for blocks in self._idle.values():
+                blocks.clear()
+            self._idle = {}
 
 
 def _map(size: int) -> mmap.mmap:
@@ -51,4 +56,14 @@ def _map(size: int) -> mmap.mmap:
     return block
 
 
-empty = Pool().empty
+_pool = Pool()
+empty = _pool.empty
+
+
+@contextlib.contextmanager
+def releasing_buffers() -> Iterator[None]:
+    """Around a whole job, so that a long-lived process does not keep its activations' memory."""
+    try:
+        yield
+    finally:
+        _pool.release()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from snugfit import ops
 from snugfit.files.run_folder import RunFolder
 from snugfit.options import FinetuneOptions
 from snugfit.progress import log
@@ -13,6 +14,7 @@ from snugfit.verbs.finetune.results import DryRun, FinetuneResult
 from snugfit.verbs.finetune.training import Training
 
 
+@ops.releasing_buffers()
 def finetune(options: FinetuneOptions) -> FinetuneResult | DryRun:
     if options.dry_run:
         return preview(make_plan(options))
