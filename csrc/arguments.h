@@ -125,40 +125,45 @@ inline Prologue to_prologue(nb::handle value, Index width) {
   return p;
 }
 
-struct ProjectionArguments {
-  std::vector<Layer> layers;
-  Projection projection{};
-  Index outputs = 0;
+// Checked layers. They point into their tensors, which the caller keeps alive.
+struct Layers {
+  std::vector<Layer> all;
+  Index outputs = 0, ranks = 0;
 
   // `specs` holds `snugfit.ops.specs.Projection`.
-  ProjectionArguments(nb::handle x, nb::handle before, nb::handle specs,
-                      const std::string& precision, nb::handle low_rank) {
-    Projection& p = projection;
-    p.x = matrix(x, "x");
-    p.prologue = to_prologue(before, p.x.cols);
-    const Index inputs = nb::isinstance<nb::str>(before) ? p.x.cols / 2 : p.x.cols;
-    Index ranks = 0;
+  explicit Layers(nb::handle specs) {
     for (nb::handle spec : specs) {
-      Layer& layer = layers.emplace_back();
+      Layer& layer = all.emplace_back();
       layer.weight = to_weight(spec[0]);
-      require(layer.weight.cols == inputs, "weight", "does not match the width of x");
-      layer.bias = optional_matrix(spec[1], "bias", 1, layer.weight.rows);
+      const Index rows = layer.weight.rows, cols = layer.weight.cols;
+      require(cols == all[0].weight.cols, "layers", "must have the same width");
+      layer.bias = optional_matrix(spec[1], "bias", 1, rows);
       if (const nb::object lora = spec[2]; !lora.is_none()) {
-        layer.a = fp32_matrix(lora[0], "LoRA's A", kAny, inputs);
-        layer.b = fp32_matrix(lora[1], "LoRA's B", layer.weight.rows, layer.a.rows);
+        layer.a = fp32_matrix(lora[0], "LoRA's A", kAny, cols);
+        layer.b = fp32_matrix(lora[1], "LoRA's B", rows, layer.a.rows);
         layer.scale = nb::cast<float>(lora[2]);
         require(layer.a.rows > 0, "LoRA's A", "is empty");
       }
-      outputs += layer.weight.rows;
+      outputs += rows;
       ranks += ceil_div(layer.a.rows, kRankStep) * kRankStep;
     }
-    require(!layers.empty(), "layers", "is empty");
-    p.layers = layers.data();
-    p.layer_count = layers.size();
-    p.arithmetic = to_arithmetic(precision);
-    if (ranks) p.low_rank = fp32_matrix(low_rank, "low_rank", p.x.rows, ranks);
+    require(!all.empty(), "layers", "is empty");
   }
 };
+
+inline Projection to_projection(nb::handle x, nb::handle before, const Layers& layers,
+                                const std::string& precision, nb::handle low_rank) {
+  Projection p{};
+  p.x = matrix(x, "x");
+  p.prologue = to_prologue(before, p.x.cols);
+  const Index inputs = nb::isinstance<nb::str>(before) ? p.x.cols / 2 : p.x.cols;
+  require(layers.all[0].weight.cols == inputs, "weight", "does not match the width of x");
+  p.layers = layers.all.data();
+  p.layer_count = layers.all.size();
+  p.arithmetic = to_arithmetic(precision);
+  if (layers.ranks) p.low_rank = fp32_matrix(low_rank, "low_rank", p.x.rows, layers.ranks);
+  return p;
+}
 
 struct AttentionArguments {
   std::vector<Span> spans;

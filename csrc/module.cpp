@@ -82,29 +82,27 @@ void norm_backward(const Kernels& k, handle x, handle spec, handle dy, handle dx
       matrix(dx, "dx", in.rows, in.cols));
 }
 
-void project(const Kernels& k, handle x, handle before, handle layers, const std::string& precision,
-             handle low_rank, handle residual, handle y) {
-  const ProjectionArguments p(x, before, layers, precision, low_rank);
-  const Index rows = p.projection.x.rows;
-  run(k.project, p.projection, optional_matrix(residual, "residual", rows, p.outputs),
-      matrix(y, "y", rows, p.outputs));
+void project(const Kernels& k, handle x, handle before, const Layers& layers,
+             const std::string& precision, handle low_rank, handle residual, handle y) {
+  const Projection p = to_projection(x, before, layers, precision, low_rank);
+  run(k.project, p, optional_matrix(residual, "residual", p.x.rows, layers.outputs),
+      matrix(y, "y", p.x.rows, layers.outputs));
 }
 
 // `gradients` has room for those of A and B, for each layer with a LoRA in turn.
-void project_backward(const Kernels& k, handle x, handle before, handle layers,
+void project_backward(const Kernels& k, handle x, handle before, Layers layers,
                       const std::string& precision, handle low_rank, handle dy, handle dx,
                       handle gradients) {
-  ProjectionArguments p(x, before, layers, precision, low_rank);
-  const Matrix& in = p.projection.x;
-  require(in.rows > 0, "x", "is empty");
+  const Projection p = to_projection(x, before, layers, precision, low_rank);
+  require(p.x.rows > 0, "x", "is empty");
   std::size_t next = 0;
-  for (Layer& layer : p.layers) {
+  for (Layer& layer : layers.all) {
     if (!layer.a.data) continue;
     layer.da = fp32_matrix(gradients[next++], "A's gradient", layer.a.rows, layer.a.cols);
     layer.db = fp32_matrix(gradients[next++], "B's gradient", layer.b.rows, layer.b.cols);
   }
-  run(k.project_backward, p.projection, matrix(dy, "dy", in.rows, p.outputs),
-      optional_matrix(dx, "dx", in.rows, in.cols));
+  run(k.project_backward, p, matrix(dy, "dy", p.x.rows, layers.outputs),
+      optional_matrix(dx, "dx", p.x.rows, p.x.cols));
 }
 
 void attend(const Kernels& k, handle qkv, handle heads, handle rotation, handle spans, handle cache,
@@ -148,9 +146,12 @@ NB_MODULE(_native, m) {
   using namespace snugfit;
   const auto needed = nb::arg();
   const auto optional = nb::arg().none();
-  m.attr("RANK_STEP") = kRankStep;
   m.def("setup", setup);
   m.def("levels", levels);
+  nb::class_<Layers>(m, "Layers")
+      .def(nb::init<handle>(), nb::keep_alive<1, 2>())
+      .def_ro("outputs", &Layers::outputs)
+      .def_ro("ranks", &Layers::ranks);
   nb::class_<Kernels>(m, "Kernels")
       .def("quantize", quantize)
       .def("dequantize", dequantize)

@@ -101,13 +101,7 @@ struct PackedWeight {
 template <class A>
 class RowPacker {
  public:
-  explicit RowPacker(const Weight& weight) : w_(weight) {
-    if (!A::kScaled || !w_.codes) return;
-    std::int32_t levels[16];
-    for (int i = 0; i < 16; i += kLanes)
-      store(levels + i, round_to_ints(load(w_.tables->values + i) * float(kWeightMax)));
-    for (int i = 0; i < 16; ++i) levels_[i] = levels[i];
-  }
+  explicit RowPacker(const Weight& weight) : w_(weight), levels_(weight, 0) {}
 
   // Returns the scale that gives the values back.
   INLINE float operator()(Index row, Index col, PackedGroup<A>& words) const {
@@ -115,7 +109,7 @@ class RowPacker {
       // An NF4 block is an int8 group already, but for a look-up.
       const std::size_t block = block_of(w_, row, col);
       UNROLLED_FOR (int v = 0; v < kWords<A> / kLanes; ++v)
-        words[v] = look_up(levels_, w_.codes + block * kCodeBytes + v * 2 * kLanes);
+        words[v] = look_up(levels_.bytes, w_.codes + block * kCodeBytes + v * 2 * kLanes);
       return block_scale(w_, block) * (1.f / kWeightMax);
     }
     Group group;
@@ -133,7 +127,7 @@ class RowPacker {
 
  private:
   const Weight w_;
-  std::int8_t levels_[16] = {};
+  const Nf4Levels levels_;
 };
 
 template <class A>

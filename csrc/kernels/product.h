@@ -11,7 +11,6 @@ namespace {
 constexpr Index kPieceBytes = 24 << 10;
 constexpr Index kTaskRows = 1200;  // a task's sums stay in the L2 cache
 constexpr Index kWriteRows = 24;   // finished sums that go out together, while still in L1
-constexpr Index kStreamRows = 2;   // up to here, packing the weight costs more than it saves
 
 enum Direction { kForward, kBackward };  // x * w^T, or dy * w
 
@@ -58,41 +57,6 @@ NOINLINE void multiply_tile(const typename PackedInput<A>::Tile* x, const float*
   each([&](int r, int v) INLINED { store(sums + r * kPanel + at(v), totals[r][v]); });
 }
 
-// One row of `x * w^T`, reading the weight once, in the order that it is stored.
-template <class A>
-NOINLINE void stream_row(const PackedInput<A>& x, Index row, const Weight& weight, Index panel,
-                         float* sums) {
-  constexpr int kVectors = kWords<A> / kLanes, kChains = kVectors < 4 ? kVectors : 4;
-  const Weight w = weight;
-  const RowPacker<A> pack(w);
-  const auto* tiles = x.tile(row, 0);
-  const float* scales = x.scales(row, 0);
-  const Index r = row % A::kRows, groups = x.groups;
-  for (Index col = 0; col < min(kPanel, w.rows - panel); ++col) {
-    prefetch(w, panel + col + 4, 0, w.cols);
-    Floats totals[kChains] = {};
-    for (Index g = 0; g < groups; ++g) {
-      PackedGroup<A> words;
-      const float scale = pack(panel + col, g * kGroup, words);
-      const std::int32_t* inputs = tiles[g].words[r];
-      if constexpr (A::kScaled) {
-        Ints sum = {}, bias = {};
-        UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
-          sum = A::dot(sum, load<Ints>(inputs + v * kLanes), words[v]);
-          if constexpr (kInputBias != 0) bias = A::dot(bias, input_bias(), words[v]);
-        }
-        totals[0] = fma(to_floats(sum - bias), splat(scale * scales[g * A::kRows + r]), totals[0]);
-      } else {
-        UNROLLED_FOR (int v = 0; v < kVectors; ++v)
-          totals[v % kChains] =
-              A::dot(totals[v % kChains], load<Ints>(inputs + v * kLanes), words[v]);
-      }
-    }
-    UNROLLED_FOR (int i = 1; i < kChains; ++i) totals[0] += totals[i];
-    sums[col] += sum_lanes(totals[0]);
-  }
-}
-
 // A task's share of a product.
 struct Patch {
   Index panel;  // counted over all the outputs
@@ -131,10 +95,8 @@ struct Output {
     if (right.rows) gemm(sums, kAdd, plain(row_range(left, row, sums.rows)), right, arithmetic);
     for (Index r = 0; r < sums.rows; ++r) {
       float* values = float_row(sums, r);
-      const auto add = [=](Index i, auto term)
-                           INLINED { store(values + i, load(values + i) + term[i]); };
-      if (bias.data) for_each_vector(to.cols, add, Row(bias, 0));
-      if (residual.data) for_each_vector(to.cols, add, Row(residual, row + r));
+      if (bias.data) add(Row(bias, 0), values);
+      if (residual.data) add(Row(residual, row + r), values);
       copy(values, Row(to, row + r));
     }
   }
@@ -147,12 +109,6 @@ void multiply(const PackedInput<A>& x, const Layer* layers, Index layer_count, D
               Index panel, const Patch& patch, const Output& output) {
   const Index rows = patch.last_row - patch.first_row;
   const Scratch<float> sums(round_up(rows, A::kRows) * kPanel);
-  if (direction == kForward && x.rows <= kStreamRows) {
-    clear(sums, rows * kPanel);
-    for (Index r = 0; r < rows; ++r)
-      stream_row(x, patch.first_row + r, layers->weight, panel, sums + r * kPanel);
-    return output.write(patch.first_row, floats(sums, rows, kPanel), A::kKind);
-  }
   constexpr Index kPiece = max<Index>(2, kPieceBytes / sizeof(PackedWeight<A>));
   const Scratch<PackedWeight<A>> piece(kPiece);
   Index done = 0;

@@ -6,36 +6,12 @@
 #pragma once
 
 #include "kernels/product.h"
-#include "kernels/prologue.h"
+#include "kernels/stream.h"
 
 namespace snugfit {
 namespace {
 
 constexpr Index kBlockRows = 24;  // a multiple of the height of every tile in gemm.h
-
-INLINE Index padded_rank(const Layer& layer) { return round_up(layer.a.rows, kRankStep); }
-INLINE Index padded_outputs(const Layer& layer) { return round_up(layer.weight.rows, kGroup); }
-
-// Where a layer starts, among those that lie side by side.
-struct Place {
-  Index output = 0, padded_output = 0, rank = 0;
-};
-
-template <class Visit>
-INLINE Place for_each_layer(const Projection& p, const Visit& visit) {
-  Place at;
-  for (Index i = 0; i < p.layer_count; ++i) {
-    visit(p.layers[i], at);
-    at.output += p.layers[i].weight.rows;
-    at.padded_output += padded_outputs(p.layers[i]);
-    at.rank += padded_rank(p.layers[i]);
-  }
-  return at;
-}
-
-INLINE Place totals(const Projection& p) {
-  return for_each_layer(p, [](const Layer&, Place) {});
-}
 
 INLINE Index share_count(Index rows) { return min(thread_count(), ceil_div(rows, 12)); }
 
@@ -55,34 +31,16 @@ void for_each_block(Index rows, Index width, const Visit& visit) {
   });
 }
 
-// `x * a^T` by dot products: for a row or two, transposing `a` would be most of the work.
-NOINLINE void dot_rows(const Matrix& x, const Matrix& a, const Matrix& out) {
-  for (Index r = 0; r < x.rows; ++r) {
-    clear(float_row(out, r), out.cols);
-    for (Index j = 0; j < a.rows; ++j) {
-      const Row factors(a, j);
-      Floats even = {}, odd = {};
-      for (Index i = 0; i < x.cols; i += 2 * kLanes) {
-        even = fma(load(float_row(x, r) + i), factors[i], even);
-        odd = fma(load(float_row(x, r) + i + kLanes), factors[i + kLanes], odd);
-      }
-      float_row(out, r)[j] = sum_lanes(even + odd);
-    }
-  }
-}
-
 template <class A>
 void project_in(const Projection& p, const Matrix& residual, const Matrix& y) {
   const Index rows = p.x.rows, width = round_up(p.layers->weight.cols, kGroup);
   const Place total = totals(p);
-  const bool streamed = rows <= kStreamRows;
   const PackedInput<A> input(rows, width / kGroup);
   const Scratch<float> room(width * total.rank);
   const Matrix down = floats(room, width, total.rank);  // every layer's A, transposed
-  if (!streamed)
-    for_each_layer(p, [&](const Layer& layer, Place at) {
-      copy_transposed(layer.a, columns(down, at.rank, padded_rank(layer)));
-    });
+  for_each_layer(p, [&](const Layer& layer, Place at) {
+    copy_transposed(layer.a, columns(down, at.rank, padded_rank(layer)));
+  });
 
   const RowMap prologue(p.prologue, p.x, width);
   for_each_block(rows, width, [&](Index, Index row, const Matrix& block, Mode) {
@@ -92,11 +50,9 @@ void project_in(const Projection& p, const Matrix& residual, const Matrix& y) {
     }
     if (total.rank == 0) return;
     const Matrix low = row_range(p.low_rank, row, block.rows);
-    if (!streamed) gemm(low, kOverwrite, plain(block), down, p.arithmetic);
+    gemm(low, kOverwrite, plain(block), down, p.arithmetic);
     for_each_layer(p, [&](const Layer& layer, Place at) {
-      const Matrix own = columns(low, at.rank, padded_rank(layer));
-      if (streamed) dot_rows(block, layer.a, own);
-      scale_by(own, layer.scale);
+      scale_by(columns(low, at.rank, padded_rank(layer)), layer.scale);
     });
   });
 
@@ -221,6 +177,7 @@ void project_backward_in(const Projection& p, const Matrix& dy, const Matrix& dx
 }
 
 void project(const Projection& p, const Matrix& residual, const Matrix& y) {
+  if (p.x.rows <= kStreamRows) return stream(p, residual, y);
   with_arithmetic(p.arithmetic, [&]<class A>(A) { project_in<A>(p, residual, y); });
 }
 

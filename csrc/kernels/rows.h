@@ -105,6 +105,11 @@ INLINE void copy(const float* from, Row to, float factor = 1) {
       to.size, [=](Index i, auto out) INLINED { out.set(i, load(from + i) * factor); }, to);
 }
 
+INLINE void add(Row from, float* to) {
+  for_each_vector(
+      from.size, [=](Index i, auto in) INLINED { store(to + i, load(to + i) + in[i]); }, from);
+}
+
 // `to = from^T` in fp32. What `to` has beyond that becomes zero.
 NOINLINE void copy_transposed(const Matrix from, const Matrix to) {
   for (Index row = 0; row < to.cols; row += kLanes)

@@ -30,6 +30,19 @@ INLINE float block_scale(const Weight& w, std::size_t block) {
   return w.tables->scale_values[w.scales[block]] * group[0] + group[1];
 }
 
+// NF4's values as int8, plus `bias`.
+struct Nf4Levels {
+  std::int8_t bytes[16] = {};
+
+  INLINE Nf4Levels(const Weight& w, int bias) {
+    if (!w.codes) return;
+    std::int32_t levels[16];
+    for (int i = 0; i < 16; i += kLanes)
+      store(levels + i, round_to_ints(load(w.tables->values + i) * float(kWeightMax)) + bias);
+    for (int i = 0; i < 16; ++i) bytes[i] = levels[i];
+  }
+};
+
 NOINLINE void read_straddling(const Weight& w, Index row, Index col, float* out) {
   clear(out, kGroup);
   const Index first = (w.first_row + row) * w.cols + col;

@@ -89,8 +89,10 @@ def test_project_refuses(change, message):
         "residual": None,
         "y": torch.ones(4, 6),
     }
+    arguments |= change
     with pytest.raises(ValueError, match=message):
-        native.kernels().project(*(arguments | change).values())
+        arguments["layers"] = native.layers(arguments["layers"])
+        native.kernels().project(*arguments.values())
 
 
 @pytest.mark.parametrize(

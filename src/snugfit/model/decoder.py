@@ -1,6 +1,6 @@
 """Our decoder. Modules are named as in Hugging Face checkpoints, so weights load by name."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,21 +16,17 @@ from snugfit.model.batch import Batch
 from snugfit.model.config import DecoderConfig
 from snugfit.model.layers import Linear, RmsNorm, Table
 from snugfit.model.rope import Rope
-from snugfit.ops.specs import Gate, Heads, Norm, Precision, Projection, Rotation, Span
+from snugfit.ops.specs import Gate, Heads, Norm, Precision, Projection, Projector, Rotation, Span
 
 
 class Layer(NamedTuple):
     """A block's operands as plain tuples: decoding looks them up once, not once a token."""
 
-    precision: Precision
     heads: Heads
-    gate: Gate
-    qkv: list[Projection]
-    output: list[Projection]
-    gate_up: list[Projection]
-    down: list[Projection]
-    before_attention: Norm
-    before_mlp: Norm
+    qkv: Projector
+    output: Projector
+    gate_up: Projector
+    down: Projector
     after_attention: Norm | None
     after_mlp: Norm | None
     qk_norms: tuple[Norm, Norm] | None
@@ -38,20 +34,17 @@ class Layer(NamedTuple):
     def run(
         self, x: Tensor, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None = None
     ) -> Tensor:
-        qkv = ops.project(x, self.qkv, self.precision, before=self.before_attention)
+        qkv = self.qkv(x)
         if self.qk_norms:
             qkv = self._normalize_heads(qkv, *self.qk_norms)
         attended = ops.attention(qkv, self.heads, rotation, spans, cache)
-        x = self._add(x, attended, self.output, None, self.after_attention)
-        gate_up = ops.project(x, self.gate_up, self.precision, before=self.before_mlp)
-        return self._add(x, gate_up, self.down, self.gate, self.after_mlp)
+        x = self._add(x, attended, self.output, self.after_attention)
+        return self._add(x, self.gate_up(x), self.down, self.after_mlp)
 
-    def _add(
-        self, x: Tensor, y: Tensor, layers: list[Projection], gate: Gate | None, after: Norm | None
-    ) -> Tensor:
+    def _add(self, x: Tensor, y: Tensor, project: Projector, after: Norm | None) -> Tensor:
         if after is None:
-            return ops.project(y, layers, self.precision, before=gate, residual=x)
-        return x + ops.rms_norm(ops.project(y, layers, self.precision, before=gate).float(), after)
+            return project(y, residual=x)
+        return x + ops.rms_norm(project(y).float(), after)
 
     def _normalize_heads(self, qkv: Tensor, q_norm: Norm, k_norm: Norm) -> Tensor:
         counts = [self.heads.query, self.heads.key_value, self.heads.key_value]
@@ -88,21 +81,21 @@ class Block(nn.Module):
             self.self_attn["q_norm"] = _norm(config, heads.size)
             self.self_attn["k_norm"] = _norm(config, heads.size)
 
-    def layer(self, precision: Precision) -> Layer:
+    def layer(self, precision: Precision, decoding: bool = False) -> Layer:
+        def fused(modules: Any, names: Iterable[str], before: Norm | Gate | None) -> Projector:
+            layers = [modules[name].projection() for name in names]
+            return ops.projector(layers, precision, before, decoding)
+
         attention: Any = self.self_attn
-        mlp: Any = self.mlp
         # In Llama, the norm that is named "post attention" is the one before the MLP.
         gemma, middle = self.family.gemma, self.post_attention_layernorm.norm()
+        before_mlp = self.pre_feedforward_layernorm.norm() if gemma else middle
         return Layer(
-            precision,
             self.heads,
-            self.gate,
-            qkv=[attention[name].projection() for name in self.qkv],
-            output=[attention["o_proj"].projection()],
-            gate_up=[mlp[name].projection() for name in self.gate_up],
-            down=[mlp["down_proj"].projection()],
-            before_attention=self.input_layernorm.norm(),
-            before_mlp=self.pre_feedforward_layernorm.norm() if gemma else middle,
+            qkv=fused(attention, self.qkv, self.input_layernorm.norm()),
+            output=fused(attention, ["o_proj"], None),
+            gate_up=fused(self.mlp, self.gate_up, before_mlp),
+            down=fused(self.mlp, ["down_proj"], self.gate),
             after_attention=middle if gemma else None,
             after_mlp=self.post_feedforward_layernorm.norm() if gemma else None,
             qk_norms=(attention["q_norm"].norm(), attention["k_norm"].norm())
@@ -162,7 +155,7 @@ class Decoder(LanguageModel):
         for block in self.model.blocks:
             shape = 2, block.heads.key_value, lanes * capacity, block.heads.size
             cache = torch.empty(shape, dtype=torch.float32, device=device)
-            layers.append((block.layer(self.precision), block.rope, cache))
+            layers.append((block.layer(self.precision, decoding=True), block.rope, cache))
 
         def read(feeds: Sequence[Feed]) -> Tensor:
             spans = [Span(len(ids), past, lane * capacity) for lane, ids, past in feeds]

@@ -1,6 +1,7 @@
 """The operations that a model is made of. Each runs on the best backend for its device."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,10 +9,10 @@ from torch import Tensor
 from snugfit.errors import SnugfitError
 from snugfit.formats import nf4
 from snugfit.formats.nf4 import NF4
-from snugfit.ops.backends import backend, choose_precision, describe_kernels, kernels
+from snugfit.ops.backends import backend, choose_precision, cpu, describe_kernels, kernels
 from snugfit.ops.backends.buffers import releasing_buffers
 from snugfit.ops.recompute import recompute
-from snugfit.ops.specs import Gate, Heads, Norm, Precision, Projection, Rotation, Span
+from snugfit.ops.specs import Gate, Heads, Norm, Precision, Projection, Projector, Rotation, Span
 
 __all__ = [
     "attention",
@@ -20,6 +21,7 @@ __all__ = [
     "describe_kernels",
     "kernels",
     "project",
+    "projector",
     "quantize_nf4",
     "recompute",
     "releasing_buffers",
@@ -56,6 +58,20 @@ def project(
     The result has the type of `residual`, or without one the precision's activation type.
     """
     return backend(x).project(x, layers, precision, before, residual)
+
+
+def projector(
+    layers: Sequence[Projection], precision: Precision, before: Norm | Gate | None, decoding: bool
+) -> Projector:
+    """`project`, waiting for its input.
+
+    With `decoding` the layers are checked once rather than once a token, which would take as long
+    as a small product. The result then computes no gradients, and the weights must not be moved.
+    """
+    weight = layers[0].weight
+    if decoding and backend(weight.codes if isinstance(weight, NF4) else weight) is cpu:
+        return cpu.decoding(layers, precision, before)
+    return partial(project, layers=layers, precision=precision, before=before)
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -1,6 +1,6 @@
 """What the operations take. Activations are `[tokens, width]`: sequences end to end, unpadded."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -43,6 +43,12 @@ class Norm(NamedTuple):
 
 # Halves a `[gate | up]` row: `activation(gate) * up`.
 Gate = Literal["silu", "gelu_tanh"]
+
+
+class Projector(Protocol):
+    """`project` with its layers, precision and prologue filled in."""
+
+    def __call__(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor: ...
 
 
 class Heads(NamedTuple):

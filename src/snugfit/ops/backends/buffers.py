@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+_CPU = torch.device("cpu")
 _SMALLEST = 128 << 10  # below this the C allocator keeps its blocks too
 
 
@@ -29,7 +30,7 @@ class Pool:
     def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         row_size = width * dtype.itemsize
         if rows * row_size < _SMALLEST:
-            return torch.empty((rows, width), dtype=dtype, device="cpu")
+            return torch.empty(rows, width, dtype=dtype, device=_CPU)
         with self._lock:
             idle = self._idle.setdefault(row_size, [])
             block = idle.pop() if idle else None  # the one most likely to be in cache still

@@ -19,6 +19,7 @@ from snugfit.ops.specs import (
     Norm,
     Precision,
     Projection,
+    Projector,
     Rotation,
     Span,
 )
@@ -61,14 +62,11 @@ def _project(
     before: Norm | Gate | None,
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and LoRA's low-rank activations."""
-    rows, step = x.shape[0], native.extension.RANK_STEP
-    outputs = ranks = 0
-    for weight, _, lora in layers:
-        outputs += weight.shape[0]
-        ranks += -(-lora.a.shape[0] // step) * step if lora else 0
-    y = empty(rows, outputs, ACTIVATION_DTYPES[precision] if residual is None else residual.dtype)
-    low_rank = empty(rows, ranks, torch.float32) if ranks else None
-    native.kernels().project(x, before, layers, precision, low_rank, residual, y)
+    rows, checked = x.shape[0], native.layers(layers)
+    dtype = ACTIVATION_DTYPES[precision] if residual is None else residual.dtype
+    y = empty(rows, checked.outputs, dtype)
+    low_rank = empty(rows, checked.ranks, torch.float32) if checked.ranks else None
+    native.kernels().project(x, before, checked, precision, low_rank, residual, y)
     return y, low_rank
 
 
@@ -78,8 +76,9 @@ class _Project(torch.autograd.Function):
         ctx: Any, spec: tuple[Any, ...], x: Tensor, residual: Tensor | None, *factors: Tensor
     ) -> Tensor:
         y, low_rank = _project(x, residual, *spec)
+        precision = spec[1]
         ctx.spec, ctx.dtype = spec, x.dtype
-        if x.dtype == torch.float32 and ACTIVATION_DTYPES[spec[1]] == torch.bfloat16:
+        if x.dtype == torch.float32 and ACTIVATION_DTYPES[precision] == torch.bfloat16:
             # The backward needs the residual stream no more exactly than the other activations.
             x = empty(x.shape[0], x.shape[1], torch.bfloat16).copy_(x)
         ctx.save_for_backward(x, low_rank, *factors)
@@ -93,7 +92,7 @@ class _Project(torch.autograd.Function):
         dx = empty(x.shape[0], x.shape[1], ctx.dtype) if ctx.needs_input_grad[1] else None
         gradients = [torch.empty_like(factor) for factor in factors]
         native.kernels().project_backward(
-            x, before, layers, precision, low_rank, _rows(dy), dx, gradients
+            x, before, native.layers(layers), precision, low_rank, _rows(dy), dx, gradients
         )
         return None, dx, dy if ctx.needs_input_grad[2] else None, *gradients
 
@@ -132,6 +131,25 @@ def project(
     if _learns(x, residual, *factors):
         return _Project.apply((layers, precision, before), x, residual, *factors)
     return _project(x, residual, layers, precision, before)[0]
+
+
+def decoding(
+    layers: Sequence[Projection], precision: Precision, before: Norm | Gate | None
+) -> Projector:
+    kernels, checked = native.kernels(), native.layers(layers)
+    outputs, ranks, dtype = checked.outputs, checked.ranks, ACTIVATION_DTYPES[precision]
+    low_rank = empty(1, ranks, torch.float32)
+
+    def run(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows = x.shape[0]
+        if rows >= _AMX_ROWS:
+            return project(x, layers, precision, before, residual)
+        y = empty(rows, outputs, dtype if residual is None else residual.dtype)
+        low = low_rank if rows == 1 else empty(rows, ranks, torch.float32)
+        kernels.project(x, before, checked, precision, low, residual, y)
+        return y
+
+    return run
 
 
 def _norm(x: Tensor, norm: Norm) -> Tensor:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from snugfit.errors import SnugfitError
 from snugfit.formats import nf4
+from snugfit.ops.specs import Projection
 
 REFERENCE = "reference"
 
@@ -61,6 +63,11 @@ def level() -> str:
 
 def uncapped() -> bool:
     return level() == _RANKS[-1]
+
+
+def layers(specs: Sequence[Projection]) -> Any:
+    """Checked, and bound to where their tensors lie now."""
+    return extension.Layers(specs)
 
 
 def kernels() -> Any:
