@@ -9,7 +9,7 @@
 namespace snugfit {
 namespace {
 
-constexpr Index kStreamRows = 3;  // up to here, packing the weight costs more than it saves
+constexpr Index kStreamRows = 4;  // up to here, packing the weight costs more than it saves
 constexpr int kTogether = 4;      // outputs summed at once, to hide the latency of each sum
 constexpr Index kAhead = 4096;    // bytes
 

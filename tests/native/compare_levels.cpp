@@ -57,7 +57,7 @@ class Case {
   }
 
   void project() {
-    const Index rows = pick({1, 3, 4, 13, 50}), cols = pick({9, 64, 100, 448});
+    const Index rows = pick({1, 4, 5, 13, 50}), cols = pick({9, 64, 100, 448});
     std::vector<Layer> layers(pick({1, 2, 3}));
     Index outputs = 0, ranks = 0;
     for (Layer& layer : layers) {

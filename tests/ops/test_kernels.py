@@ -50,7 +50,7 @@ def random_layer(rng, width):
 @precisions
 def test_project(level, precision, use_threads):
     for rng in draws(24, use_threads):
-        rows, width = rng.choice([1, 1, 3, 4, 13, 50, 97]), rng.choice([9, 64, 100, 192, 704])
+        rows, width = rng.choice([1, 1, 4, 5, 13, 50, 97]), rng.choice([9, 64, 100, 192, 704])
         layers = [random_layer(rng, width) for _ in range(rng.randint(1, 3))]
         norm = Norm(torch.randn(width), 1e-2, rng.choice([0.0, 1.0]))
         before = rng.choice([None, norm, norm, "silu", "gelu_tanh"])
