@@ -9,7 +9,6 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tiny_models import load_peer, peer_logits, random_examples, randomize_lora, save_tiny_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from snugfit import ops
 from snugfit.files.adapter import LoraSettings, read_adapter, write_adapter
 from snugfit.model import Batch, add_lora, apply_adapter, extract_adapter, load_model
 from snugfit.model.opening import open_model
@@ -91,10 +90,10 @@ def test_a_is_drawn_as_peft_draws_it(tiny_model):
 def test_lora_on_q_and_v_leaves_k_alone_also_after_merging(tiny_model, tmp_path):
     model = load_model(tiny_model)
     block, x = model.model.blocks[0], torch.randn(5, 64)
-    before = ops.project(x, block.layer("fp32").qkv, "fp32").split([64, 32, 32], dim=1)
+    before = block.layer("fp32").qkv(x).split([64, 32, 32], dim=1)
     add_lora(model, LoraSettings(targets=("q_proj", "v_proj")))
     randomize_lora(model)
-    after = ops.project(x, block.layer("fp32").qkv, "fp32").split([64, 32, 32], dim=1)
+    after = block.layer("fp32").qkv(x).split([64, 32, 32], dim=1)
     assert list(map(torch.equal, before, after)) == [False, True, False]
 
     write_adapter(tmp_path, extract_adapter(model))
