@@ -7,7 +7,8 @@ the file is closed. Here each tensor has a mapping of its own, which goes when t
 import json
 import math
 import mmap
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from snugfit.errors import SnugfitError
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _CHECK_VALUES = 1 << 24
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_INTEGERS = {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 
 
 class Entry(NamedTuple):
@@ -32,8 +34,9 @@ class Entry(NamedTuple):
 class Weights:
     """The tensors of a checkpoint's files. Opening reads and checks only the headers."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, paths: Iterable[Path], integers: bool = False) -> None:
         self.entries: dict[str, Entry] = {}
+        self._dtypes = _DTYPES | _INTEGERS if integers else _DTYPES
         for path in paths:
             for name, entry in _read_header(path).items():
                 if (first := self.entries.setdefault(name, entry)) is not entry:
@@ -41,12 +44,12 @@ class Weights:
 
     def dtype(self, name: str) -> torch.dtype:
         entry = self.entries[name]
-        if entry.dtype not in _DTYPES:
+        if entry.dtype not in self._dtypes:
             raise SnugfitError(
                 f"{entry.path}: tensor {name!r} has type {entry.dtype}; weights must be fp32, "
                 "bf16 or fp16, so use the unquantized model"
             )
-        dtype = _DTYPES[entry.dtype]
+        dtype = self._dtypes[entry.dtype]
         if math.prod(entry.shape) * dtype.itemsize != entry.end - entry.start:
             raise SnugfitError(f"{entry.path} is damaged: {name!r} is not the size of its shape")
         return dtype
@@ -112,26 +115,43 @@ def refuse_mismatch(where: object, missing: Collection[str], unused: Collection[
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Write float tensors one by one. A full disk raises `OSError`, as for any other file."""
-    spellings = {dtype: spelling for spelling, dtype in _DTYPES.items()}
-    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # aligned
+    with safetensors_writer(path, tensors) as write:
+        for name, tensor in tensors.items():
+            write(name, tensor)
+
+
+@contextmanager
+def safetensors_writer(
+    path: Path, layout: Mapping[str, Tensor]
+) -> Iterator[Callable[[str, Tensor], None]]:
+    """Yield a function that takes each tensor of `layout` once, in any order.
+
+    `layout` gives only shapes and types, so meta tensors do. A full disk raises `OSError`.
+    """
+    spellings = {dtype: spelling for spelling, dtype in (_DTYPES | _INTEGERS).items()}
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name in names:
-        tensor = tensors[name]
-        start, end = end, end + tensor.nbytes
+    starts, end = {}, 0
+    for name in sorted(layout, key=lambda name: (-layout[name].dtype.itemsize, name)):  # aligned
+        starts[name], end = end, end + layout[name].nbytes
         header[name] = {
-            "dtype": spellings[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": (start, end),
+            "dtype": spellings[layout[name].dtype],
+            "shape": layout[name].shape,
+            "data_offsets": (starts[name], end),
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+
+    def write(name: str, tensor: Tensor) -> None:
+        if (tensor.shape, tensor.dtype) != (layout[name].shape, layout[name].dtype):
+            raise ValueError(f"{name} is not of the shape and type that were announced")
+        file.seek(8 + len(text) + starts.pop(name))
+        file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            values = tensors[name].detach().cpu().contiguous()
-            file.write(values.view(-1).view(torch.uint8).numpy().data)
+        yield write
+    if starts:
+        raise ValueError(f"{min(starts)} was never written")
 
 
 def _read_header(path: Path) -> dict[str, Entry]:

@@ -1,0 +1,59 @@
+"""What `-o` names: refused before any work if it cannot be written, then whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from snugfit.errors import SnugfitError
+from snugfit.files import atomic
+from snugfit.hardware import format_size
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    overwrite: bool
+    # Whether what is there is an output of this kind. `--overwrite` deletes nothing else.
+    is_earlier: Callable[[Path], bool] = Path.is_file
+
+    def check(self, inputs: Iterable[str | Path] = (), needed_bytes: int = 0) -> None:
+        target = self.path.resolve()
+        for each in inputs:
+            if Path(each).exists() and Path(each).resolve().is_relative_to(target):
+                raise SnugfitError(f"Writing {self.path} would replace the input {each}.")
+        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+            if not self.is_earlier(target):
+                raise SnugfitError(
+                    f"{self.path} exists and is not an earlier output; choose another path."
+                )
+            if not self.overwrite:
+                raise SnugfitError(f"{self.path} exists; choose another path, or add --overwrite.")
+        folder = next(parent for parent in target.parents or [target] if parent.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+            raise SnugfitError(f"Cannot write {self.path}: {folder} is not a writable folder.")
+        if needed_bytes > (free := shutil.disk_usage(folder).free):
+            raise SnugfitError(
+                f"{self.path} needs {format_size(needed_bytes)}, "
+                f"and its disk has {format_size(free)} free."
+            )
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yield a path at which to make a file or folder. What was there stays until it is done."""
+        target = self.path.resolve()
+        old = target.with_name(f".{target.name}.{os.getpid()}.old")
+        with atomic.explaining_failure(self.path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with atomic.writing(target) as partial:
+                yield partial
+                self.check()  # something may have appeared meanwhile
+                if target.exists() and (target.is_dir() or partial.is_dir()):
+                    target.rename(old)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+        atomic.remove(old)
