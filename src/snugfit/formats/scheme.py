@@ -1,0 +1,48 @@
+"""How a matrix is quantized: the grid of values, who shares a scale, and what shifts the grid."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Grid = Literal["int2", "int3", "int4", "int5", "int6", "int8", "nf4", "iq4_nl"]
+# An integer that is taken from each code, as in GPTQ and vLLM; or a float that is added to each
+# value, as in llama.cpp's Q4_1.
+Offset = Literal["none", "zero_point", "minimum"]
+Granularity = int | Literal["channel", "tensor"]
+
+BLOCK = 64  # codes that are packed together; rows are padded to this
+GROUP_STEP = 32  # a group is a multiple of this
+
+
+@dataclass(frozen=True)
+class Scheme:
+    grid: Grid
+    group: Granularity = 32  # weights of a row that share a scale
+    offset: Offset = "none"
+
+    @property
+    def bits(self) -> int:
+        return int(self.grid[3:]) if self.is_uniform else 4
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.grid.startswith("int")
+
+    def fits(self, shape: tuple[int, int]) -> bool:
+        return isinstance(self.group, str) or shape[1] % self.group == 0
+
+    def scales_shape(self, shape: tuple[int, int]) -> tuple[int, int]:
+        rows, width = shape
+        if isinstance(self.group, int):
+            return rows, width // self.group
+        return rows if self.group == "channel" else 1, 1
+
+    def codes_shape(self, shape: tuple[int, int]) -> tuple[int, int]:
+        return shape[0], -(-shape[1] // BLOCK) * BLOCK * self.bits // 8
+
+    def nbytes(self, shape: tuple[int, int]) -> int:
+        (rows, row_bytes), (scale_rows, groups) = self.codes_shape(shape), self.scales_shape(shape)
+        each = {"none": 2, "zero_point": 3, "minimum": 4}[self.offset]
+        return rows * row_bytes + scale_rows * groups * each
+
+    def __str__(self) -> str:
+        return f"{self.grid}/{self.group}" + ("" if self.offset == "none" else f"/{self.offset}")
