@@ -5,7 +5,7 @@ import pytest
 import snugfit
 from snugfit import SnugfitError
 from snugfit.declared import parse_size
-from snugfit.options import FinetuneOptions
+from snugfit.options.finetune import FinetuneOptions
 
 WINDOWS_YAML = "rank: 8\r\nlr: 1e-4\r\nbatch_size: 2\r\ntargets: q_proj, v_proj\r\nkeep-best: true"
 TOML = 'rank=8\nlr=1e-4\nbatch_size=2\ntargets="q_proj,v_proj"\nkeep_best=true'

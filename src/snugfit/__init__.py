@@ -8,47 +8,124 @@ Each command is a function, with its flags as keywords. PyTorch is imported on f
 
 from typing import TYPE_CHECKING, Any
 
-from snugfit import options as _options
 from snugfit.declared import taking as _taking
 from snugfit.errors import SnugfitError
+from snugfit.options.convert import ConvertOptions
+from snugfit.options.diff import DiffOptions
+from snugfit.options.evaluate import EvalOptions
+from snugfit.options.export import ExportOptions
+from snugfit.options.finetune import FinetuneOptions
+from snugfit.options.generate import GenerateOptions
+from snugfit.options.info import InfoOptions
+from snugfit.options.plan import PlanOptions
+from snugfit.options.profile import ProfileOptions
+from snugfit.options.quantize import QuantizeOptions
 
 if TYPE_CHECKING:
     from snugfit.training.trainer import Trainer
+    from snugfit.verbs.convert import ConvertResult
+    from snugfit.verbs.diff import DiffResult
     from snugfit.verbs.evaluate import EvalResult
+    from snugfit.verbs.export import ExportResult
     from snugfit.verbs.finetune.results import DryRun, FinetuneResult
     from snugfit.verbs.generate import GenerateResult
     from snugfit.verbs.info import InfoResult
+    from snugfit.verbs.plan import PlanResult
+    from snugfit.verbs.profile import ProfileResult
+    from snugfit.verbs.quantize import QuantizeResult
 
 __version__ = "0.1.0"
-__all__ = ["SnugfitError", "Trainer", "__version__", "eval", "finetune", "generate", "info"]
+__all__ = [
+    "SnugfitError",
+    "Trainer",
+    "__version__",
+    "convert",
+    "diff",
+    "eval",
+    "export",
+    "finetune",
+    "generate",
+    "info",
+    "plan",
+    "profile",
+    "quantize",
+]
 
 
-@_taking(_options.FinetuneOptions)
-def finetune(options: _options.FinetuneOptions) -> "FinetuneResult | DryRun":
+@_taking(FinetuneOptions)
+def finetune(options: FinetuneOptions) -> "FinetuneResult | DryRun":
     """Fine-tune `model` on `data` into the folder `output`, or with `dry_run` describe the data."""
     from snugfit.verbs.finetune import finetune
 
     return finetune(options)
 
 
-@_taking(_options.EvalOptions)
-def eval(options: _options.EvalOptions) -> "EvalResult":
+@_taking(EvalOptions)
+def eval(options: EvalOptions) -> "EvalResult":
     """Score one or more models on the same data."""
     from snugfit.verbs.evaluate import evaluate
 
     return evaluate(options)
 
 
-@_taking(_options.GenerateOptions)
-def generate(options: _options.GenerateOptions) -> "GenerateResult":
+@_taking(GenerateOptions)
+def generate(options: GenerateOptions) -> "GenerateResult":
     """Answer `prompt`, or each prompt of the file `prompts`."""
     from snugfit.verbs.generate import generate
 
     return generate(options)
 
 
-@_taking(_options.InfoOptions)
-def info(options: _options.InfoOptions) -> "InfoResult":
+@_taking(QuantizeOptions)
+def quantize(options: QuantizeOptions) -> "QuantizeResult":
+    """Make a smaller model."""
+    from snugfit.verbs.quantize import quantize
+
+    return quantize(options)
+
+
+@_taking(ExportOptions)
+def export(options: ExportOptions) -> "ExportResult":
+    """Write a model in a format that other tools serve."""
+    from snugfit.verbs.export import export
+
+    return export(options)
+
+
+@_taking(ConvertOptions)
+def convert(options: ConvertOptions) -> "ConvertResult":
+    """Convert a checkpoint between Hugging Face and Megatron layouts."""
+    from snugfit.verbs.convert import convert
+
+    return convert(options)
+
+
+@_taking(DiffOptions)
+def diff(options: DiffOptions) -> "DiffResult":
+    """Compare two checkpoints tensor by tensor."""
+    from snugfit.verbs.diff import diff
+
+    return diff(options)
+
+
+@_taking(ProfileOptions)
+def profile(options: ProfileOptions) -> "ProfileResult":
+    """Measure the time and memory of each block of a model."""
+    from snugfit.verbs.profile import profile
+
+    return profile(options)
+
+
+@_taking(PlanOptions)
+def plan(options: PlanOptions) -> "PlanResult":
+    """Find the fastest way to train a model that fits the hardware."""
+    from snugfit.verbs.plan import plan
+
+    return plan(options)
+
+
+@_taking(InfoOptions)
+def info(options: InfoOptions) -> "InfoResult":
     """Describe this machine, and a model or run."""
     from snugfit.verbs.info import info
 

@@ -14,7 +14,10 @@ from snugfit.errors import SnugfitError
 from snugfit.files.run import read_record, write_record
 from snugfit.model import Batch, comparison
 from snugfit.model.opening import open_model
-from snugfit.options import EvalOptions, FinetuneOptions, GenerateOptions, InfoOptions
+from snugfit.options.evaluate import EvalOptions
+from snugfit.options.finetune import FinetuneOptions
+from snugfit.options.generate import GenerateOptions
+from snugfit.options.info import InfoOptions
 from snugfit.text import Codec, load_examples
 from snugfit.verbs import evaluate as evaluate_module
 from snugfit.verbs.evaluate import evaluate

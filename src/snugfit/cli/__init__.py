@@ -24,12 +24,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status = _FAILED
             if isinstance(request, str):
                 print(request)
+                outcome = 0
             else:
                 from snugfit.cli.commands import run
 
-                run(request)
+                outcome = run(request)
             sys.stdout.flush()
-        return 0
+        return outcome
     except KeyboardInterrupt as stop:
         _tell(str(stop) or "Interrupted.")
         return _SIGNALLED + getattr(stop, "signal_number", signal.SIGINT)

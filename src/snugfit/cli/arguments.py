@@ -9,12 +9,27 @@ from typing import Any, NoReturn
 from snugfit import __version__
 from snugfit.declared import Declared, Options, declared, flag, suggestion
 from snugfit.errors import SnugfitError
-from snugfit.options import EvalOptions, FinetuneOptions, GenerateOptions, InfoOptions
+from snugfit.options.convert import ConvertOptions
+from snugfit.options.diff import DiffOptions
+from snugfit.options.evaluate import EvalOptions
+from snugfit.options.export import ExportOptions
+from snugfit.options.finetune import FinetuneOptions
+from snugfit.options.generate import GenerateOptions
+from snugfit.options.info import InfoOptions
+from snugfit.options.plan import PlanOptions
+from snugfit.options.profile import ProfileOptions
+from snugfit.options.quantize import QuantizeOptions
 
 COMMANDS: dict[str, type[Options]] = {
     "finetune": FinetuneOptions,
+    "quantize": QuantizeOptions,
     "eval": EvalOptions,
     "generate": GenerateOptions,
+    "export": ExportOptions,
+    "convert": ConvertOptions,
+    "diff": DiffOptions,
+    "profile": ProfileOptions,
+    "plan": PlanOptions,
     "info": InfoOptions,
 }
 _PLACEHOLDERS = {

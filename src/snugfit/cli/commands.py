@@ -4,60 +4,48 @@ import dataclasses
 import gc
 import json
 import sys
-from contextlib import redirect_stdout, suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from importlib import import_module
 
-from snugfit.cli import summaries
 from snugfit.cli.arguments import Request
 from snugfit.cli.terminal import printable
-from snugfit.declared import Options
 from snugfit.errors import SnugfitError
-from snugfit.options import EvalOptions, FinetuneOptions, GenerateOptions, InfoOptions
+from snugfit.options.generate import GenerateOptions
 from snugfit.progress import log
 
 
-def run(request: Request) -> None:
+def run(request: Request) -> int:
+    """Returns the exit status, which a result may set by having an `exit_status`."""
     options = request.options
-    _import_torch()
+    # A command's options, verb and summary lie in modules of one name.
+    name = type(options).__module__.rpartition(".")[2]
+    with _uncollected():
+        verb = getattr(import_module(f"snugfit.verbs.{name}"), name)
     if isinstance(options, GenerateOptions) and options.prompts is None and not request.json:
-        return _chat(options) if options.prompt is None else _stream(options)
+        (_chat if options.prompt is None else _stream)(options)
+        return 0
     with redirect_stdout(sys.stderr):  # whatever a dependency prints is not part of the result
-        result, summarize = _call(options)
+        result = verb(options)
     if request.json:
         print(json.dumps(dataclasses.asdict(result), allow_nan=False))
     else:
-        print("\n".join(summarize(result)))
+        print("\n".join(import_module(f"snugfit.cli.summaries.{name}").summary(result)))
+    return getattr(result, "exit_status", 0)
 
 
-def _import_torch() -> None:
-    """Its objects live to the end: sparing them the collector speeds the start and the exit."""
-    if "torch" not in sys.modules:
-        gc.disable()
-        import torch  # noqa: F401
-
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """PyTorch's objects live to the end: sparing them the collector speeds start and exit."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
         gc.freeze()
         gc.enable()
-
-
-def _call(options: Options) -> tuple[Any, summaries.Summary]:
-    match options:
-        case FinetuneOptions():
-            from snugfit.verbs.finetune import finetune
-
-            return finetune(options), summaries.dry_run if options.dry_run else summaries.finetune
-        case EvalOptions():
-            from snugfit.verbs.evaluate import evaluate
-
-            return evaluate(options), summaries.evaluation
-        case GenerateOptions():
-            from snugfit.verbs.generate import generate
-
-            return generate(options), summaries.answers
-        case InfoOptions():
-            from snugfit.verbs.info import info
-
-            return info(options), summaries.info
-    raise TypeError(options)
 
 
 def _stream(options: GenerateOptions) -> None:

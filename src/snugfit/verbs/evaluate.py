@@ -20,7 +20,8 @@ from snugfit.model.comparison import Reference
 from snugfit.model.generation import complete_with_progress
 from snugfit.model.layers import Linear
 from snugfit.model.opening import StoredModel, open_model
-from snugfit.options import DEFAULT_MAX_LENGTH, EvalOptions
+from snugfit.options import DEFAULT_MAX_LENGTH
+from snugfit.options.evaluate import EvalOptions
 from snugfit.progress import log, progress
 from snugfit.text import Codec, Columns, Examples, load_examples
 from snugfit.text.columns import PreferredColumns

@@ -9,7 +9,7 @@ from snugfit.errors import SnugfitError
 from snugfit.model import LanguageModel, Sampling, complete
 from snugfit.model.generation import complete_with_progress
 from snugfit.model.opening import open_model
-from snugfit.options import GenerateOptions
+from snugfit.options.generate import GenerateOptions
 from snugfit.progress import log
 from snugfit.text import Codec, Columns, Conversation, read_prompts
 from snugfit.text.columns import PreferredColumns

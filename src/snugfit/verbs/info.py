@@ -13,7 +13,8 @@ from snugfit.files.run import is_run, read_record
 from snugfit.model import choose_device
 from snugfit.model.memory import weight_bytes
 from snugfit.model.opening import open_model
-from snugfit.options import InfoOptions, Method
+from snugfit.options import Method
+from snugfit.options.info import InfoOptions
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from snugfit import ops
 from snugfit.files.run_folder import RunFolder
-from snugfit.options import FinetuneOptions
+from snugfit.options.finetune import FinetuneOptions
 from snugfit.progress import log
 from snugfit.report.events import require_tensorboard
 from snugfit.verbs.finetune.plan import make_plan

@@ -11,7 +11,7 @@ from snugfit import hardware
 from snugfit.errors import SnugfitError
 from snugfit.hardware import format_size
 from snugfit.model import MemoryEstimate
-from snugfit.options import FinetuneOptions
+from snugfit.options.finetune import FinetuneOptions
 from snugfit.progress import log
 from snugfit.training.batches import passes_by_examples, passes_by_tokens
 

@@ -15,7 +15,8 @@ from snugfit.files.run import RunRecord
 from snugfit.model import choose_device, estimate_memory
 from snugfit.model.opening import StoredModel, open_model
 from snugfit.ops.specs import Precision
-from snugfit.options import DEFAULT_MAX_LENGTH, Data, FinetuneOptions
+from snugfit.options import DEFAULT_MAX_LENGTH, Data
+from snugfit.options.finetune import FinetuneOptions
 from snugfit.progress import log
 from snugfit.text import Codec, Columns, Examples, hold_out, load_examples, overlap
 from snugfit.training.batches import steps_per_epoch

@@ -1,42 +1,29 @@
-"""Every option of every command, declared once.
+"""The options of `finetune`."""
 
-Flags, `--config` keys and keyword arguments all derive from these classes (see `declared.py`).
-Making an instance checks each value and turns text into the declared type.
-"""
-
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from os import PathLike
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from snugfit.declared import Option, Options, parse_size
 from snugfit.errors import SnugfitError
-
-File = str | PathLike[str]  # always a `str` once checked
-# Once checked: a tuple of paths as `str`, or the caller's iterable of rows, untouched.
-Data = File | Sequence[File] | Iterable[Mapping[str, Any]]
-Method = Literal["qlora", "lora", "full"]
-Schedule = Literal["cosine", "linear", "constant"]
-
-DEFAULT_MAX_LENGTH = 1024
-
-_MODEL = "a hub name, a Hugging Face folder or a run"
-_DATA = "files or folders of CSV, TSV, JSON, JSON Lines, Parquet, xlsx or text"
-
-Model = Annotated[File, Option(_MODEL, positional=True)]
-Precision = Annotated[
-    Literal["auto", "fp32", "bf16", "fp16", "int8"],
-    Option("number format of the products; auto is the fastest safe one for the device"),
-]
-Device = Annotated[str, Option("auto, cpu, cuda, cuda:1, mps, ...")]
-Seed = Annotated[int, Option("seed of every random choice", at_least=0, below=2**63)]
-PromptColumn = Annotated[str | None, Option("column of prompts: a name, number or dotted path")]
-ResponseColumn = Annotated[str | None, Option("column of answers")]
-TextColumn = Annotated[str | None, Option("column of raw text, all of which carries loss")]
-Header = Annotated[bool | None, Option("whether tables have a header row (default: detected)")]
-Limit = Annotated[int | None, Option("keep only the first N examples", at_least=1)]
-SkipBadRows = Annotated[bool, Option("skip and count broken rows instead of stopping")]
-MaxNewTokens = Annotated[int, Option("longest answer, in tokens", at_least=1)]
+from snugfit.options import (
+    DATA_HELP,
+    DEFAULT_MAX_LENGTH,
+    Data,
+    Device,
+    File,
+    Header,
+    Limit,
+    Method,
+    Model,
+    Precision,
+    PromptColumn,
+    ResponseColumn,
+    Schedule,
+    Seed,
+    SkipBadRows,
+    TextColumn,
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +31,7 @@ class FinetuneOptions(Options):
     """Fine-tune a model on your data."""
 
     model: Model
-    data: Annotated[Data, Option(_DATA, positional=True, kind="data")]
+    data: Annotated[Data, Option(DATA_HELP, positional=True, kind="data")]
     output: Annotated[File | None, Option("the run folder to write", short="-o")] = None
     _: KW_ONLY
 
@@ -153,78 +140,3 @@ class FinetuneOptions(Options):
     @property
     def memory_bytes(self) -> int | None:
         return None if self.memory is None else parse_size(self.memory)
-
-
-@dataclass(frozen=True)
-class EvalOptions(Options):
-    """Score models on the same data."""
-
-    models: Annotated[File | Sequence[File], Option(_MODEL, positional=True, kind="paths")]
-    data: Annotated[Data, Option(_DATA, kind="data")]
-    _: KW_ONLY
-
-    generate: Annotated[bool, Option("also answer each prompt and count exact matches")] = False
-    max_new_tokens: Annotated[
-        int | None, Option("longest answer (default: enough for the expected ones)", at_least=1)
-    ] = None
-    prompt_column: PromptColumn = None
-    response_column: ResponseColumn = None
-    text_column: TextColumn = None
-    header: Header = None
-    max_length: Annotated[
-        int | None,
-        Option(
-            f"most tokens in an example (default: the run's, or {DEFAULT_MAX_LENGTH})", at_least=2
-        ),
-    ] = None
-    limit: Limit = None
-    skip_bad_rows: SkipBadRows = False
-    batch_size: Annotated[int, Option("prompts answered at once", at_least=1)] = 16
-    precision: Precision = "auto"
-    device: Device = "auto"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.refuse_together("text_column", "prompt_column")
-        self.refuse_together("text_column", "response_column")
-
-
-@dataclass(frozen=True)
-class GenerateOptions(Options):
-    """Answer a prompt or a file of prompts, or chat."""
-
-    model: Model
-    prompt: Annotated[str | None, Option("the text to answer", positional=True)] = None
-    _: KW_ONLY
-
-    prompts: Annotated[
-        Data | None, Option("a data file, or a text file with a prompt on each line", kind="data")
-    ] = None
-    prompt_column: PromptColumn = None
-    header: Header = None
-    limit: Limit = None
-    system: Annotated[str | None, Option("a system message to put before the prompt")] = None
-    max_new_tokens: MaxNewTokens = 256
-    temperature: Annotated[float, Option("0 always takes the likeliest token", at_least=0)] = 0.0
-    top_k: Annotated[int, Option("sample from the K likeliest tokens; 0 is all", at_least=0)] = 0
-    top_p: Annotated[
-        float, Option("sample from the likeliest tokens that add up to P", above=0, at_most=1)
-    ] = 1.0
-    seed: Annotated[
-        int | None, Option("seed for sampling (default: a new one)", at_least=0, below=2**63)
-    ] = None
-    batch_size: Annotated[int, Option("prompts answered at once", at_least=1)] = 16
-    precision: Precision = "auto"
-    device: Device = "auto"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.prompt is not None and self.prompts is not None:
-            raise SnugfitError("Give a prompt or --prompts, not both.")
-
-
-@dataclass(frozen=True)
-class InfoOptions(Options):
-    """Describe this machine, and a model or run."""
-
-    model: Annotated[File | None, Option(_MODEL, positional=True)] = None

@@ -1,0 +1,39 @@
+"""Every option, declared once: here those that commands share, and a module for each command.
+
+Flags, `--config` keys and keyword arguments all derive from their classes (see `declared.py`).
+Making an instance checks each value and turns text into the declared type.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from typing import Annotated, Any, Literal
+
+from snugfit.declared import Option, Options as Options, parse_size as parse_size
+from snugfit.errors import SnugfitError as SnugfitError
+
+File = str | PathLike[str]  # always a `str` once checked
+# Once checked: a tuple of paths as `str`, or the caller's iterable of rows, untouched.
+Data = File | Sequence[File] | Iterable[Mapping[str, Any]]
+Method = Literal["qlora", "lora", "full"]
+Schedule = Literal["cosine", "linear", "constant"]
+
+DEFAULT_MAX_LENGTH = 1024
+
+MODEL_HELP = "a hub name, a Hugging Face folder, a run or a quantized model"
+DATA_HELP = "files or folders of CSV, TSV, JSON, JSON Lines, Parquet, xlsx or text"
+
+Model = Annotated[File, Option(MODEL_HELP, positional=True)]
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16", "fp16", "int8"],
+    Option("number format of the products; auto is the fastest safe one for the device"),
+]
+Device = Annotated[str, Option("auto, cpu, cuda, cuda:1, mps, ...")]
+Seed = Annotated[int, Option("seed of every random choice", at_least=0, below=2**63)]
+PromptColumn = Annotated[str | None, Option("column of prompts: a name, number or dotted path")]
+ResponseColumn = Annotated[str | None, Option("column of answers")]
+TextColumn = Annotated[str | None, Option("column of raw text, all of which carries loss")]
+Header = Annotated[bool | None, Option("whether tables have a header row (default: detected)")]
+Limit = Annotated[int | None, Option("keep only the first N examples", at_least=1)]
+SkipBadRows = Annotated[bool, Option("skip and count broken rows instead of stopping")]
+MaxNewTokens = Annotated[int, Option("longest answer, in tokens", at_least=1)]
+Overwrite = Annotated[bool, Option("replace an earlier output")]
