@@ -51,6 +51,7 @@ class LanguageModel(nn.Module, ABC):
     outline: Outline
     precision: Precision = "fp32"
     recompute: bool = False
+    recomputed_layers: int | None = None  # with `recompute`, only the first so many
     lora: LoraSettings | None = None
     logit_softcap: float = 0.0
     transposed: bool = False  # the checkpoint stores matrices as [inputs, outputs]
@@ -78,6 +79,9 @@ class LanguageModel(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def recomputes(self, layer: int) -> bool:
+        return self.recompute and (self.recomputed_layers is None or layer < self.recomputed_layers)
 
     def forward(self, batch: Batch) -> Tensor:
         self.check_ids(batch.ids)

@@ -34,11 +34,18 @@ class Layer(NamedTuple):
     def run(
         self, x: Tensor, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None = None
     ) -> Tensor:
+        return self.feed_forward(self.attend(x, rotation, spans, cache))
+
+    def attend(
+        self, x: Tensor, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None = None
+    ) -> Tensor:
         qkv = self.qkv(x)
         if self.qk_norms:
             qkv = self._normalize_heads(qkv, *self.qk_norms)
         attended = ops.attention(qkv, self.heads, rotation, spans, cache)
-        x = self._add(x, attended, self.output, self.after_attention)
+        return self._add(x, attended, self.output, self.after_attention)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         return self._add(x, self.gate_up(x), self.down, self.after_mlp)
 
     def _add(self, x: Tensor, y: Tensor, project: Projector, after: Norm | None) -> Tensor:
@@ -143,10 +150,10 @@ class Decoder(LanguageModel):
         )
 
     def hidden(self, batch: Batch) -> Tensor:
-        x, rotations = self._embed(batch.ids, batch.spans)
-        for block in self.model.blocks:
+        x, rotations = self.embed(batch.ids, batch.spans)
+        for index, block in enumerate(self.model.blocks):
             rest = self.precision, rotations[block.rope], batch.spans
-            x = ops.recompute(block, x, *rest) if self.recompute else block(x, *rest)
+            x = ops.recompute(block, x, *rest) if self.recomputes(index) else block(x, *rest)
         return ops.rms_norm(x, self.model.norm.norm())
 
     def reader(self, lanes: int, capacity: int) -> Reader:
@@ -160,7 +167,7 @@ class Decoder(LanguageModel):
         def read(feeds: Sequence[Feed]) -> Tensor:
             spans = [Span(len(ids), past, lane * capacity) for lane, ids, past in feeds]
             ids = torch.tensor([token for feed in feeds for token in feed.ids], device=device)
-            x, rotations = self._embed(ids, spans)
+            x, rotations = self.embed(ids, spans)
             for layer, rope, cache in layers:
                 x = layer.run(x, rotations[rope], spans, cache)
             if len(x) > len(spans):
@@ -178,7 +185,7 @@ class Decoder(LanguageModel):
     def save_weights(self, folder: Path) -> None:
         write_safetensors(folder / WEIGHTS, dict(self.named_parameters()))
 
-    def _embed(self, ids: Tensor, spans: Sequence[Span]) -> tuple[Tensor, dict[Rope, Rotation]]:
+    def embed(self, ids: Tensor, spans: Sequence[Span]) -> tuple[Tensor, dict[Rope, Rotation]]:
         x = self.model.embed_tokens.rows(ids)
         if self.embedding_scale:
             x = x * self.embedding_scale

@@ -42,9 +42,8 @@ class TransformersModel(LanguageModel):
         inner.requires_grad_(method == "full")
         if method != "full":
             self._swap_layers(quantize=method == "qlora")
-        for module in inner.modules():
-            if isinstance(module, GradientCheckpointingLayer):
-                module.forward = partial(self._run_block, module.forward)
+        for index, layer in enumerate(decoder_layers(inner)):
+            layer.forward = partial(self._run_block, index, layer.forward)
         rope = getattr(inner.config.get_text_config(), "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
             self.rope_switch = rope["original_max_position_embeddings"]
@@ -113,8 +112,10 @@ class TransformersModel(LanguageModel):
                     dtype = torch.float32 if widens else tensor.dtype
                     tensor.data = tensor.data.to(dtype, copy=quantize)
 
-    def _run_block(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        if self.recompute and torch.is_grad_enabled():
+    def _run_block(
+        self, index: int, forward: Callable[..., Any], /, *args: Any, **options: Any
+    ) -> Any:
+        if self.recomputes(index) and torch.is_grad_enabled():
             return checkpoint(forward, *args, use_reentrant=False, **options)
         return forward(*args, **options)
 
@@ -152,15 +153,27 @@ class TransformersModel(LanguageModel):
             raise SnugfitError(f"{name} changes its logits in a way that Snugfit does not know")
 
 
-def read_outline(folder: Path) -> Outline:
+def decoder_layers(inner: Any) -> list[Any]:
+    """The layers that read text. A tower for images or sound is outside the decoder."""
+    decoder = inner if inner.config.get_text_config() is inner.config else inner.get_decoder()
+    return [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
+
+
+def read_skeleton(folder: Path, **changes: Any) -> Any:
+    """The model with no memory behind its tensors, and with `changes` to its config."""
     with _explained(folder), torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes)
         if (
             config.is_encoder_decoder
             or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         ):
             raise SnugfitError(f"{config.model_type} is not a causal language model")
-        skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
+def read_outline(folder: Path) -> Outline:
+    skeleton = read_skeleton(folder)
+    config = skeleton.config
     text, head = config.get_text_config(), skeleton.get_output_embeddings()
     if not isinstance(head, nn.Linear):
         raise SnugfitError(f"{config.model_type} has no linear head, which Snugfit needs")
