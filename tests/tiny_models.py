@@ -103,3 +103,22 @@ def randomize_lora(model, seed=0):
     for name, parameter in model.named_parameters():
         if name.endswith("lora_B"):
             parameter.data.normal_(0, 0.05, generator=generator)
+
+
+def save_peft_adapter(base, folder, vocabulary=None, **options):
+    """An adapter made by PEFT, with all that it trains moved at random. Returns PEFT's model."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = load_peer(base)
+        if vocabulary:
+            model.resize_token_embeddings(vocabulary, mean_resizing=False)
+        defaults = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
+        peer = get_peft_model(model, LoraConfig(**defaults | options))
+        for parameter in peer.parameters():
+            if parameter.requires_grad:
+                parameter.data += 0.05 * torch.randn_like(parameter)
+    peer.save_pretrained(folder)
+    return peer.eval()

@@ -22,6 +22,16 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+TOKENIZER_FILES = (
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "tokenizer.json",
+)
 # Downloaded in this order, so a cache that has the last two has all that the repository offers.
 SMALL_FILES = (
     "generation_config.json",
@@ -179,7 +189,9 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
         if RECORD in files:
             fetch(RECORD)
         if CONFIG not in files and ADAPTER_WEIGHTS in files:
-            fetch(ADAPTER_WEIGHTS)
+            for file in (*SMALL_FILES, ADAPTER_WEIGHTS):
+                if file in files:
+                    fetch(file)
             return fetch(ADAPTER_CONFIG).parent
         if CONFIG not in files:
             raise SnugfitError(f"{name} is not a Hugging Face model: it has no {CONFIG}")

@@ -9,7 +9,9 @@ import torch
 from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, LoraSettings
 from snugfit.files.weights import refuse_mismatch
-from snugfit.model.base import LanguageModel
+from snugfit.model.base import LanguageModel, Outline
+from snugfit.model.decoder import Decoder
+from snugfit.model.saved_modules import check_saved_modules, read_saved_modules, replace_modules
 
 
 def add_lora(model: LanguageModel, settings: LoraSettings, seed: int = 0) -> None:
@@ -24,25 +26,39 @@ def add_lora(model: LanguageModel, settings: LoraSettings, seed: int = 0) -> Non
     apply_adapter(model, Adapter(settings, matrices))
 
 
-def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
-    """Attach an adapter whose matrices fit the targeted layers exactly, or refuse it."""
-    settings, linears, device = adapter.settings, model.linears(), model.device
+def check_adapter(adapter: Adapter, outline: Outline) -> None:
+    """Refuse an adapter whose matrices do not fit the targeted layers exactly."""
+    settings = adapter.settings
     # PEFT lets a list name layers that only other families have.
-    targets = {name for name in linears if _is_target(name, settings.targets)}
+    targets = {name for name in outline.linears if _is_adapted(name, settings, settings.targets)}
     stored = adapter.matrices.keys()
     refuse_mismatch("the adapter", targets - stored, stored - targets)
     if not targets:
         raise SnugfitError("the adapter holds no tensors")
     for name, (a, b) in adapter.matrices.items():
-        outputs, inputs = linears[name].shape
-        if a.shape != (settings.rank, inputs) or b.shape != (outputs, settings.rank):
+        (outputs, inputs), rank = outline.linears[name], settings.rank_of(name)
+        if a.shape != (rank, inputs) or b.shape != (outputs, rank):
             raise SnugfitError(
                 f"the adapter's matrices for {name} have shapes {list(a.shape)} and "
-                f"{list(b.shape)}, but this base at rank {settings.rank} needs "
-                f"{[settings.rank, inputs]} and {[outputs, settings.rank]}"
+                f"{list(b.shape)}, but this base at rank {rank} needs "
+                f"{[rank, inputs]} and {[outputs, rank]}"
             )
+    if (whole := settings.trained_whole or settings.replaced) and not outline.native:
+        raise SnugfitError(
+            f"the adapter holds all of {whole[0]} (modules_to_save), which is not "
+            f"supported for {outline.architecture}; merge it with PEFT"
+        )
+
+
+def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
+    """Attach an adapter that fits exactly, or refuse it."""
+    check_adapter(adapter, model.outline)
+    settings, device = adapter.settings, model.device
+    if isinstance(model, Decoder):
+        replace_modules(model, check_saved_modules(adapter, model), settings)
+    linears = model.linears()
     for name, (a, b) in adapter.matrices.items():
-        linears[name].adapt(a.to(device), b.to(device), settings.scale, settings.dropout)
+        linears[name].adapt(a.to(device), b.to(device), settings.scale_of(name), settings.dropout)
     model.lora = settings
 
 
@@ -59,10 +75,10 @@ def extract_adapter(
     }
     # Short names are easier to read, but only if PEFT would find these layers by them and no more.
     short = _last_parts(matrices)
-    found = {name for name, _ in model.named_modules() if _is_target(name, short)}
+    found = {name for name, _ in model.named_modules() if _is_adapted(name, model.lora, short)}
     targets = short if len(found) == len(matrices) else tuple(matrices)
     settings = dataclasses.replace(model.lora, targets=targets)
-    return Adapter(settings, matrices, base, revision, model.transposed)
+    return Adapter(settings, matrices, base, revision, model.transposed, read_saved_modules(model))
 
 
 def choose_targets(linears: Collection[str], targets: tuple[str, ...] | str) -> list[str]:
@@ -80,6 +96,10 @@ def choose_targets(linears: Collection[str], targets: tuple[str, ...] | str) -> 
 
 def _last_parts(names: Collection[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.rpartition(".")[2] for name in names))
+
+
+def _is_adapted(name: str, settings: LoraSettings, targets: tuple[str, ...] | str) -> bool:
+    return _is_target(name, targets) and not settings.trains_whole(name)
 
 
 def _is_target(name: str, targets: tuple[str, ...] | str) -> bool:

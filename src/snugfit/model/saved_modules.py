@@ -1,0 +1,95 @@
+"""Modules that an adapter holds whole: PEFT's `modules_to_save`, and resized embeddings."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.errors import SnugfitError
+from snugfit.files.adapter import Adapter, LoraSettings
+from snugfit.files.weights import refuse_mismatch
+from snugfit.model.base import LanguageModel
+from snugfit.model.decoder import Decoder
+from snugfit.model.layers import Linear, RmsNorm, Table
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Replacements(NamedTuple):
+    tensors: dict[str, Tensor]  # without the head, if that stays tied
+    tied: bool
+    vocabulary: int
+
+
+def check_saved_modules(adapter: Adapter, model: Decoder) -> Replacements:
+    """What the adapter replaces in a model, which need not be loaded."""
+    settings, tensors, outline = adapter.settings, dict(adapter.tensors), model.outline
+    shapes = tensor_shapes(model)
+    wanted = {name for name in shapes if settings.trains_whole(name)}
+    known = wanted | {EMBEDDING, HEAD}
+    refuse_mismatch("the adapter", wanted - tensors.keys(), tensors.keys() - known)
+
+    tied = outline.tied
+    if tied and wanted & {EMBEDDING, HEAD}:
+        tied = settings.keeps_tie  # otherwise PEFT trains a copy, which parts from its twin
+    if tied and tensors.keys() >= {EMBEDDING, HEAD}:
+        tied = torch.equal(tensors[EMBEDDING], tensors[HEAD])
+    if tied and HEAD in tensors:
+        tensors[EMBEDDING] = tensors.pop(HEAD)
+
+    vocabulary = outline.vocabulary
+    if EMBEDDING in tensors and (tied or HEAD in tensors) and tensors[EMBEDDING].ndim:
+        vocabulary = len(tensors[EMBEDDING])  # tokens may have been added
+        shapes |= dict.fromkeys((EMBEDDING, HEAD), (vocabulary, outline.width))
+    for name, tensor in tensors.items():
+        if tensor.shape != shapes[name]:
+            raise SnugfitError(
+                f"the adapter's {name} has shape {list(tensor.shape)}, "
+                f"but this base needs {list(shapes[name])}"
+            )
+    return Replacements(tensors, tied, vocabulary)
+
+
+def replace_modules(model: Decoder, new: Replacements, settings: LoraSettings) -> None:
+    device = model.device
+    if model.lm_head is None and not new.tied:
+        model.lm_head = model.model.embed_tokens  # until either is replaced
+    for name, tensor in new.tensors.items():
+        owner, _, attribute = name.rpartition(".")
+        module = model.get_submodule(owner)
+        # A fresh module, so that nothing is left of a quantized or mapped weight.
+        if isinstance(module, Table):
+            model.set_submodule(owner, module := Table(*tensor.shape))
+        elif isinstance(module, Linear) and attribute == "weight":
+            bias, module = module.bias, Linear(module.shape[1], module.shape[0])
+            module.bias = bias
+            model.set_submodule(owner, module)
+        trained = settings.trains_whole(name) or (new.tied and settings.trains_whole(HEAD))
+        dtype = torch.float32 if trained or tensor.ndim == 1 else tensor.dtype
+        setattr(module, attribute, nn.Parameter(tensor.to(device, dtype, copy=True), trained))
+    model.outline = dataclasses.replace(model.outline, tied=new.tied, vocabulary=new.vocabulary)
+
+
+def read_saved_modules(model: LanguageModel) -> dict[str, Tensor]:
+    """The present values of the tensors that the model's adapter brought."""
+    return {
+        name: model.get_parameter(EMBEDDING if name == HEAD and model.outline.tied else name)
+        .detach()
+        .cpu()
+        for name in (model.lora.replaced if model.lora else ())
+    }
+
+
+def tensor_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
+    """Every tensor of the unquantized model, and the head even if it is tied."""
+    table = model.outline.vocabulary, model.outline.width
+    shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, HEAD: table}
+    for name, module in model.named_modules():
+        if isinstance(module, RmsNorm):
+            shapes[f"{name}.weight"] = tuple(module.weight.shape)
+        elif isinstance(module, Linear):
+            shapes[f"{name}.weight"] = module.shape
+            if module.bias is not None:
+                shapes[f"{name}.bias"] = module.shape[:1]
+    return shapes
