@@ -29,10 +29,22 @@ struct Nf4Tables {
   float scale_values[256];
 };
 
-// A frozen `[rows, cols]` matrix: `dense`, or NF4 as `snugfit.formats.nf4` describes it.
+// A matrix as `snugfit.formats.grouped` describes it.
+struct Grouped {
+  const std::uint8_t *codes, *zero_points;
+  const std::uint16_t *scales, *minima;  // fp16
+  const float* levels;                   // of a 4-bit grid, centred on zero
+  int bits;
+  bool whole_blocks;  // no group ends inside a block of 64
+  Index row_bytes, scale_stride;
+  std::uint64_t reciprocal;  // 2^32 / (a group's size / 32), rounded up; 0 if a row is one group
+};
+
+// A frozen `[rows, cols]` matrix: `dense`, `grouped`, or NF4 as in `snugfit.formats.nf4`.
 struct Weight {
   Index rows, cols;
   Matrix dense;
+  Grouped grouped;
   const std::uint8_t *codes, *scales;
   const float* scale_groups;
   const Nf4Tables* tables;

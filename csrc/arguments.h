@@ -83,12 +83,48 @@ T* array(nb::handle tensor, const char* name, nb::handle dtype, Index count) {
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
-// A tensor, or `snugfit.formats.nf4.NF4`.
+// `snugfit.formats.grouped.Grouped`.
+inline Grouped to_grouped(nb::handle value, Index rows, Index cols) {
+  const nb::object scheme = value[4], size = scheme.attr("group");
+  const auto text = [](nb::handle word) { return std::string(nb::str(word).c_str()); };
+  const std::string grid = text(scheme.attr("grid")), offset = text(scheme.attr("offset"));
+  static constexpr float kInt4[] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+  static constexpr float kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                   1,    13,   25,  38,  53,  69,  89,  113};
+  Grouped g{};
+  g.bits = nb::cast<int>(scheme.attr("bits"));
+  require(2 <= g.bits && g.bits <= 8 && g.bits != 7, "bits", "is unknown");
+  if (g.bits == 4)
+    g.levels = grid == "nf4" ? context.tables.values : grid == "iq4_nl" ? kIq4 : kInt4;
+  g.row_bytes = ceil_div(cols, kGroup) * 8 * g.bits;
+  g.scale_stride = text(size) != "tensor";
+  g.whole_blocks = true;
+  if (nb::isinstance<nb::int_>(size)) {
+    const Index group = nb::cast<std::int32_t>(size), steps = group / 32;
+    require(steps > 0 && group % 32 == 0 && cols % group == 0, "group", "must divide the width");
+    require(cols <= 1 << 20, "weight", "is too wide");  // for the reciprocal to be exact
+    g.scale_stride = cols / group;
+    g.whole_blocks = group % kGroup == 0;
+    g.reciprocal = ceil_div(Index{1} << 32, steps);
+  }
+  const Index count = g.scale_stride ? rows * g.scale_stride : 1;
+  g.codes = array<std::uint8_t>(value[0], "codes", context.u8, rows * g.row_bytes);
+  g.scales = array<std::uint16_t>(value[1], "scales", context.u8, 2 * count);
+  if (offset == "zero_point")
+    g.zero_points = array<std::uint8_t>(value[2], "offsets", context.u8, count);
+  if (offset == "minimum")
+    g.minima = array<std::uint16_t>(value[2], "offsets", context.u8, 2 * count);
+  return g;
+}
+
+// A tensor, `snugfit.formats.nf4.NF4` or `snugfit.formats.grouped.Grouped`.
 inline Weight to_weight(nb::handle value) {
   Weight w{};
   if (nb::isinstance<nb::tuple>(value)) {
     w.rows = nb::cast<std::int32_t>(value[3][0]);
     w.cols = nb::cast<std::int32_t>(value[3][1]);
+    require(w.rows > 0 && w.cols > 0, "weight", "is empty");
+    if (nb::len(value) == 5) return w.grouped = to_grouped(value, w.rows, w.cols), w;
     const Index blocks = ceil_div(w.rows * w.cols, kGroup), groups = ceil_div(blocks, kScaleGroup);
     w.codes = array<std::uint8_t>(value[0], "codes", context.u8, blocks * kGroup / 2);
     w.scales = array<std::uint8_t>(value[1], "scales", context.u8, blocks);

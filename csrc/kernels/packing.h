@@ -101,7 +101,7 @@ struct PackedWeight {
 template <class A>
 class RowPacker {
  public:
-  explicit RowPacker(const Weight& weight) : w_(weight), levels_(weight, 0) {}
+  explicit RowPacker(const Weight& weight) : w_(weight), levels_(levels_of(weight), 0) {}
 
   // Returns the scale that gives the values back.
   INLINE float operator()(Index row, Index col, PackedGroup<A>& words) const {
@@ -111,6 +111,12 @@ class RowPacker {
       UNROLLED_FOR (int v = 0; v < kWords<A> / kLanes; ++v)
         words[v] = look_up(levels_.bytes, w_.codes + block * kCodeBytes + v * 2 * kLanes);
       return block_scale(w_, block) * (1.f / kWeightMax);
+    }
+    if (A::kScaled && is_int8_already(w_.grouped) && row < w_.rows) {
+      const GroupedRow from(w_.grouped, w_.first_row + row);
+      UNROLLED_FOR (int v = 0; v < kWords<A> / kLanes; ++v)
+        words[v] = levels_.of(from.block(col), w_.grouped.bits, v, 0);
+      return from.scale(from.group(col))[0] * levels_.unit;
     }
     Group group;
     read_group(w_, row, col, group);
@@ -127,7 +133,7 @@ class RowPacker {
 
  private:
   const Weight w_;
-  const Nf4Levels levels_;
+  const ByteLevels levels_;
 };
 
 template <class A>

@@ -21,9 +21,11 @@ INLINE void read_ahead(const void* at) { __builtin_prefetch((const char*)at + kA
 struct Rounded {
   PackedGroup<Int8> words;
   Ints start;
+  PackedGroup<Int8> starts;   // the same for each vector, whose halves may differ in scale
+  Floats sums[kByteVectors];  // of each lane's inputs, which is what an offset multiplies
 };
 
-constexpr int kWeightBias = kInputBias ? kWeightMax : 0;
+constexpr int kWeightBias = kInputBias == 0 ? 0 : kWeightMax == 127 ? 128 : kWeightMax;
 
 struct StreamedRow {
   float* values;  // zero up to a whole number of groups
@@ -41,10 +43,12 @@ struct StreamedRow {
       Ints sum = {};
       UNROLLED_FOR (int v = 0; v < kWords<Int8> / kLanes; ++v) {
         rounded[g].words[v] = Int8::pack_along(group + 4 * v);
-        sum = dot_bytes(sum, bias, rounded[g].words[v]);
+        rounded[g].starts[v] = -dot_bytes(Ints{}, bias, rounded[g].words[v]);
+        rounded[g].sums[v] = to_floats(dot_bytes(Ints{}, splat(0x01010101), rounded[g].words[v]));
+        sum += rounded[g].starts[v];
       }
-      rounded[g].start = -sum;
-      scales[g] = largest * (1.f / (127 * kWeightMax));
+      rounded[g].start = sum;
+      scales[g] = largest * (1.f / 127);
     }
   }
 };
@@ -55,7 +59,7 @@ NOINLINE void dot_in_int8(const StreamedRow& x, const Weight& weight, Index firs
                           Floats* out) {
   const Weight w = weight;
   const Index groups = w.cols / kGroup, start = block_of(w, first, 0);
-  const Nf4Levels levels(w, kWeightBias);
+  const ByteLevels levels(levels_of(w), kWeightBias);
   for (Index at = 0; at < count * groups; at += 64)
     __builtin_prefetch(w.scales + start + count * groups + at, 0, 0);
   for (Index row = 0; row < count; row += kTogether) {
@@ -76,12 +80,55 @@ NOINLINE void dot_in_int8(const StreamedRow& x, const Weight& weight, Index firs
             fma(to_floats(sum), splat(x.scales[g] * block_scale(w, blocks[i] + g)), totals[i]);
       }
     }
-    UNROLLED_FOR (int i = 0; i < kTogether; ++i) out[row + i] = totals[i];
+    UNROLLED_FOR (int i = 0; i < kTogether; ++i) out[row + i] = totals[i] * levels.unit;
   }
 }
 
+template <int kBits, bool kOffsets>
+NOINLINE void dot_grouped(const StreamedRow& x, const Weight& w, Index first, Index count,
+                          Floats* out) {
+  Grouped g = w.grouped;
+  g.bits = kBits;
+  const ByteLevels levels(g.levels, kWeightBias);
+  const Index cols = w.cols, start = w.first_row + first;
+  for (Index row = 0; row < count; ++row) {
+    const GroupedRow from(g, start + row);
+    __builtin_prefetch(g.scales + from.first_scale + kAhead / 16, 0, 0);
+    Floats total = {};
+    for (Index col = 0; col < cols; col += kGroup) {
+      read_ahead(from.block(col));
+      const Rounded& in = x.rounded[col / kGroup];
+      const Index groups[] = {from.group(col), from.group(min(col + kHalf, cols - 1))};
+      const Floats scales[] = {from.scale(groups[0]), from.scale(groups[1])};
+      Floats part = {};
+      UNROLLED_FOR (int v = 0; v < kByteVectors; ++v) {
+        const auto early = lane_numbers() + v * kLanes < int(kHalf / 4);
+        const Ints sum =
+            dot_bytes(in.starts[v], levels.of(from.block(col), kBits, v, kWeightBias), in.words[v]);
+        part = fma(to_floats(sum), early ? scales[0] : scales[1], part);
+        if (kOffsets)
+          part = fma(in.sums[v],
+                     early ? from.offset(groups[0], scales[0]) : from.offset(groups[1], scales[1]),
+                     part);
+      }
+      total = fma(part, splat(x.scales[col / kGroup]), total);
+    }
+    out[row] = total * levels.unit;
+  }
+}
+
+template <int kBits = 8>
+void dot_grouped_in_int8(const StreamedRow& x, const Weight& w, Index first, Index count,
+                         Floats* out) {
+  if constexpr (kBits > 2)
+    if (w.grouped.bits < kBits)
+      return dot_grouped_in_int8 < kBits == 8 ? 6 : kBits - 1 > (x, w, first, count, out);
+  const bool offsets = w.grouped.zero_points || w.grouped.minima;
+  (offsets ? dot_grouped<kBits, true> : dot_grouped<kBits, false>)(x, w, first, count, out);
+}
+
 INLINE Floats dot(const float* x, const Row row) {
-  Floats sums[kGroupVectors] = {};
+  Floats sums[4] = {};
   const Index whole = row.size / kGroup * kGroup;
   const auto add_groups = [&](auto values, Index bytes) INLINED {
     for (Index i = 0; i < whole; i += kGroup) {
@@ -102,7 +149,7 @@ NOINLINE void dot_in_floats(const StreamedRow& x, const Weight& weight, Index fi
                             Floats* out) {
   const Weight w = weight;
   for (Index row = 0; row < count; ++row) {
-    if (!w.codes) {
+    if (w.dense.data) {
       out[row] = dot(x.values, Row(w.dense, w.first_row + first + row));
       continue;
     }
@@ -124,8 +171,12 @@ void stream_outputs(const StreamedRow& x, const Layer& layer, Arithmetic arithme
   if (b.data)
     for (Index i = 0; i < count; ++i) Row(b, first + i).prefetch();
   Floats sums[kGroup];
-  const bool integers = arithmetic == Arithmetic::int8 && in_whole_blocks(layer.weight);
-  (integers ? dot_in_int8 : dot_in_floats)(x, layer.weight, first, count, sums);
+  const Weight& w = layer.weight;
+  auto* multiply = dot_in_floats;
+  if (arithmetic == Arithmetic::int8 && in_whole_blocks(w)) multiply = dot_in_int8;
+  if (arithmetic == Arithmetic::int8 && w.grouped.codes && fits_bytes(w.grouped))
+    multiply = dot_grouped_in_int8<>;
+  multiply(x, w, first, count, sums);
   for (Index i = 0; i < count; ++i) {
     for (Index j = 0; j < b.cols; j += kLanes)
       sums[i] = fma(load(low + j), Row(b, first + i)[j], sums[i]);

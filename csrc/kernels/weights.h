@@ -1,16 +1,13 @@
 // Reading frozen weights, 64 at a time, and making NF4 of them.
 #pragma once
 
-#include "kernels/rows.h"
+#include "kernels/grouped.h"
 #include "kernels/tasks.h"
 
 namespace snugfit {
 namespace {
 
-constexpr int kGroupVectors = kGroup / kLanes;
 constexpr Index kCodeBytes = kGroup / 2;
-
-using Group = Floats[kGroupVectors];
 
 INLINE Weight row_range(Weight w, Index first, Index count) {
   w.first_row += first;
@@ -30,18 +27,9 @@ INLINE float block_scale(const Weight& w, std::size_t block) {
   return w.tables->scale_values[w.scales[block]] * group[0] + group[1];
 }
 
-// NF4's values as int8, plus `bias`.
-struct Nf4Levels {
-  std::int8_t bytes[16] = {};
-
-  INLINE Nf4Levels(const Weight& w, int bias) {
-    if (!w.codes) return;
-    std::int32_t levels[16];
-    for (int i = 0; i < 16; i += kLanes)
-      store(levels + i, round_to_ints(load(w.tables->values + i) * float(kWeightMax)) + bias);
-    for (int i = 0; i < 16; ++i) bytes[i] = levels[i];
-  }
-};
+INLINE const float* levels_of(const Weight& w) {
+  return w.codes ? w.tables->values : w.grouped.levels;
+}
 
 NOINLINE void read_straddling(const Weight& w, Index row, Index col, float* out) {
   clear(out, kGroup);
@@ -65,6 +53,8 @@ INLINE void read_group(const Weight& w, Index row, Index col, Group& out) {
     float values[kGroup];
     read_straddling(w, row, col, values);
     UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) out[v] = load(values + v * kLanes);
+  } else if (w.grouped.codes) {
+    GroupedRow(w.grouped, w.first_row + row).read(col, w.cols, out);
   } else {
     const Row values(w.dense, w.first_row + row);
     UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) out[v] = values[col + v * kLanes];
@@ -75,9 +65,11 @@ INLINE void read_group(const Weight& w, Index row, Index col, Group& out) {
 INLINE void prefetch(const Weight& w, Index row, Index col, Index count) {
   if (row >= w.rows || col >= w.cols) return;
   count = min(count, w.cols - col);
-  if (!w.codes) return Row(columns(w.dense, col, count), w.first_row + row).prefetch();
-  const std::uint8_t* codes = w.codes + block_of(w, row, col) * kCodeBytes;
-  for (Index at = 0; at < count / 2; at += 64) __builtin_prefetch(codes + at, 0, 2);
+  if (w.dense.data) return Row(columns(w.dense, col, count), w.first_row + row).prefetch();
+  const std::uint8_t* codes = w.codes ? w.codes + block_of(w, row, col) * kCodeBytes
+                                      : GroupedRow(w.grouped, w.first_row + row).block(col);
+  const Index bytes = count * (w.codes ? 4 : w.grouped.bits) / 8;
+  for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(codes + at, 0, 2);
 }
 
 INLINE float largest_magnitude(const Group& group) {

@@ -34,6 +34,9 @@ Floats dot_bf16(Floats, Ints, Ints) = delete;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)_mm256_cvtps_epi32(v); }
+INLINE Ints widen_bytes(const std::uint8_t* b) {
+  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<std::int64_t>(b)));
+}
 INLINE Words widen(Halves h) { return (Words)_mm256_cvtepu16_epi32((__m128i)h); }
 INLINE Floats from_f16(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
 INLINE Halves to_f16(Floats v) { return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }

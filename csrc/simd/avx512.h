@@ -55,6 +55,9 @@ Floats dot_bf16(Floats, Ints, Ints) = delete;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)_mm512_cvtps_epi32(v); }
+INLINE Ints widen_bytes(const std::uint8_t* b) {
+  return (Ints)_mm512_cvtepu8_epi32(load<__m128i>(b));
+}
 INLINE Words widen(Halves h) { return (Words)_mm512_cvtepu16_epi32((__m256i)h); }
 INLINE Halves shorten(Words v) { return (Halves)_mm512_cvtepi32_epi16((__m512i)v); }
 INLINE Floats from_f16(Halves h) { return _mm512_cvtph_ps((__m256i)h); }

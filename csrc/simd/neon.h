@@ -22,6 +22,7 @@ Floats dot_bf16(Floats, Ints, Ints) = delete;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Ints round_to_ints(Floats v) { return vcvtnq_s32_f32(v); }
+INLINE Ints widen_bytes(const std::uint8_t* b) { return Ints{b[0], b[1], b[2], b[3]}; }
 INLINE Words widen(Halves h) { return vmovl_u16(h); }
 INLINE Halves shorten(Words v) { return vmovn_u32(v); }
 INLINE Floats from_f16(Halves h) { return vcvt_f32_f16((float16x4_t)h); }

@@ -148,10 +148,31 @@ class Case {
   Weight nf4(Index rows, Index cols) {
     const Index blocks = ceil_div(rows * cols, kGroup);
     const auto* groups = (float*)random(ceil_div(blocks, kScaleGroup), 2).data;
-    return {rows, cols, {}, random_bytes(blocks * 32), random_bytes(blocks), groups, &tables_, 0};
+    return {rows,   cols,     {}, {}, random_bytes(blocks * 32), random_bytes(blocks),
+            groups, &tables_, 0};
+  }
+
+  Weight grouped(Index rows, Index cols) {
+    Grouped g{};
+    g.bits = pick({2, 3, 4, 5, 6, 8}), g.levels = g.bits == 4 ? tables_.values : nullptr;
+    g.row_bytes = ceil_div(cols, kGroup) * 8 * g.bits, g.codes = random_bytes(rows * g.row_bytes);
+    const Index steps = cols % 64 ? 0 : pick({0, 1, 2});  // of 32 values in a group
+    g.whole_blocks = steps != 1, g.scale_stride = steps ? cols / 32 / steps : 1;
+    g.reciprocal = steps ? (1ull << 32) / steps : 0;
+    const auto halves = [&] {
+      auto* values = (std::uint16_t*)random(rows, g.scale_stride, Type::f16).data;
+      for (Index i = 0; i < rows * g.scale_stride; ++i) values[i] -= g.bits << 10;
+      return values;
+    };
+    g.scales = halves();
+    if (g.bits != 4 && pick({0, 1})) g.minima = halves();
+    if (g.bits == 8 && !g.minima && pick({0, 1}))
+      g.zero_points = random_bytes(rows * g.scale_stride);
+    return {rows, cols, {}, g};
   }
 
   Weight weight(Index rows, Index cols) {
+    if (pick({0, 0, 1})) return grouped(rows, cols);
     return pick({0, 1, 1}) ? nf4(rows, cols) : Weight{rows, cols, random(rows, cols, any_type())};
   }
 

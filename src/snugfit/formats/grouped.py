@@ -14,7 +14,11 @@ from snugfit.formats import nf4
 from snugfit.formats.scheme import BLOCK, Scheme
 
 # The sixteen values of llama.cpp's IQ4_NL.
-_IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+IQ4_NL = torch.tensor(
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113],
+    dtype=torch.float32,
+    device="cpu",
+)
 
 
 class Grouped(NamedTuple):
@@ -29,6 +33,10 @@ class Grouped(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.scheme.nbytes(self.shape)
+
+    def to(self, device: torch.device | str) -> "Grouped":
+        offsets = None if self.offsets is None else self.offsets.to(device)
+        return Grouped(self.codes.to(device), self.scales.to(device), offsets, *self[3:])
 
 
 class Unpacked(NamedTuple):
@@ -50,9 +58,7 @@ def levels(scheme: Scheme) -> Tensor:
     if scheme.is_uniform:
         middle = 1 << (scheme.bits - 1) if scheme.offset == "none" else 0
         return torch.arange(1 << scheme.bits, dtype=torch.float32, device="cpu") - middle
-    if scheme.grid == "nf4":
-        return nf4.VALUES
-    return torch.tensor(_IQ4_NL, dtype=torch.float32, device="cpu")
+    return nf4.VALUES if scheme.grid == "nf4" else IQ4_NL
 
 
 def from_levels(grouped: Tensor, scales: Tensor, offsets: Tensor | None, scheme: Scheme) -> Tensor:
@@ -103,6 +109,23 @@ def unpack_rows(weight: Grouped, rows: slice | Tensor) -> Unpacked:
         offsets = (offsets.view(torch.float16) if scheme.offset == "minimum" else offsets).float()
     scales = weight.scales[rows].view(torch.float16).float()
     return Unpacked(codes.flatten(1)[:, : weight.shape[1]], scales, offsets, scheme)
+
+
+def split_rows(weight: Grouped, rows: int) -> list[Grouped]:
+    def piece(part: Tensor, first: int) -> Tensor:
+        return part if len(part) == 1 else part[first : first + rows]
+
+    codes, scales, offsets, (total, width), scheme = weight
+    return [
+        Grouped(
+            piece(codes, first),
+            piece(scales, first),
+            None if offsets is None else piece(offsets, first),
+            (min(rows, total - first), width),
+            scheme,
+        )
+        for first in range(0, total, rows)
+    ]
 
 
 def _shifts(like: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """How a matrix is quantized: the grid of values, who shares a scale, and what shifts the grid."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self, cast, get_args
 
 Grid = Literal["int2", "int3", "int4", "int5", "int6", "int8", "nf4", "iq4_nl"]
 # An integer that is taken from each code, as in GPTQ and vLLM; or a float that is added to each
@@ -18,6 +18,24 @@ class Scheme:
     grid: Grid
     group: Granularity = 32  # weights of a row that share a scale
     offset: Offset = "none"
+
+    def __post_init__(self) -> None:
+        if self.grid not in get_args(Grid):
+            raise ValueError(f"the type must be one of {', '.join(get_args(Grid))}")
+        whole = isinstance(self.group, int) and self.group > 0 and self.group % GROUP_STEP == 0
+        if not whole and self.group not in ("channel", "tensor"):
+            raise ValueError(f"a group must be a multiple of {GROUP_STEP}, channel or tensor")
+        if self.offset not in get_args(Offset):
+            raise ValueError("an offset must be zero_point or minimum")
+        if self.offset != "none" and not self.is_uniform:
+            raise ValueError(f"{self.grid} has no asymmetric form")
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """The reverse of `str`: `int4/32`, `int8/channel` or `int4/64/zero_point`."""
+        grid, *rest = text.split("/", 2)
+        parts: list[Any] = [int(part) if part.isdecimal() else part for part in rest]
+        return cls(cast(Grid, grid), *parts)
 
     @property
     def bits(self) -> int:

@@ -9,10 +9,27 @@ from torch import Tensor
 from snugfit.errors import SnugfitError
 from snugfit.formats import nf4
 from snugfit.formats.nf4 import NF4
-from snugfit.ops.backends import backend, choose_precision, cpu, describe_kernels, kernels
+from snugfit.ops.backends import (
+    backend,
+    choose_precision,
+    cpu,
+    describe_kernels,
+    kernels,
+    reference,
+)
 from snugfit.ops.backends.buffers import releasing_buffers
 from snugfit.ops.recompute import recompute
-from snugfit.ops.specs import Gate, Heads, Norm, Precision, Projection, Projector, Rotation, Span
+from snugfit.ops.specs import (
+    Gate,
+    Heads,
+    Norm,
+    Packed,
+    Precision,
+    Projection,
+    Projector,
+    Rotation,
+    Span,
+)
 
 __all__ = [
     "attention",
@@ -22,6 +39,7 @@ __all__ = [
     "kernels",
     "project",
     "projector",
+    "prologue",
     "quantize_nf4",
     "recompute",
     "releasing_buffers",
@@ -41,7 +59,7 @@ def quantize_nf4(weight: Tensor, name: str) -> NF4:
     return NF4(codes, *nf4.pack_scales(scales), (rows, width))
 
 
-def dequantize(weight: NF4, dtype: torch.dtype = torch.float32) -> Tensor:
+def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
     return backend(weight.codes).dequantize(weight, 0, weight.shape[0], dtype)
 
 
@@ -69,9 +87,14 @@ def projector(
     as a small product. The result then computes no gradients, and the weights must not be moved.
     """
     weight = layers[0].weight
-    if decoding and backend(weight.codes if isinstance(weight, NF4) else weight) is cpu:
+    if decoding and backend(weight.codes if isinstance(weight, Packed) else weight) is cpu:
         return cpu.decoding(layers, precision, before)
     return partial(project, layers=layers, precision=precision, before=before)
+
+
+def prologue(x: Tensor, before: Norm | Gate | None) -> Tensor:
+    """What `project` multiplies by its layers."""
+    return rms_norm(x, before) if isinstance(before, Norm) else reference.prologue(x, before)
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -95,7 +118,11 @@ def attention(
 
 
 def token_losses(
-    hidden: Tensor, head: Tensor | NF4, targets: Tensor, precision: Precision, softcap: float = 0.0
+    hidden: Tensor,
+    head: Tensor | Packed,
+    targets: Tensor,
+    precision: Precision,
+    softcap: float = 0.0,
 ) -> Tensor:
     """Each row's fp32 cross-entropy of `hidden @ head.T`, without ever holding all the logits."""
     return backend(hidden).token_losses(hidden, head, targets, precision, softcap)

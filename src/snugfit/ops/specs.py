@@ -5,8 +5,10 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from snugfit.formats.grouped import Grouped
 from snugfit.formats.nf4 import NF4
 
+Packed = NF4 | Grouped
 Precision = Literal["fp32", "bf16", "fp16", "int8"]
 
 # How values between operations are stored. The residual stream is always fp32.
@@ -28,7 +30,7 @@ class Lora(NamedTuple):
 
 
 class Projection(NamedTuple):
-    weight: Tensor | NF4  # [outputs, inputs]
+    weight: Tensor | Packed  # [outputs, inputs]
     bias: Tensor | None = None
     lora: Lora | None = None
 

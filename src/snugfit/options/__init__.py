@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Annotated, Any, Literal
 
-from snugfit.declared import Option, Options as Options, parse_size as parse_size
-from snugfit.errors import SnugfitError as SnugfitError
+from snugfit.declared import Option
 
 File = str | PathLike[str]  # always a `str` once checked
 # Once checked: a tuple of paths as `str`, or the caller's iterable of rows, untouched.

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from snugfit.cli.terminal import highlighted as highlighted, one_line, printable as printable
-from snugfit.hardware import format_duration as format_duration, format_size as format_size
+from snugfit.cli.terminal import one_line
 
 _LONGEST_EXCERPT = 400
 

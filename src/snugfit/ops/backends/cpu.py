@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from snugfit.formats import nf4
-from snugfit.formats.nf4 import NF4
 from snugfit.ops.backends import native, reference
 from snugfit.ops.backends.buffers import empty
 from snugfit.ops.specs import (
@@ -17,6 +16,7 @@ from snugfit.ops.specs import (
     Gate,
     Heads,
     Norm,
+    Packed,
     Precision,
     Projection,
     Projector,
@@ -48,7 +48,7 @@ def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-def dequantize(weight: NF4, first_row: int, last_row: int, dtype: torch.dtype) -> Tensor:
+def dequantize(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype) -> Tensor:
     out = empty(last_row - first_row, weight.shape[1], dtype)
     native.kernels().dequantize(weight, first_row, out)
     return out
@@ -102,7 +102,7 @@ def _has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
 
 
-def _product(x: Tensor, weight: Tensor | NF4, precision: Precision) -> Tensor:
+def _product(x: Tensor, weight: Tensor | Packed, precision: Precision) -> Tensor:
     if _learns(weight):
         return reference.product(x, weight)
     return project(x, [Projection(weight)], precision, None, None)
@@ -237,7 +237,7 @@ class _Losses(torch.autograd.Function):
 
 
 def token_losses(
-    hidden: Tensor, head: Tensor | NF4, targets: Tensor, precision: Precision, softcap: float
+    hidden: Tensor, head: Tensor | Packed, targets: Tensor, precision: Precision, softcap: float
 ) -> Tensor:
     if _learns(head):
         return reference.token_losses(hidden, head, targets, precision, softcap)

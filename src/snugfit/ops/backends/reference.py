@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snugfit.formats import nf4
-from snugfit.formats.nf4 import NF4
+from snugfit.formats import grouped, nf4
 from snugfit.ops.recompute import recompute
 from snugfit.ops.specs import (
     ACTIVATION_DTYPES,
     Gate,
     Heads,
     Norm,
+    Packed,
     Precision,
     Projection,
     Rotation,
@@ -24,7 +24,7 @@ from snugfit.ops.specs import (
 # Bounds every temporary that would otherwise be as large as a weight, the logits or the scores.
 _PANEL = 1 << 22
 
-Dequantize = Callable[[NF4, int, int, torch.dtype], Tensor]
+Dequantize = Callable[[Packed, int, int, torch.dtype], Tensor]
 
 
 def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,7 +37,9 @@ def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(codes), torch.cat(scales)
 
 
-def dequantize(weight: NF4, first_row: int, last_row: int, dtype: torch.dtype) -> Tensor:
+def dequantize(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, grouped.Grouped):
+        return grouped.unpack(weight, first_row, last_row).values().to(dtype)
     width = weight.shape[1]
     first, skipped = divmod(first_row * width, nf4.BLOCK)
     last = -(-last_row * width // nf4.BLOCK)
@@ -47,12 +49,12 @@ def dequantize(weight: NF4, first_row: int, last_row: int, dtype: torch.dtype) -
     return values.flatten()[skipped:][: (last_row - first_row) * width].view(-1, width).to(dtype)
 
 
-def _panels(weight: Tensor | NF4, dtype: torch.dtype, unpack: Dequantize) -> Iterator[Tensor]:
+def _panels(weight: Tensor | Packed, dtype: torch.dtype, unpack: Dequantize) -> Iterator[Tensor]:
     rows, width = weight.shape
     step = max(1, _PANEL // width)
     for first in range(0, rows, step):
         last = min(first + step, rows)
-        if isinstance(weight, NF4):
+        if isinstance(weight, Packed):
             yield unpack(weight, first, last, dtype)
         else:
             yield weight[first:last].to(dtype)
@@ -62,7 +64,7 @@ class _FrozenProduct(torch.autograd.Function):
     """`x @ weight.T`, converting the weight again for the backward instead of keeping a copy."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | NF4, unpack: Dequantize) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | Packed, unpack: Dequantize) -> Tensor:
         ctx.weight, ctx.unpack = weight, unpack
         return torch.cat([x @ panel.T for panel in _panels(weight, x.dtype, unpack)], dim=1)
 
@@ -76,7 +78,7 @@ class _FrozenProduct(torch.autograd.Function):
         return dx.to(dy.dtype), None, None
 
 
-def product(x: Tensor, weight: Tensor | NF4, unpack: Dequantize = dequantize) -> Tensor:
+def product(x: Tensor, weight: Tensor | Packed, unpack: Dequantize = dequantize) -> Tensor:
     """`x @ weight.T` in the type of `x`."""
     if isinstance(weight, Tensor) and (weight.requires_grad or weight.dtype == x.dtype):
         return F.linear(x, weight.to(x.dtype))
@@ -89,9 +91,13 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return (unit * (norm.offset + norm.weight.float())).to(x.dtype)
 
 
-def _gated(x: Tensor, kind: Gate) -> Tensor:
+def prologue(x: Tensor, before: Norm | Gate | None) -> Tensor:
+    if before is None:
+        return x
+    if isinstance(before, Norm):
+        return rms_norm(x, before)
     gate, up = x.chunk(2, dim=-1)
-    return (F.silu(gate) if kind == "silu" else F.gelu(gate, approximate="tanh")) * up
+    return (F.silu(gate) if before == "silu" else F.gelu(gate, approximate="tanh")) * up
 
 
 def project(
@@ -100,11 +106,9 @@ def project(
     precision: Precision,
     before: Norm | Gate | None,
     residual: Tensor | None,
-    multiply: Callable[[Tensor, Tensor | NF4], Tensor] = product,
+    multiply: Callable[[Tensor, Tensor | Packed], Tensor] = product,
 ) -> Tensor:
-    if before is not None:
-        x = rms_norm(x, before) if isinstance(before, Norm) else _gated(x, before)
-    x = x.to(ACTIVATION_DTYPES[precision])
+    x = prologue(x, before).to(ACTIVATION_DTYPES[precision])
     # PyTorch's bf16 products are very slow on most CPUs that run our int8 ones.
     lora_input = x.float() if precision == "int8" else x
     outputs = []
@@ -165,7 +169,7 @@ def attention(
 
 
 def token_losses(
-    hidden: Tensor, head: Tensor | NF4, targets: Tensor, precision: Precision, softcap: float
+    hidden: Tensor, head: Tensor | Packed, targets: Tensor, precision: Precision, softcap: float
 ) -> Tensor:
     def losses(rows: Tensor, wanted: Tensor) -> Tensor:
         logits = product(rows.to(ACTIVATION_DTYPES[precision]), head).float()

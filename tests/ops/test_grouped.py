@@ -1,0 +1,99 @@
+"""Every grid, group and offset on every instruction set, against plain arithmetic."""
+
+import itertools
+from typing import get_args
+
+import pytest
+import torch
+
+from snugfit import ops
+from snugfit.formats.grouped import Unpacked, pack, split_rows, unpack, unpack_rows
+from snugfit.formats.scheme import Grid, Offset, Scheme
+from snugfit.ops.backends import reference
+from snugfit.ops.specs import Projection
+
+SCHEMES = [
+    Scheme(grid, group, offset)
+    for grid, group, offset in itertools.product(
+        get_args(Grid), [32, 64, 96, 128, "channel", "tensor"], get_args(Offset)
+    )
+    if grid.startswith("int") or offset == "none"
+]
+
+
+def random_unpacked(scheme, seed):
+    torch.manual_seed(seed)
+    rows = [1, 7, 70][seed % 3]
+    width = (
+        scheme.group * (1 + seed % 4) if isinstance(scheme.group, int) else [9, 64, 200][seed % 3]
+    )
+    codes = torch.randint(1 << scheme.bits, (rows, width), dtype=torch.uint8)
+    shape = scheme.scales_shape((rows, width))
+    scales = ((torch.rand(shape) + 0.5) * torch.randn(shape).sign() / 100).half().float()
+    offsets = {
+        "none": None,
+        "zero_point": torch.randint(1 << scheme.bits, shape).float(),
+        "minimum": (torch.randn(shape) / 10).half().float(),
+    }
+    return Unpacked(codes, scales, offsets[scheme.offset], scheme)
+
+
+def cases():
+    for index, scheme in enumerate(SCHEMES):
+        plain = random_unpacked(scheme, index + index // 7)
+        yield pack(plain), plain.values()
+
+
+def test_packing_loses_nothing_and_takes_the_bytes_that_the_scheme_says():
+    for weight, values in cases():
+        assert torch.equal(unpack(weight).values(), values)
+        assert sum(part.nbytes for part in weight[:3] if part is not None) == weight.nbytes
+        rows = torch.randint(len(values), (5,))
+        assert torch.equal(unpack_rows(weight, rows).values(), values[rows])
+        assert torch.equal(torch.cat([unpack(p).values() for p in split_rows(weight, 3)]), values)
+        assert Scheme.parse(str(weight.scheme)) == weight.scheme
+
+
+def test_the_bytes_are_those_of_the_documented_layout():
+    codes = torch.zeros(1, 64, dtype=torch.uint8)
+    codes[0, 0], codes[0, 1], codes[0, 9] = 0b010011, 0b100101, 0b110000
+    packed = pack(Unpacked(codes, torch.ones(1, 1), None, Scheme("int6", 64)))
+    planes = [0b01, 0b10, *[0] * 6, 0b10, 0b10, *[0] * 6]
+    assert packed.codes[0].tolist() == [0x35, *[0] * 31, *planes]
+    assert packed.scales[0].tolist() == [0x00, 0x3C]
+
+
+def test_dequantizing_is_exact(level):
+    for weight, values in cases():
+        assert torch.equal(ops.dequantize(weight), values), weight.scheme
+
+
+@pytest.mark.parametrize("rows", [1, 13])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("int8", 3e-2)])
+def test_products_and_their_gradients(level, precision, tolerance, rows):
+    for weight, values in cases():
+        x = torch.randn(rows, values.shape[1], requires_grad=True)
+        dy = torch.randn(rows, len(values))
+        y = ops.project(x, [Projection(weight)], precision, residual=torch.zeros_like(dy))
+        [dx] = torch.autograd.grad(y, x, dy)
+        for ours, left, right in ((y, x, values.T), (dx, dy, values)):
+            typical = (left.square() @ right.square()).sum().sqrt()
+            assert (ours - left @ right).norm() <= tolerance * typical, weight.scheme
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("grid", ["int4", "int6", "int8", "iq4_nl"])
+def test_the_largest_codes_do_not_saturate(level, grid, rows):
+    scheme = Scheme(grid, "channel")
+    codes = torch.tensor([[0], [(1 << scheme.bits) - 1]], dtype=torch.uint8).expand(2, 128)
+    plain = Unpacked(codes, torch.ones(2, 1), None, scheme)
+    y = ops.project(torch.ones(rows, 128), [Projection(pack(plain))], "int8")
+    torch.testing.assert_close(y.float(), plain.values().sum(1).expand(rows, 2), rtol=1e-2, atol=0)
+
+
+def test_a_packed_head_gives_the_loss_of_its_values(level):
+    for weight, values in itertools.islice(cases(), 2, None, 9):
+        x, targets = torch.randn(5, values.shape[1]), torch.randint(len(values), (5,))
+        expected = reference.token_losses(x, values, targets, "fp32", 0.0)
+        ours = ops.token_losses(x, weight, targets, "fp32")
+        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
