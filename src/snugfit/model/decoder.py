@@ -177,7 +177,7 @@ class Decoder(LanguageModel):
         return read
 
     def head(self) -> Projection:
-        return Projection((self.lm_head or self.model.embed_tokens).weight)
+        return Projection((self.lm_head or self.model.embed_tokens).base_weight())
 
     def linears(self) -> dict[str, Linear]:
         return {name: each for name, each in self.named_modules() if isinstance(each, Linear)}

@@ -4,7 +4,7 @@ Each example gets a pass of its own. That is the one way to keep examples apart 
 every architecture, recurrent ones included, and it needs no padding.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.errors import SnugfitError
+from snugfit.files.checkpoint import Checkpoint
+from snugfit.files.description import KEY
 from snugfit.files.hub import CONFIG, read_json
 from snugfit.files.weights import check_finite, refuse_mismatch
+from snugfit.formats.grouped import Grouped
 from snugfit.model.base import Feed, LanguageModel, Outline, Reader
 from snugfit.model.batch import Batch
 from snugfit.model.config import stored_dtype
@@ -34,14 +37,17 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class TransformersModel(LanguageModel):
-    def __init__(self, inner: Any, outline: Outline, method: Method) -> None:
+    def __init__(
+        self, inner: Any, outline: Outline, method: Method, packed: Mapping[str, Grouped]
+    ) -> None:
         super().__init__()
         self.inner, self.outline, self.autocasts = inner, outline, method == "full"
         for name, parameter in inner.named_parameters():
-            check_finite(parameter, name)
+            if name not in packed:
+                check_finite(parameter, name)
         inner.requires_grad_(method == "full")
         if method != "full":
-            self._swap_layers(quantize=method == "qlora")
+            self._swap_layers(method == "qlora", packed)
         for index, layer in enumerate(decoder_layers(inner)):
             layer.forward = partial(self._run_block, index, layer.forward)
         rope = getattr(inner.config.get_text_config(), "rope_parameters", None) or {}
@@ -90,17 +96,21 @@ class TransformersModel(LanguageModel):
         with _quiet():
             self.inner.save_pretrained(folder)
 
-    def _swap_layers(self, quantize: bool) -> None:
+    def _swap_layers(self, quantize: bool, packed: Mapping[str, Grouped]) -> None:
         inner = self.inner
         for name in self.outline.linears:
             old = inner.get_submodule(name)
             self.transposed |= isinstance(old, Conv1D)
-            weight = old.weight.T.contiguous() if isinstance(old, Conv1D) else old.weight
+            weight = packed.get(f"{name}.weight") or (
+                old.weight.T.contiguous() if isinstance(old, Conv1D) else old.weight
+            )
             new = SwappedLinear(name, weight, old.bias, quantize, lambda: self.precision)
             inner.set_submodule(name, new)
         for name in [name for name, module in inner.named_modules() if are_plain_experts(module)]:
             old = inner.get_submodule(name)
-            inner.set_submodule(name, SwappedExperts(name, old, quantize, lambda: self.precision))
+            inner.set_submodule(
+                name, SwappedExperts(name, old, quantize, lambda: self.precision, packed)
+            )
         # What Transformers still computes, it computes in fp32. The large matrices stay as stored.
         embedding, head = inner.get_input_embeddings(), inner.get_output_embeddings()
         embedding.register_forward_hook(lambda _module, _inputs, output: output.float())
@@ -162,7 +172,7 @@ def decoder_layers(inner: Any) -> list[Any]:
 def read_skeleton(folder: Path, **changes: Any) -> Any:
     """The model with no memory behind its tensors, and with `changes` to its config."""
     with _explained(folder), torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes)
+        config = _config(folder, **changes)
         if (
             config.is_encoder_decoder
             or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -202,24 +212,44 @@ def read_outline(folder: Path) -> Outline:
     )
 
 
-def load(folder: Path, method: Method) -> TransformersModel:
+def load(folder: Path, method: Method, checkpoint: Checkpoint) -> TransformersModel:
     outline = read_outline(folder)
+    tensors = {name: checkpoint.read(name) for name in checkpoint.packed and checkpoint.shapes}
+    packed = {name: each for name, each in tensors.items() if isinstance(each, Grouped)}
+    # Transformers is given a stand-in of no memory for each packed tensor, which is swapped out.
+    zero = torch.zeros((), dtype=outline.stored_dtype)
+    tensors |= {name: zero.expand(checkpoint.packed[name].shape) for name in packed}
+    inner = load_inner(folder, torch.float32 if method == "full" else "auto", tensors)
     with _explained(folder):
-        inner, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=torch.float32 if method == "full" else "auto",
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,  # so that they are reported to us, by name
-            output_loading_info=True,
-        )
+        return TransformersModel(inner, outline, method, packed)
+
+
+def load_inner(folder: Path, dtype: torch.dtype | str, tensors: Mapping[str, Any]) -> Any:
+    """The model as Transformers has it, with `tensors` if there are any, else with its files'."""
+    with _explained(folder):
+        options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        if tensors:
+            config = _config(folder)
+            inner, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+                None, config=config, state_dict=tensors, **options
+            )
+        else:
+            inner, report = transformers.AutoModelForCausalLM.from_pretrained(
+                folder, use_safetensors=True, trust_remote_code=False, **options
+            )
         refuse_mismatch(folder, report["missing_keys"], report["unexpected_keys"])
         for name, found, wanted in sorted(report["mismatched_keys"]):
             raise SnugfitError(
                 f"{folder}: tensor {name!r} has shape {list(found)}, "
                 f"but {CONFIG} implies {list(wanted)}"
             )
-        return TransformersModel(inner, outline, method)
+        return inner
+
+
+def _config(folder: Path, **changes: Any) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes)
+    vars(config).pop(KEY, None)  # ours, which Transformers does not know
+    return config
 
 
 def _is_linear(module: nn.Module) -> bool:

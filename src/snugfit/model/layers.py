@@ -1,13 +1,16 @@
 """Modules that hold weights. The arithmetic is left to `snugfit.ops`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from snugfit import ops
+from snugfit.formats.grouped import Grouped, unpack_rows
 from snugfit.formats.nf4 import NF4
-from snugfit.ops.specs import Lora, Norm, Projection
+from snugfit.formats.scheme import Scheme
+from snugfit.ops.specs import Lora, Norm, Packed, Projection
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -19,39 +22,53 @@ def placeholder(*shape: int) -> nn.Parameter:
     return frozen(torch.empty(shape, device="meta"))
 
 
-class Linear(nn.Module):
-    """A dense or NF4 matrix, with an optional bias and an optional LoRA update."""
+class Matrix(nn.Module):
+    """A matrix that is dense, or packed."""
 
     weight: nn.Parameter | None
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.shape = rows, width
+        self.weight = placeholder(rows, width)
+        self.scheme: Scheme | None = None
+
+    def hold(self, packed: Packed) -> None:
+        self.weight = None
+        self.scheme = packed.scheme if isinstance(packed, Grouped) else None
+        # Parameters rather than buffers, because only parameters can be sharded.
+        for name, part in zip(packed._fields[:3], packed[:3], strict=True):
+            self.register_parameter(name, None if part is None else frozen(part))
+
+    def base_weight(self) -> Tensor | Packed:
+        if (weight := self.weight) is not None:
+            return weight
+        parts: Any = self
+        if self.scheme:
+            return Grouped(parts.codes, parts.scales, parts.offsets, self.shape, self.scheme)
+        return NF4(parts.codes, parts.scales, parts.scale_groups, self.shape)
+
+
+class Linear(Matrix):
+    """A matrix with an optional bias and an optional LoRA update."""
+
     bias: nn.Parameter | None
     lora_A: nn.Parameter | None
     lora_B: nn.Parameter | None
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
-        super().__init__()
-        self.shape = outputs, inputs
-        self.weight = placeholder(outputs, inputs)
+        super().__init__(outputs, inputs)
         self.register_parameter("bias", placeholder(outputs) if bias else None)
         self.register_parameter("lora_A", None)
         self.register_parameter("lora_B", None)
         self.lora_scale = self.lora_dropout = 0.0
 
     def quantize(self, weight: Tensor, name: str) -> None:
-        packed = ops.quantize_nf4(weight, name)
-        self.weight = None
-        # Parameters rather than buffers, because only parameters can be sharded.
-        self.codes = frozen(packed.codes)
-        self.scales = frozen(packed.scales)
-        self.scale_groups = frozen(packed.scale_groups)
+        self.hold(ops.quantize_nf4(weight, name))
 
     def adapt(self, a: Tensor, b: Tensor, scale: float, dropout: float) -> None:
         self.lora_A, self.lora_B = nn.Parameter(a), nn.Parameter(b)
         self.lora_scale, self.lora_dropout = scale, dropout
-
-    def base_weight(self) -> Tensor | NF4:
-        if (weight := self.weight) is not None:
-            return weight
-        return NF4(self.codes, self.scales, self.scale_groups, self.shape)
 
     def projection(self) -> Projection:
         lora, a, b = None, self.lora_A, self.lora_B
@@ -62,22 +79,25 @@ class Linear(nn.Module):
     def merged_weight(self) -> Tensor:
         """The one fp32 matrix that this layer amounts to."""
         weight, _, lora = self.projection()
-        dense = ops.dequantize(weight) if isinstance(weight, NF4) else weight.float()
+        dense = ops.dequantize(weight) if isinstance(weight, Packed) else weight.float()
         return dense if lora is None else dense + lora.scale * lora.b @ lora.a
 
 
-class Table(nn.Module):
-    """A row for each token: the embedding or the head. Never quantized or adapted."""
+class Table(Matrix):
+    """A row for each token: the embedding or the head. Never adapted."""
 
     def __init__(self, vocabulary: int, width: int) -> None:
-        super().__init__()
-        self.weight = placeholder(vocabulary, width)
+        super().__init__(vocabulary, width)
         self.release: Callable[[], None] | None = None  # set if the weight is mapped from its file
 
     def rows(self, ids: Tensor) -> Tensor:
-        rows = nn.functional.embedding(ids, self.weight).float()
+        weight = self.base_weight()
+        if isinstance(weight, Grouped):
+            return unpack_rows(weight, ids).values()
+        assert isinstance(weight, Tensor)
+        rows = nn.functional.embedding(ids, weight).float()
         # The system maps far more than each row, so the whole table would soon be resident.
-        if self.release and not self.weight.requires_grad and self.weight._version == 0:
+        if self.release and not weight.requires_grad and weight._version == 0:
             self.release()
         return rows
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,12 +11,15 @@ import torch
 from torch import nn
 
 from snugfit.errors import SnugfitError
-from snugfit.files.hub import CONFIG, SMALL_FILES, read_json, weight_files
+from snugfit.files.checkpoint import Checkpoint
+from snugfit.files.description import KEY, read_description
+from snugfit.files.hub import CONFIG, SMALL_FILES, read_json
 from snugfit.files.weights import Weights, refuse_mismatch
+from snugfit.formats.grouped import Grouped
 from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.config import FAMILIES, DecoderConfig, read_config
 from snugfit.model.decoder import Decoder
-from snugfit.model.layers import Linear
+from snugfit.model.layers import Linear, Matrix
 from snugfit.ops.specs import Precision
 from snugfit.options import Method
 from snugfit.progress import log, progress
@@ -39,11 +43,18 @@ def choose_device(requested: str) -> torch.device:
 
 def read_outline(folder: Path) -> Outline:
     """Describe a model from its config alone, refusing one that could not be loaded."""
-    if config := _decoder_config(folder):
-        return Decoder(config).outline
-    from snugfit.model import fallback
+    if config := decoder_config(folder):
+        outline = Decoder(config).outline
+    else:
+        from snugfit.model import fallback
 
-    return fallback.read_outline(folder)
+        outline = fallback.read_outline(folder)
+    if not (description := read_description(folder)):
+        return outline
+    packed = description.tensors.values()
+    rest = outline.parameters - sum(math.prod(each.shape) for each in packed)
+    size = sum(each.scheme.nbytes(each.matrix) for each in packed)
+    return dataclasses.replace(outline, packed_bytes=size + rest * outline.stored_dtype.itemsize)
 
 
 def load_model(
@@ -55,17 +66,21 @@ def load_model(
     """Load a model in eval mode, ready to be trained by `method`.
 
     `qlora` turns the blocks' linear layers into NF4 and `lora` keeps them as stored; both freeze
-    everything. `full` makes every weight a trainable fp32 one.
+    everything. `full` makes every weight a trainable fp32 one. A model that `quantize` wrote stays
+    as it is stored.
     """
-    config = _decoder_config(folder)
-    weights = Weights(weight_files(folder))
+    config, checkpoint = decoder_config(folder), Checkpoint(folder)
+    if checkpoint.description:
+        if method == "full":
+            raise SnugfitError(f"{folder} is quantized, so its weights cannot be trained")
+        method = "lora"
     model: LanguageModel
     if config:
-        model = _load_decoder(config, weights, method, torch.device(device), folder)
+        model = _load_decoder(config, checkpoint, method, torch.device(device), folder)
     else:
         from snugfit.model import fallback
 
-        model = fallback.load(folder, method).to(device)
+        model = fallback.load(folder, method, checkpoint).to(device)
         log.warning(
             "%s runs through Transformers, which is slower and takes more memory than Snugfit's "
             "own decoder",
@@ -87,14 +102,16 @@ def save_model(model: LanguageModel, base_folder: Path, folder: Path) -> None:
     (folder / CONFIG).write_text(text + "\n", encoding="utf-8")
 
 
-def _decoder_config(folder: Path) -> DecoderConfig | None:
+def decoder_config(folder: Path) -> DecoderConfig | None:
     """None for an architecture that is left to Transformers."""
     path = folder / CONFIG
     values = read_json(path)
     architecture = values.get("model_type")
     if not isinstance(architecture, str):
         raise SnugfitError(f"{path} names no model_type")
-    if values.get("quantization_config") or values.get("quantization"):
+    if read_description(folder):
+        del values[KEY]
+    if values.get(KEY) or values.get("quantization"):
         raise SnugfitError(
             f"{folder} is already quantized (its config has a quantization_config); "
             "use the 16-bit model that it was made from"
@@ -110,20 +127,30 @@ def _decoder_config(folder: Path) -> DecoderConfig | None:
 
 
 def _load_decoder(
-    config: DecoderConfig, weights: Weights, method: Method, device: torch.device, folder: Path
+    config: DecoderConfig,
+    checkpoint: Checkpoint,
+    method: Method,
+    device: torch.device,
+    folder: Path,
 ) -> Decoder:
+    weights = checkpoint.weights
     if config.tied and _HEAD in weights.entries and not _drop_tied_copy(weights):
         log.warning("The config ties the head to the embedding, but they differ: keeping both")
         config = dataclasses.replace(config, tied=False)
     model = Decoder(config)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    _check_tensors(shapes, weights, folder)
+    _check_tensors(shapes, checkpoint, folder)
 
     with progress("Loading", len(shapes), "tensor") as advance:
         for name in shapes:
             owner, _, attribute = name.rpartition(".")
             module = model.get_submodule(owner)
             advance()
+            if name in checkpoint.packed:
+                packed = checkpoint.read(name)
+                assert isinstance(module, Matrix) and isinstance(packed, Grouped)
+                module.hold(packed.to(device))
+                continue
             if method == "qlora" and isinstance(module, Linear) and attribute == "weight":
                 module.quantize(weights.map(name).to(device), name)
                 continue
@@ -147,13 +174,17 @@ def _drop_tied_copy(weights: Weights) -> bool:
     return True
 
 
-def _check_tensors(shapes: dict[str, tuple[int, ...]], weights: Weights, folder: Path) -> None:
+def _check_tensors(
+    shapes: dict[str, tuple[int, ...]], checkpoint: Checkpoint, folder: Path
+) -> None:
     # Older checkpoints carry RoPE's speeds, which follow from the config.
-    stored = {name for name in weights.entries if not name.endswith("rotary_emb.inv_freq")}
+    found_shapes = checkpoint.shapes
+    stored = {name for name in found_shapes if not name.endswith("rotary_emb.inv_freq")}
     refuse_mismatch(folder, shapes.keys() - stored, stored - shapes.keys())
     for name, shape in shapes.items():
-        weights.dtype(name)
-        if (found := weights.entries[name].shape) != shape:
+        if name not in checkpoint.packed:
+            checkpoint.weights.dtype(name)
+        if (found := found_shapes[name]) != shape:
             raise SnugfitError(
                 f"{folder}: tensor {name!r} has shape {list(found)}, "
                 f"but {CONFIG} implies {list(shape)}"

@@ -82,6 +82,8 @@ def estimate_memory(
 def weight_bytes(outline: Outline, method: Method) -> int:
     if method == "full":
         return 4 * outline.parameters
+    if outline.packed_bytes:
+        return outline.packed_bytes
     stored = outline.stored_dtype.itemsize
     linear = outline.expert_parameters + sum(m * n for m, n in outline.linears.values())
     rest = outline.parameters - linear

@@ -7,6 +7,7 @@ from pathlib import Path
 from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, read_adapter
+from snugfit.files.description import Description, read_description
 from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, ModelSource, find_model, model_identity
 from snugfit.files.run import RunRecord, is_run, read_finished_record
 from snugfit.model.base import LanguageModel, Outline
@@ -24,14 +25,21 @@ class StoredModel:
     outline: Outline
     adapter: Adapter | None
     record: RunRecord | None
+    description: Description | None = None  # of a base that `quantize` wrote
 
     @property
     def quantized(self) -> bool:
-        return self.record is not None and self.record.method == "qlora"
+        return bool(self.description or (self.record and self.record.method == "qlora"))
+
+    @property
+    def usage(self) -> RunRecord | Description | None:
+        """What says how this model was prompted and how its data was read, if anything does."""
+        stated = self.description and self.description.prompt_format
+        return self.record or (self.description if stated else None)
 
     def codec(self, *, download: bool = True) -> Codec:
         """The format can depend on the weights. Without `download`, only those at hand count."""
-        base, stored = self.base, self.record.prompt_format if self.record else None
+        base, stored = self.base, self.usage.prompt_format if self.usage else None
         return Codec.load(
             base.folder, stored, lambda: find_model(base.name, base.revision, weights=download)
         )
@@ -41,7 +49,7 @@ class StoredModel:
         place = choose_device(device)
         if precision == "auto" and self.record:
             precision = self.record.precision
-        chosen = ops.choose_precision(precision, place, self.quantized)
+        chosen = ops.choose_precision(precision, place, self._suits_int8())
         model = load_model(self.base.folder, "qlora" if self.quantized else "lora", chosen, place)
         if self.adapter:
             try:
@@ -49,6 +57,13 @@ class StoredModel:
             except SnugfitError as error:
                 raise SnugfitError(f"{self.name}: {error}") from error
         return model.requires_grad_(False)
+
+    def _suits_int8(self) -> bool:
+        """Rounding activations costs more than 8-bit weights do, so only `dynamic` asks for it."""
+        if self.description is None:
+            return self.quantized
+        bits = [each.scheme.bits for each in self.description.tensors.values()]
+        return self.description.dynamic or min(bits, default=8) < 8
 
 
 def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredModel:
@@ -70,7 +85,8 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
                 f"the base model {base.name} has changed since {name} was trained on it; "
                 "restore the original, or train again"
             )
-    return StoredModel(name, base, read_outline(base.folder), adapter, record)
+    outline, description = read_outline(base.folder), read_description(base.folder)
+    return StoredModel(name, base, outline, adapter, record, description)
 
 
 def _find_base(

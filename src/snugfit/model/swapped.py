@@ -1,20 +1,23 @@
 """Our layers in the form that a Transformers model calls them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from snugfit import ops
+from snugfit.formats.grouped import Grouped, split_rows
 from snugfit.model.layers import Linear, frozen
 from snugfit.ops.specs import Precision
 
 
-def _linear(name: str, weight: Tensor, bias: Tensor | None, quantize: bool) -> Linear:
+def _linear(name: str, weight: Tensor | Grouped, bias: Tensor | None, quantize: bool) -> Linear:
     linear = Linear(weight.shape[1], weight.shape[0])
     linear.bias = None if bias is None else frozen(bias.float())
-    if quantize:
+    if isinstance(weight, Grouped):
+        linear.hold(weight)
+    elif quantize:
         linear.quantize(weight, f"{name}.weight")
     else:
         linear.weight = frozen(weight.detach())
@@ -25,7 +28,7 @@ class SwappedLinear(nn.Module):
     def __init__(
         self,
         name: str,
-        weight: Tensor,
+        weight: Tensor | Grouped,
         bias: Tensor | None,
         quantize: bool,
         precision: Callable[[], Precision],
@@ -60,13 +63,22 @@ class SwappedExperts(nn.Module):
     """Experts hold most of a mixture's weights, as 3-D tensors that no `nn.Linear` owns."""
 
     def __init__(
-        self, name: str, experts: Any, quantize: bool, precision: Callable[[], Precision]
+        self,
+        name: str,
+        experts: Any,
+        quantize: bool,
+        precision: Callable[[], Precision],
+        packed: Mapping[str, Grouped],
     ) -> None:
         super().__init__()
-        self.gate_up, self.down = (
-            nn.ModuleList(_linear(name, weight, None, quantize) for weight in stack)
-            for stack in (experts.gate_up_proj, experts.down_proj)
-        )
+
+        def layers(part: str) -> nn.ModuleList:
+            stack = getattr(experts, part)
+            if whole := packed.get(f"{name}.{part}"):
+                stack = split_rows(whole, stack.shape[1])
+            return nn.ModuleList(_linear(name, weight, None, quantize) for weight in stack)
+
+        self.gate_up, self.down = layers("gate_up_proj"), layers("down_proj")
         del experts.gate_up_proj, experts.down_proj
         self.apply_gate, self.precision = experts._apply_gate, precision
 

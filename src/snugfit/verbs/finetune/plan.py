@@ -57,6 +57,10 @@ def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Pla
     device = choose_device(options.device)
     precision = _precision(options, device, resumed)
     start = _open(options, resumed)
+    if start.description and options.method != "qlora":
+        raise SnugfitError(
+            f"{options.model} is quantized; use --method qlora, or the model that it was made from."
+        )
     lora = _lora(options, start.adapter)
     estimate = estimate_memory(start.outline, options.method, precision, lora, device)
     max_length = _max_length(options, start.outline.context_length)

@@ -1,0 +1,81 @@
+"""A model folder's tensors, read one at a time, whether it is a plain or a quantized one."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from snugfit.errors import SnugfitError
+from snugfit.files.description import PackedTensor, read_description
+from snugfit.files.hub import weight_files
+from snugfit.files.weights import Weights, check_finite
+from snugfit.formats.grouped import Grouped
+from snugfit.formats.scheme import BLOCK
+
+_SCALES, _OFFSETS = "_scales", "_offsets"
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.description = read_description(folder)
+        self.packed = self.description.tensors if self.description else {}
+        self.weights = Weights(weight_files(folder))  # the tensors that are not packed
+        self._parts = Weights(weight_files(folder) if self.packed else [], integers=True)
+        for name, tensor in self.packed.items():
+            for part, wanted in packed_layout(name, tensor).items():
+                found = self.weights.entries.pop(part, None)
+                if not found or (found.shape, self._parts.dtype(part)) != (
+                    wanted.shape,
+                    wanted.dtype,
+                ):
+                    raise SnugfitError(
+                        f"{folder} is damaged: {part!r} is missing or not what its config describes"
+                    )
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the original tensors."""
+        return {name: each.shape for name, each in (self.weights.entries | self.packed).items()}
+
+    def read(self, name: str) -> Tensor | Grouped:
+        """A packed tensor comes as `PackedTensor.matrix`."""
+        if name not in self.packed:
+            return self.weights.read(name)
+        tensor = self.packed[name]
+        parts = [self._parts.map(part).clone() for part in packed_layout(name, tensor)]
+        for part in parts[1:]:
+            check_finite(part, name)
+        codes, scales, *offsets = (part.flatten(1).view(torch.uint8) for part in parts)
+        return Grouped(codes, scales, next(iter(offsets), None), tensor.matrix, tensor.scheme)
+
+
+def packed_layout(name: str, tensor: PackedTensor) -> dict[str, Tensor]:
+    """The stored parts of a packed tensor, with shapes and types but no memory.
+
+    The codes keep the tensor's name and gain a dimension. Another library then stops at their
+    shape, where it would fill a missing tensor with random numbers.
+    """
+    scheme, (rows, width) = tensor.scheme, tensor.matrix
+    blocks, groups = -(-width // BLOCK), scheme.scales_shape(tensor.matrix)
+    parts = {
+        name: ((rows, blocks, BLOCK * scheme.bits // 8), torch.uint8),
+        name + _SCALES: (groups, torch.float16),
+    }
+    if scheme.offset != "none":
+        parts[name + _OFFSETS] = (
+            groups,
+            torch.float16 if scheme.offset == "minimum" else torch.uint8,
+        )
+    return {
+        part: torch.empty(shape, dtype=dtype, device="meta")
+        for part, (shape, dtype) in parts.items()
+    }
+
+
+def packed_parts(name: str, weight: Grouped) -> dict[str, Tensor]:
+    layout = packed_layout(name, PackedTensor(weight.scheme, weight.shape))
+    return {
+        part: values.view(like.dtype).view(like.shape)
+        for (part, like), values in zip(layout.items(), weight[:3], strict=False)
+        if values is not None
+    }

@@ -1,0 +1,1 @@
+"""Choosing codes and scales for a model's weights."""
