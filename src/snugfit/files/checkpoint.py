@@ -1,4 +1,4 @@
-"""A model folder's tensors, read one at a time, whether it is a plain or a quantized one."""
+"""A model folder's tensors, read one at a time, whether it is plain, ours or bitsandbytes'."""
 
 from pathlib import Path
 
@@ -6,21 +6,29 @@ import torch
 from torch import Tensor
 
 from snugfit.errors import SnugfitError
+from snugfit.files.bitsandbytes import find_matrices, is_bitsandbytes
 from snugfit.files.description import PackedTensor, read_description
-from snugfit.files.hub import weight_files
+from snugfit.files.hub import CONFIG, read_json, weight_files
 from snugfit.files.weights import Weights, check_finite
 from snugfit.formats.grouped import Grouped
+from snugfit.formats.nf4 import NF4
 from snugfit.formats.scheme import BLOCK
 
 _SCALES, _OFFSETS = "_scales", "_offsets"
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, integers: bool = False) -> None:
         self.description = read_description(folder)
         self.packed = self.description.tensors if self.description else {}
-        self.weights = Weights(weight_files(folder))  # the tensors that are not packed
-        self._parts = Weights(weight_files(folder) if self.packed else [], integers=True)
+        self.weights = Weights(weight_files(folder), integers)  # the tensors that are not packed
+        foreign = is_bitsandbytes(read_json(folder / CONFIG), folder / CONFIG)
+        self.quantized = bool(foreign or self.description)
+        self._parts = Weights(weight_files(folder) if self.quantized else [], integers=True)
+        self.bitsandbytes = find_matrices(self._parts, folder) if foreign else {}
+        for matrix in self.bitsandbytes.values():
+            for part in matrix.parts:
+                del self.weights.entries[part]
         for name, tensor in self.packed.items():
             for part, wanted in packed_layout(name, tensor).items():
                 found = self.weights.entries.pop(part, None)
@@ -35,10 +43,16 @@ class Checkpoint:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the original tensors."""
-        return {name: each.shape for name, each in (self.weights.entries | self.packed).items()}
+        tensors = self.weights.entries | self.packed | self.bitsandbytes
+        return {name: each.shape for name, each in tensors.items()}
 
-    def read(self, name: str) -> Tensor | Grouped:
+    def is_packed(self, name: str) -> bool:
+        return name in self.packed or name in self.bitsandbytes
+
+    def read(self, name: str) -> Tensor | Grouped | NF4:
         """A packed tensor comes as `PackedTensor.matrix`."""
+        if name in self.bitsandbytes:
+            return self.bitsandbytes[name].read(self._parts)
         if name not in self.packed:
             return self.weights.read(name)
         tensor = self.packed[name]

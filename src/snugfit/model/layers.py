@@ -33,12 +33,12 @@ class Matrix(nn.Module):
         self.weight = placeholder(rows, width)
         self.scheme: Scheme | None = None
 
-    def hold(self, packed: Packed) -> None:
+    def hold(self, packed: Packed, device: torch.device | None = None) -> None:
         self.weight = None
         self.scheme = packed.scheme if isinstance(packed, Grouped) else None
         # Parameters rather than buffers, because only parameters can be sharded.
         for name, part in zip(packed._fields[:3], packed[:3], strict=True):
-            self.register_parameter(name, None if part is None else frozen(part))
+            self.register_parameter(name, None if part is None else frozen(part.to(device)))
 
     def base_weight(self) -> Tensor | Packed:
         if (weight := self.weight) is not None:

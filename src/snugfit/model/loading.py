@@ -11,21 +11,19 @@ import torch
 from torch import nn
 
 from snugfit.errors import SnugfitError
+from snugfit.files.bitsandbytes import is_bitsandbytes
 from snugfit.files.checkpoint import Checkpoint
 from snugfit.files.description import KEY, read_description
-from snugfit.files.hub import CONFIG, SMALL_FILES, read_json
+from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, read_json
 from snugfit.files.weights import Weights, refuse_mismatch
-from snugfit.formats.grouped import Grouped
 from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.config import FAMILIES, DecoderConfig, read_config
 from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Linear, Matrix
-from snugfit.ops.specs import Precision
+from snugfit.model.saved_modules import EMBEDDING, HEAD
+from snugfit.ops.specs import Packed, Precision
 from snugfit.options import Method
 from snugfit.progress import log, progress
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 
 
 def choose_device(requested: str) -> torch.device:
@@ -66,11 +64,11 @@ def load_model(
     """Load a model in eval mode, ready to be trained by `method`.
 
     `qlora` turns the blocks' linear layers into NF4 and `lora` keeps them as stored; both freeze
-    everything. `full` makes every weight a trainable fp32 one. A model that `quantize` wrote stays
-    as it is stored.
+    everything. `full` makes every weight a trainable fp32 one. A model that is quantized already
+    stays as it is stored.
     """
     config, checkpoint = decoder_config(folder), Checkpoint(folder)
-    if checkpoint.description:
+    if checkpoint.quantized:
         if method == "full":
             raise SnugfitError(f"{folder} is quantized, so its weights cannot be trained")
         method = "lora"
@@ -93,7 +91,7 @@ def load_model(
 def save_model(model: LanguageModel, base_folder: Path, folder: Path) -> None:
     """Write a fully trained model into `folder`, which the caller then moves into place."""
     model.save_weights(folder)
-    for name in (*SMALL_FILES, *_OTHER_TOKENIZER_FILES):
+    for name in {*SMALL_FILES, *TOKENIZER_FILES}:
         if (base_folder / name).is_file():
             shutil.copyfile(base_folder / name, folder / name)
     config = read_json(base_folder / CONFIG) | {"tie_word_embeddings": model.outline.tied}
@@ -109,12 +107,13 @@ def decoder_config(folder: Path) -> DecoderConfig | None:
     architecture = values.get("model_type")
     if not isinstance(architecture, str):
         raise SnugfitError(f"{path} names no model_type")
-    if read_description(folder):
+    if read_description(folder) or (architecture in FAMILIES and is_bitsandbytes(values, path)):
         del values[KEY]
-    if values.get(KEY) or values.get("quantization"):
+    if foreign := values.get(KEY) or values.get("quantization"):
+        method = foreign.get("quant_method") if isinstance(foreign, dict) else None
         raise SnugfitError(
-            f"{folder} is already quantized (its config has a quantization_config); "
-            "use the 16-bit model that it was made from"
+            f"{folder} is already quantized, by {method or 'another tool'}, which Snugfit cannot "
+            f"read for {architecture}; use the 16-bit model that it was made from"
         )
     if architecture in FAMILIES:
         return read_config(values, str(path))
@@ -126,6 +125,18 @@ def decoder_config(folder: Path) -> DecoderConfig | None:
     return None
 
 
+def checked_skeleton(config: DecoderConfig, checkpoint: Checkpoint, folder: Path) -> Decoder:
+    """A decoder with no weights yet, whose tensors are exactly the checkpoint's."""
+    weights = checkpoint.weights
+    if config.tied and HEAD in weights.entries and not _drop_tied_copy(weights):
+        log.warning("The config ties the head to the embedding, but they differ: keeping both")
+        config = dataclasses.replace(config, tied=False)
+    model = Decoder(config)
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    _check_tensors(shapes, checkpoint, folder)
+    return model
+
+
 def _load_decoder(
     config: DecoderConfig,
     checkpoint: Checkpoint,
@@ -133,28 +144,22 @@ def _load_decoder(
     device: torch.device,
     folder: Path,
 ) -> Decoder:
-    weights = checkpoint.weights
-    if config.tied and _HEAD in weights.entries and not _drop_tied_copy(weights):
-        log.warning("The config ties the head to the embedding, but they differ: keeping both")
-        config = dataclasses.replace(config, tied=False)
-    model = Decoder(config)
-    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    _check_tensors(shapes, checkpoint, folder)
-
-    with progress("Loading", len(shapes), "tensor") as advance:
-        for name in shapes:
+    model, weights = checked_skeleton(config, checkpoint, folder), checkpoint.weights
+    names = [name for name, _ in model.named_parameters()]
+    with progress("Loading", len(names), "tensor") as advance:
+        for name in names:
             owner, _, attribute = name.rpartition(".")
             module = model.get_submodule(owner)
             advance()
-            if name in checkpoint.packed:
+            if checkpoint.is_packed(name):
                 packed = checkpoint.read(name)
-                assert isinstance(module, Matrix) and isinstance(packed, Grouped)
-                module.hold(packed.to(device))
+                assert isinstance(module, Matrix) and isinstance(packed, Packed)
+                module.hold(packed, device)
                 continue
             if method == "qlora" and isinstance(module, Linear) and attribute == "weight":
                 module.quantize(weights.map(name).to(device), name)
                 continue
-            if name == _EMBEDDING and not config.tied and method != "full":
+            if name == EMBEDDING and not model.outline.tied and method != "full":
                 weights.check(name)
                 tensor, model.model.embed_tokens.release = weights.map_releasably(name)
             else:
@@ -168,9 +173,9 @@ def _load_decoder(
 def _drop_tied_copy(weights: Weights) -> bool:
     """Some checkpoints store a tied matrix twice, or only as the head."""
     entries = weights.entries
-    if _EMBEDDING in entries and not torch.equal(weights.map(_HEAD), weights.map(_EMBEDDING)):
+    if EMBEDDING in entries and not torch.equal(weights.map(HEAD), weights.map(EMBEDDING)):
         return False
-    entries.setdefault(_EMBEDDING, entries.pop(_HEAD))
+    entries.setdefault(EMBEDDING, entries.pop(HEAD))
     return True
 
 
@@ -182,7 +187,7 @@ def _check_tensors(
     stored = {name for name in found_shapes if not name.endswith("rotary_emb.inv_freq")}
     refuse_mismatch(folder, shapes.keys() - stored, stored - shapes.keys())
     for name, shape in shapes.items():
-        if name not in checkpoint.packed:
+        if not checkpoint.is_packed(name):
             checkpoint.weights.dtype(name)
         if (found := found_shapes[name]) != shape:
             raise SnugfitError(

@@ -5,7 +5,8 @@ for name, like in merged.layout.items():  # meta tensors: nothing has been read
     tensor = merged.read(name)
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,15 +14,19 @@ from torch import Tensor
 
 from snugfit import ops
 from snugfit.errors import SnugfitError
-from snugfit.files.hub import CONFIG, read_json, weight_files
-from snugfit.files.weights import Weights, check_finite, refuse_mismatch
-from snugfit.model.config import read_config
-from snugfit.model.decoder import Decoder
+from snugfit.files.checkpoint import Checkpoint
+from snugfit.files.description import KEY
+from snugfit.files.hub import CONFIG, read_json
+from snugfit.files.weights import check_finite
+from snugfit.formats.grouped import Grouped, split_rows
+from snugfit.formats.nf4 import NF4
+from snugfit.model.loading import checked_skeleton, decoder_config
 from snugfit.model.lora import check_adapter
 from snugfit.model.opening import StoredModel
 from snugfit.model.saved_modules import EMBEDDING, HEAD, check_saved_modules, tensor_shapes
+from snugfit.ops.specs import Packed
 
-_PANEL = 1 << 24  # values converted at once
+_PANEL = 1 << 22  # values converted at once
 
 
 class Merged:
@@ -33,109 +38,129 @@ class Merged:
         """Without `dtype` each tensor keeps its type. With `original`, a QLoRA adapter goes into
         the weights of the checkpoint, rather than into the NF4 ones that it was trained against.
         """
-        self.stored, self._rounds = stored, stored.quantized and not original
-        self._weights = Weights(weight_files(stored.base.folder), integers=True)
-        self._replaced: dict[str, Tensor] = {}
+        self.stored, self._rounds = stored, stored.rounds_base and not original
+        self.checkpoint = Checkpoint(stored.base.folder, integers=not stored.outline.native)
         self.config: dict[str, Any] = read_json(stored.base.folder / CONFIG)
-        # Where each tensor is in the checkpoint. Masks and RoPE's speeds are not weights.
-        self._sources = {
-            name: name
-            for name, entry in self._weights.entries.items()
-            if entry.dtype != "BOOL" and not name.endswith("rotary_emb.inv_freq")
-        }
+        self.config.pop(KEY, None)
+        self.replaced: dict[str, Tensor] = {}  # by the adapter
         if stored.adapter:
             check_adapter(stored.adapter, stored.outline)
-        if stored.outline.native:
-            self._follow_decoder()
+        self._sources = self._find_sources()  # each tensor's name in the checkpoint
 
         self.layout: dict[str, Tensor] = {}
+        shapes = self.checkpoint.shapes
         for name, source in self._sources.items():
-            own = self._weights.dtype(source)
-            shape = self._replaced.get(name, self._weights.entries[source]).shape
+            own = stored.outline.stored_dtype
+            if not self.checkpoint.is_packed(source):
+                own = self.checkpoint.weights.dtype(source)
+            shape = self.replaced[name].shape if name in self.replaced else shapes[source]
             own = dtype if dtype and own.is_floating_point else own
             self.layout[name] = torch.empty(shape, dtype=own, device="meta")
         self.modules = self._find_linears()  # tensor name: the linear layer whose weight it is
+        # A square matrix lies as the others of its model do.
+        self._transposed = any(
+            self.layout[name].shape != stored.outline.linears[module]
+            for name, module in self.modules.items()
+        )
         if dtype:
             keys = self.config.keys() & {"torch_dtype"} | {"dtype"}
             self.config |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
 
     def read(self, name: str) -> Tensor:
         """A tensor as in `layout`, in memory of its own."""
-        tensor = self._read(name).to(self.layout[name].dtype)
-        if tensor.dtype == torch.float16 and tensor.numel() and tensor.abs().max().isinf():
-            raise SnugfitError(f"{name} has values too large for fp16; use bf16 or fp32")
-        return tensor
+        return narrowed(self.panels(name), self.layout[name], name)
 
-    def _read(self, name: str) -> Tensor:
-        if name in self._replaced:
-            return self._replaced[name].to(self.layout[name].dtype, copy=True)
-        module, adapter = self.modules.get(name, ""), self.stored.adapter
-        pair = adapter.matrices.get(module) if adapter else None
-        if not (pair or (module and self._rounds)):
-            return self._convert(self._sources[name], self.layout[name].dtype)
-        weight = self._weights.read(name)
-        transposed = self._is_transposed(name, module)
-        weight = weight.T.contiguous() if transposed else weight
-        weight = ops.dequantize(ops.quantize_nf4(weight, name)) if self._rounds else weight.float()
-        if adapter and pair:
-            weight.addmm_(pair[1], pair[0], alpha=adapter.settings.scale_of(module))
-        return weight.T.contiguous() if transposed else weight
+    def panels(self, name: str) -> Iterator[Tensor]:
+        """The same a few rows at a time, before it is rounded to its type."""
+        weight, adapter, module = self.unmerged(name), self.stored.adapter, self.modules.get(name)
+        pair = adapter.matrices.get(module) if adapter and module else None
+        if not pair and not self._lies_otherwise(name, weight):
+            if isinstance(weight, Packed) or name in self.replaced or weight.ndim < 2:
+                return panels_of(weight)
+            # Each piece is mapped anew, so that those before it leave memory.
+            step, weights = _rows_at_once(weight), self.checkpoint.weights
+            starts = range(0, len(weight), step)
+            return (weights.map(self._sources[name])[start : start + step] for start in starts)
+        whole = ops.dequantize(weight) if isinstance(weight, Packed) else weight.float()
+        if adapter and module and pair:
+            whole.addmm_(pair[1], pair[0], alpha=adapter.settings.scale_of(module))
+        if self._is_transposed(name):
+            whole = whole.T
+        return panels_of(whole.reshape(self.layout[name].shape))
 
-    def _convert(self, name: str, dtype: torch.dtype) -> Tensor:
-        """Never holds a large tensor in two types."""
-        if dtype == self._weights.dtype(name):
-            return self._weights.read(name)
-        tensor = torch.empty(self._weights.entries[name].shape, dtype=dtype)
-        for start in range(0, tensor.numel(), _PANEL):
-            panel = self._weights.map(name).view(-1)[start : start + _PANEL]
-            check_finite(panel, name)
-            tensor.view(-1)[start : start + _PANEL] = panel
-        return tensor
+    def unmerged(self, name: str) -> Tensor | Packed:
+        """What the model computes with, apart from LoRA. It may be mapped from its file."""
+        if name in self.replaced:
+            return self.replaced[name]
+        source = self._sources[name]
+        if self.checkpoint.is_packed(source):
+            return self.checkpoint.read(source)
+        self.checkpoint.weights.check(source)
+        weight = self.checkpoint.weights.map(source)
+        if name not in self.modules:
+            return weight
+        weight = weight.T.contiguous() if self._transposed else weight
+        return ops.quantize_nf4(weight, name) if self._rounds else weight
 
-    def _follow_decoder(self) -> None:
-        """Check the tensors against the config, put them in order, and settle the head's tie."""
-        folder, sources, weights = self.stored.base.folder, self._sources, self._weights
-        tied = self.stored.outline.tied
-        if tied and HEAD in sources:
-            sources.setdefault(EMBEDDING, HEAD)
-            tied = torch.equal(weights.map(HEAD), weights.map(sources[EMBEDDING]))
-        if tied and EMBEDDING in sources:
-            sources[HEAD] = sources[EMBEDDING]
-        if tied != self.stored.outline.tied:
-            self.config["tie_word_embeddings"] = tied
-        skeleton = Decoder(read_config(self.config, str(folder / CONFIG)))
-        shapes = tensor_shapes(skeleton)
-        refuse_mismatch(folder, shapes.keys() - sources.keys(), sources.keys() - shapes.keys())
-        for name, shape in shapes.items():
-            if (found := weights.entries[sources[name]].shape) != shape:
-                raise SnugfitError(
-                    f"{folder}: tensor {name!r} has shape {list(found)}, "
-                    f"but {CONFIG} implies {list(shape)}"
-                )
-        if self.stored.adapter:
-            self._replaced, tied, vocabulary = check_saved_modules(self.stored.adapter, skeleton)
-            self.config |= {"tie_word_embeddings": tied, "vocab_size": vocabulary}
-        order = [name for name in shapes if name != HEAD] + ([] if tied else [HEAD])
-        self._sources = {name: sources[name] for name in order}
+    def _is_transposed(self, name: str) -> bool:
+        if packed := self.checkpoint.packed.get(name):
+            return packed.transposed
+        return self._transposed and name in self.modules
+
+    def _lies_otherwise(self, name: str, weight: Tensor | Packed) -> bool:
+        return self._is_transposed(name) or tuple(weight.shape) != self.layout[name].shape
+
+    def _find_sources(self) -> dict[str, str]:
+        folder, adapter = self.stored.base.folder, self.stored.adapter
+        if not (config := decoder_config(folder)):
+            entries = self.checkpoint.weights.entries
+            masks = {name for name, entry in entries.items() if entry.dtype == "BOOL"}
+            return {name: name for name in self.checkpoint.shapes if name not in masks}
+        skeleton = checked_skeleton(config, self.checkpoint, folder)
+        tied, vocabulary = skeleton.outline.tied, skeleton.outline.vocabulary
+        head = EMBEDDING if tied else HEAD
+        if adapter:
+            self.replaced, tied, vocabulary = check_saved_modules(adapter, skeleton)
+        self.config |= {"tie_word_embeddings": tied, "vocab_size": vocabulary}
+        sources = {name: name for name in tensor_shapes(skeleton) if name != HEAD}
+        return sources if tied else sources | {HEAD: head}
 
     def _find_linears(self) -> dict[str, str]:
         outline = self.stored.outline
-        if outline.native:
-            return {f"{module}.weight": module for module in outline.linears}
-        if not self.stored.adapter:
+        if not outline.native and not self.stored.adapter:
             return {}
         return {
             _stored_name(module, shape, self.layout): module
             for module, shape in outline.linears.items()
         }
 
-    def _is_transposed(self, name: str, module: str) -> bool:
-        rows, width = self.stored.outline.linears[module]
-        if rows != width:
-            return self.layout[name].shape == (width, rows)
-        # A square matrix lies as the others of its model do.
-        shapes = ((self.layout[key].shape, self.modules[key]) for key in self.modules)
-        return any(shape != self.stored.outline.linears[each] for shape, each in shapes)
+
+def panels_of(weight: Tensor | Packed) -> Iterator[Tensor]:
+    """A few rows at a time, as numbers."""
+    if isinstance(weight, NF4):
+        weight = ops.dequantize(weight)
+    if isinstance(weight, Grouped):
+        return map(ops.dequantize, split_rows(weight, _rows_at_once(weight)))
+    return iter(weight.split(_rows_at_once(weight)) if weight.ndim > 1 else [weight])
+
+
+def _rows_at_once(weight: Tensor | Packed) -> int:
+    return max(1, _PANEL // max(1, math.prod(weight.shape[1:])))
+
+
+def narrowed(panels: Iterator[Tensor], like: Tensor, name: str) -> Tensor:
+    """The panels as one tensor of the shape and type of `like`, never held in another type."""
+    tensor = torch.empty(like.shape, dtype=like.dtype)
+    rest = tensor.view(-1)
+    for panel in panels:
+        part = rest[: panel.numel()].copy_(panel.reshape(-1))
+        rest = rest[panel.numel() :]
+        try:
+            check_finite(part, name)
+        except SnugfitError:
+            check_finite(panel, name)
+            raise SnugfitError(f"{name} has values too large for fp16; use bf16 or fp32") from None
+    return tensor
 
 
 def _stored_name(module: str, shape: tuple[int, int], layout: Mapping[str, Tensor]) -> str:

@@ -7,8 +7,16 @@ from pathlib import Path
 from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, read_adapter
+from snugfit.files.bitsandbytes import is_bitsandbytes
 from snugfit.files.description import Description, read_description
-from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, ModelSource, find_model, model_identity
+from snugfit.files.hub import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    ModelSource,
+    find_model,
+    model_identity,
+    read_json,
+)
 from snugfit.files.run import RunRecord, is_run, read_finished_record
 from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.loading import choose_device, load_model, read_outline
@@ -26,10 +34,20 @@ class StoredModel:
     adapter: Adapter | None
     record: RunRecord | None
     description: Description | None = None  # of a base that `quantize` wrote
+    bitsandbytes: bool = False  # the base is stored in its NF4
+
+    @property
+    def prequantized(self) -> bool:
+        return bool(self.description or self.bitsandbytes)
+
+    @property
+    def rounds_base(self) -> bool:
+        """Whether the base's linear layers become NF4 as they load."""
+        return bool(self.record and self.record.method == "qlora") and not self.prequantized
 
     @property
     def quantized(self) -> bool:
-        return bool(self.description or (self.record and self.record.method == "qlora"))
+        return self.prequantized or self.rounds_base
 
     @property
     def usage(self) -> RunRecord | Description | None:
@@ -41,7 +59,10 @@ class StoredModel:
         """The format can depend on the weights. Without `download`, only those at hand count."""
         base, stored = self.base, self.usage.prompt_format if self.usage else None
         return Codec.load(
-            base.folder, stored, lambda: find_model(base.name, base.revision, weights=download)
+            base.folder,
+            stored,
+            lambda: find_model(base.name, base.revision, weights=download),
+            self.adapter.settings.tokenizer if self.adapter else None,
         )
 
     def load(self, precision: str = "auto", device: str = "auto") -> LanguageModel:
@@ -79,14 +100,22 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
         adapter = read_adapter(source.folder)
         named = record.base.name if record else adapter.base
         revision = record.base.revision if record else adapter.revision
-        base = _find_base(source, named, revision, weights)
+        if record or not _is_bitsandbytes(source.folder):  # which may hold its adapter
+            base = _find_base(source, named, revision, weights)
         if record and weights and model_identity(base.folder) != record.base.identity:
             raise SnugfitError(
                 f"the base model {base.name} has changed since {name} was trained on it; "
                 "restore the original, or train again"
             )
     outline, description = read_outline(base.folder), read_description(base.folder)
-    return StoredModel(name, base, outline, adapter, record, description)
+    return StoredModel(
+        name, base, outline, adapter, record, description, _is_bitsandbytes(base.folder)
+    )
+
+
+def _is_bitsandbytes(folder: Path) -> bool:
+    path = folder / CONFIG
+    return path.is_file() and is_bitsandbytes(read_json(path), path)
 
 
 def _find_base(

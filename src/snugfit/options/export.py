@@ -1,9 +1,23 @@
 """The options of `export`."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Literal
 
-from snugfit.declared import Options
-from snugfit.options import Model
+from snugfit.declared import Option, Options
+from snugfit.errors import SnugfitError
+from snugfit.options import Device, File, Model, Overwrite
+
+Format = Literal["hf", "pytorch", "peft", "bitsandbytes", "compressed-tensors", "gguf"]
+Dtype = Literal["auto", "fp32", "bf16", "fp16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "iq4_nl"]
+
+# As PyTorch and llama.cpp spell them.
+_SPELLINGS = {
+    "float32": "fp32",
+    "f32": "fp32",
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "f16": "fp16",
+}
 
 
 @dataclass(frozen=True)
@@ -11,3 +25,48 @@ class ExportOptions(Options):
     """Write a model in a format that other tools serve."""
 
     model: Model
+    output: Annotated[File, Option("the folder to write, or one .gguf file", short="-o")]
+    _: KW_ONLY
+
+    format: Annotated[
+        Format | None, Option("what to write (default: gguf for a .gguf file, else hf)")
+    ] = None
+    dtype: Annotated[
+        Dtype, Option("type of the weights; auto keeps them, and the q types are for gguf")
+    ] = "auto"
+    adapter_only: Annotated[bool, Option("with gguf: write the adapter alone, as a LoRA")] = False
+    merge_into: Annotated[
+        Literal["quantized", "original"] | None,
+        Option("the base that a QLoRA adapter goes into (default: quantized, as it was trained)"),
+    ] = None
+    shard_size: Annotated[int | str, Option("largest safetensors file", kind="size", above=0)] = (
+        "5GB"
+    )
+    verify: Annotated[bool, Option("read the export back and compare it with its source")] = True
+    device: Device = "auto"
+    overwrite: Overwrite = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dtype, str):
+            object.__setattr__(
+                self, "dtype", _SPELLINGS.get(self.dtype.lower(), self.dtype.lower())
+            )
+        super().__post_init__()
+        if self.format is None:
+            object.__setattr__(self, "format", "gguf" if self.is_one_file else "hf")
+        if self.is_one_file and self.format != "gguf":
+            raise SnugfitError(f"--format {self.format} writes a folder, not a .gguf file.")
+        if self.adapter_only and self.format not in ("gguf", "peft"):
+            raise SnugfitError("--adapter-only is for --format gguf; or use --format peft.")
+        merges = not self.adapter_only and self.format != "peft"
+        if self.merge_into and not merges:
+            raise SnugfitError("--merge-into does not apply to an adapter that is written alone.")
+        if "_" in self.dtype and not (merges and self.format == "gguf"):
+            raise SnugfitError(
+                f"--dtype {self.dtype} is for a whole model in --format gguf; "
+                "use fp32, bf16 or fp16, or run `snugfit quantize` first."
+            )
+
+    @property
+    def is_one_file(self) -> bool:
+        return str(self.output).lower().endswith(".gguf")

@@ -15,7 +15,7 @@ from snugfit.progress import log
 from snugfit.text.conversation import Conversation, as_text, parse_messages, trimmed
 from snugfit.text.examples import Example, Examples
 from snugfit.text.readers.records import BadRow
-from snugfit.text.settings import read_settings
+from snugfit.text.settings import read_settings, read_template
 from snugfit.text.template import PLAIN_TEMPLATE, ChatTemplate, Piece
 from snugfit.text.tokenizer import TextStream, Tokenizer
 from snugfit.text.untrained import is_untrained
@@ -60,7 +60,7 @@ class Codec:
         self.format = replace(prompt_format, stop_tokens=stops)
         ids = [i for i in map(tokenizer.id_of, stops) if i is not None]
         self.eos_id = ids[0] if ids else None
-        self.stop_ids = frozenset(ids)
+        self.ordered_stop_ids, self.stop_ids = ids, frozenset(ids)
         self.vocab_size = tokenizer.vocab_size
         tokenizer.reserve(ids)
         self._noted: set[str] = set()
@@ -71,17 +71,20 @@ class Codec:
         model_folder: str | os.PathLike[str],
         stored_format: Mapping[str, Any] | None = None,
         fetch_weights: Callable[[], object] = lambda: None,
+        tokenizer_folder: Path | None = None,
     ) -> Self:
-        """`fetch_weights` is called if the format depends on them."""
+        """`fetch_weights` is called if the format depends on them. An adapter that has a
+        tokenizer of its own gives `tokenizer_folder`.
+        """
         folder = Path(model_folder)
-        tokenizer = Tokenizer(folder)
+        tokenizer = Tokenizer(tokenizer_folder or folder)
         tokens, stops, template = read_settings(folder, tokenizer)
         if stored_format is not None:
             return cls(tokenizer, tokens, PromptFormat.from_json(stored_format))
         if template is not None:
             codec = cls(tokenizer, tokens, PromptFormat("chat", template, tuple(stops)))
             end = codec.template.end_of_turn
-            if end in stops or not end:
+            if end in stops or not end or template != read_template(folder):
                 return codec
             fetch_weights()
             if not is_untrained(folder, tokenizer.added[end], tokenizer.added.values()):

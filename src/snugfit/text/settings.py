@@ -18,16 +18,19 @@ class Settings(NamedTuple):
 
 
 def read_settings(folder: Path, tokenizer: Tokenizer) -> Settings:
-    described = _json(folder / "tokenizer_config.json")
+    """`folder` is the model's. An adapter may have brought the tokenizer from another."""
+    own = tokenizer.folder
+    described = _json(own / "tokenizer_config.json")
     tokens = {}
-    for file in (_json(folder / "special_tokens_map.json"), described):
+    for file in (_json(own / "special_tokens_map.json"), described):
         for name, value in file.items():
             spelling = value.get("content") if isinstance(value, dict) else value
             if name.endswith("_token") and isinstance(spelling, str):
                 tokens[name] = spelling
 
     config = _json(folder / "config.json")
-    configs = [config, config.get("text_config") or {}, _json(folder / "generation_config.json")]
+    generation = [_json(each / "generation_config.json") for each in dict.fromkeys([folder, own])]
+    configs = [config, config.get("text_config") or {}, *generation]
 
     def declared(name: str) -> list[str]:
         values = [file.get(f"{name}_id") for file in configs]
@@ -39,10 +42,11 @@ def read_settings(folder: Path, tokenizer: Tokenizer) -> Settings:
     for name in ("bos_token", "eos_token"):
         if spellings := declared(name):
             tokens[name] = spellings[0]
-    return Settings(tokens, declared("eos_token"), _template(folder, described))
+    return Settings(tokens, declared("eos_token"), read_template(own) or read_template(folder))
 
 
-def _template(folder: Path, described: dict[str, Any]) -> str | None:
+def read_template(folder: Path) -> str | None:
+    described = _json(folder / "tokenizer_config.json")
     if (path := folder / "chat_template.jinja").is_file():
         with read_errors(path):
             return path.read_text("utf-8-sig")

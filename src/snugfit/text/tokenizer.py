@@ -22,7 +22,7 @@ _NEUTRAL = "\x01"  # No vocabulary merges it with what follows.
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
+        self.folder, path = folder, folder / "tokenizer.json"
         if not path.is_file():
             raise SnugfitError(
                 f"{folder} has no tokenizer.json; copy it from the base model, or write it with "

@@ -12,7 +12,7 @@ from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, LoraSettings
 from snugfit.files.hub import ModelSource, find_model
 from snugfit.files.run import RunRecord
-from snugfit.model import choose_device, estimate_memory
+from snugfit.model import MemoryEstimate, choose_device, estimate_memory
 from snugfit.model.opening import StoredModel, open_model
 from snugfit.ops.specs import Precision
 from snugfit.options import DEFAULT_MAX_LENGTH, Data
@@ -57,12 +57,14 @@ def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Pla
     device = choose_device(options.device)
     precision = _precision(options, device, resumed)
     start = _open(options, resumed)
-    if start.description and options.method != "qlora":
+    if start.prequantized and options.method != "qlora":
         raise SnugfitError(
             f"{options.model} is quantized; use --method qlora, or the model that it was made from."
         )
     lora = _lora(options, start.adapter)
     estimate = estimate_memory(start.outline, options.method, precision, lora, device)
+    if start.adapter:
+        estimate = _with_saved_modules(estimate, start.adapter)
     max_length = _max_length(options, start.outline.context_length)
 
     codec = start.codec(download=not options.dry_run)
@@ -160,6 +162,18 @@ def _lora(options: FinetuneOptions, adapter: Adapter | None) -> LoraSettings | N
             raise SnugfitError(f"{options.model} is an adapter, whose --{name} cannot change.")
     log.info("Training the adapter %s further, with its rank, alpha and targets.", options.model)
     return kept
+
+
+def _with_saved_modules(estimate: MemoryEstimate, adapter: Adapter) -> MemoryEstimate:
+    """Count what the adapter really trains: its own ranks, and the modules that it holds whole."""
+    whole = [each for name, each in adapter.tensors.items() if adapter.settings.trains_whole(name)]
+    matrices = [matrix for pair in adapter.matrices.values() for matrix in pair]
+    trained = sum(tensor.numel() for tensor in whole + matrices)
+    # A head's gradient is summed from pieces that are each as large as the head.
+    pieces = 3 * max((tensor.numel() for tensor in whole), default=0)
+    return dataclasses.replace(
+        estimate, trained_parameters=trained, training_bytes=4 * (4 * trained + pieces)
+    )
 
 
 def _max_length(options: FinetuneOptions, context_length: int | None) -> int:

@@ -1,0 +1,71 @@
+"""A codec in the terms of other tools, so that they prompt and stop a model as Snugfit does."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from snugfit.files.hub import CONFIG, TOKENIZER_FILES, read_json
+from snugfit.text.codec import Codec
+
+_PROBE = [{"role": "user", "content": "probe"}]
+# With these, Transformers would build a tokenizer of its own rather than follow tokenizer.json.
+_OVERRIDES = {"add_bos_token", "add_eos_token", "add_prefix_space", "auto_map", "legacy"}
+
+
+def portable_template(codec: Codec, *, for_llama_cpp: bool = False) -> str | None:
+    """The template, for a tool that tokenizes its output as it is; None for the raw format.
+
+    llama.cpp differs: it adds BOS itself, and asks for thinking unless that is ruled out.
+    """
+    template, thinking = codec.format.template, codec.format.thinking
+    if codec.format.kind == "raw":
+        return None
+    if thinking is not None:
+        value = str(thinking).lower()
+        value = value if for_llama_cpp else f"enable_thinking | default({value})"
+        template = f"{{% set enable_thinking = {value} %}}{template}"
+    text = codec.template.render(_PROBE, open_turn=True, thinking=thinking)
+    wanted = codec.encode_prompt(_PROBE)
+    if not for_llama_cpp and (bos := codec.decode(codec.tokenizer.bos)):
+        # SentencePiece puts a space before a text, and may not do so after a control token.
+        for opening in ("", bos, f"{bos} "):
+            if codec.tokenizer.encode([("", opening + text)])[0] == wanted:
+                return (opening and f"{{{{ {json.dumps(opening)} }}}}") + template
+    return template
+
+
+def save_codec(codec: Codec, base: Path, folder: Path) -> None:
+    """Write the tokenizer, the chat template and the stop tokens. `base` is the model's folder."""
+    source = codec.tokenizer.folder
+    for name in TOKENIZER_FILES:
+        if (source / name).is_file() and name != "chat_template.jinja":
+            shutil.copyfile(source / name, folder / name)
+    described = _read(source / "tokenizer_config.json")
+    described = {key: described[key] for key in described if key not in _OVERRIDES}
+    described.pop("chat_template", None)
+    described |= codec.tokens
+    described["tokenizer_class"] = "PreTrainedTokenizerFast"
+    described["model_input_names"] = ["input_ids", "attention_mask"]
+    if (template := portable_template(codec)) is not None:
+        described["chat_template"] = template  # where older readers look
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8", newline="")
+    write_config(folder / "tokenizer_config.json", described)
+
+    config = _read(base / CONFIG)
+    generation: dict[str, Any] = {
+        key: config[key] for key in ("bos_token_id", "pad_token_id") if key in config
+    }
+    generation |= _read(base / "generation_config.json")
+    generation.pop("_from_model_config", None)
+    if stops := codec.ordered_stop_ids:
+        generation["eos_token_id"] = stops
+    write_config(folder / "generation_config.json", generation)
+
+
+def write_config(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}

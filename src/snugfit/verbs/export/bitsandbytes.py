@@ -1,0 +1,96 @@
+"""`bitsandbytes`: NF4 that Transformers loads without quantizing anything."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit import ops
+from snugfit.errors import SnugfitError
+from snugfit.files.adapter import Adapter, write_adapter
+from snugfit.files.bitsandbytes import quantization_config, stored_parts
+from snugfit.files.description import KEY
+from snugfit.formats import nf4
+from snugfit.model.saved_modules import HEAD
+from snugfit.verbs.export.folder import Folder
+from snugfit.verbs.export.peft import adapter_tensors
+from snugfit.verbs.export.target import Source, Written
+
+
+class Bitsandbytes(Folder):
+    """Merging would change the codes of a quantized base, so there the adapter stays beside it."""
+
+    def __init__(self, source: Source) -> None:
+        stored = source.stored
+        self._dtype = source.dtype or stored.outline.stored_dtype
+        super().__init__(source, self._dtype)
+        self._keeps_codes = stored.quantized and not (stored.adapter and source.options.merge_into)
+        self._adapter = self._adapter_beside() if self._keeps_codes else None
+        self.packed = dict.fromkeys(filter(self._is_packed, self.merged.modules), "nf4")
+        if not self._keeps_codes:
+            self.is_faithful = False
+            self.note(f"The weights are rounded to NF4{' a second time' * stored.quantized}.")
+        elif self.merged.checkpoint.packed.keys() - self.merged.modules.keys():
+            self.note("bitsandbytes has no quantized embedding or head: they are written out.")
+
+    def pack(self, name: str) -> dict[str, Tensor]:
+        weight = self.merged.unmerged(name) if self._keeps_codes else None
+        if weight is None or isinstance(weight, Tensor):
+            weight = ops.quantize_nf4(torch.cat(list(self.merged.panels(name))), name)
+        return stored_parts("weight", weight, self._dtype)
+
+    def config(self) -> dict[str, Any]:
+        dense = [name for name in (HEAD, *self.merged.modules) if name not in self.packed]
+        checkpoint = self.merged.checkpoint
+        single = checkpoint.packed or any(x.mean is None for x in checkpoint.bitsandbytes.values())
+        nested = not (single and self._keeps_codes)
+        modules = [name.removesuffix(".weight") for name in dense]
+        return super().config() | {KEY: quantization_config(nested, self._dtype, modules)}
+
+    def tensors(self) -> Iterable[Written]:
+        yield from super().tensors()
+        if self._adapter:
+            yield from adapter_tensors(self._adapter)
+
+    def write(self, path: Path) -> None:
+        super().write(path)
+        if self._adapter:
+            write_adapter(path, self._adapter)
+
+    def _is_packed(self, name: str) -> bool:
+        checkpoint = self.merged.checkpoint
+        if not self._keeps_codes:
+            return True
+        if name in self.merged.replaced:
+            return False
+        if packed := checkpoint.packed.get(name):
+            group = packed.scheme.group if isinstance(packed.scheme.group, int) else packed.shape[1]
+            if packed.scheme.grid != "nf4" or group % nf4.BLOCK:
+                raise SnugfitError(
+                    f"bitsandbytes cannot hold {packed.scheme} exactly; quantize the original with "
+                    "--type nf4 --group-size 64, or use another --format."
+                )
+        return checkpoint.is_packed(name) or self.source.stored.rounds_base
+
+    def _adapter_beside(self) -> Adapter | None:
+        """Only its matrices, and only those of packed layers: all else goes into the base."""
+        if not (adapter := self.source.stored.adapter):
+            return None
+        matrices = {
+            m: pair for m, pair in adapter.matrices.items() if self._is_packed(f"{m}.weight")
+        }
+        if not matrices:
+            return None
+        self.note(
+            "The adapter lies beside its NF4 base, unmerged. Transformers applies it only if PEFT "
+            "is installed, and vLLM only if it is given as a LoRA; --merge-into makes one model."
+        )
+        settings = dataclasses.replace(
+            adapter.settings, trained_whole=(), keeps_tie=False, replaced=(), tokenizer=None
+        )
+        if adapter.settings.trained_whole or len(matrices) < len(adapter.matrices):
+            settings = dataclasses.replace(settings, targets=tuple(matrices))
+        return Adapter(settings, matrices, str(Path(self.source.options.output).resolve()))

@@ -1,0 +1,72 @@
+"""`hf` and `pytorch`: the merged model, in 16 or 32 bits."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from snugfit.files.state_dict import map_state_dict, write_state_dict
+from snugfit.model import Batch
+from snugfit.model.saved_modules import EMBEDDING, HEAD
+from snugfit.progress import progress
+from snugfit.verbs.export.folder import Folder
+from snugfit.verbs.export.target import Source, logits_from
+
+_STATE_DICT = "pytorch_model.bin"
+
+
+class HuggingFace(Folder):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, source.dtype)
+        stored = source.stored
+        if stored.rounds_base and stored.outline.expert_parameters and self.is_faithful:
+            self.is_faithful = False
+            self.note("The experts are written as the base has them, though they trained as NF4.")
+        if stored.description and stored.description.dynamic:
+            self.note("This format has no int8 activations; --format compressed-tensors does.")
+
+
+class StateDict(HuggingFace):
+    def write_weights(self, folder: Path) -> None:
+        layout = self.merged.layout
+        tied = self.source.stored.outline.tied and EMBEDDING in layout and HEAD not in layout
+        with progress("Writing", len(layout), "tensor") as advance:
+
+            def read(name: str) -> Tensor:
+                advance()
+                return self.merged.read(name)
+
+            write_state_dict(folder / _STATE_DICT, layout, read, {HEAD: EMBEDDING} if tied else {})
+
+    def logits(self, path: Path, batch: Batch) -> Tensor:
+        file = path / _STATE_DICT
+        if self.source.stored.outline.native:
+            return logits_from(self.merged, _Remapping(file), None, batch)
+        from snugfit.model.fallback import load_inner
+
+        model = load_inner(path, torch.float32, map_state_dict(file)).to(batch.ids.device).eval()
+        with torch.no_grad():
+            examples = batch.ids.split([span.length for span in batch.spans])
+            return torch.cat([model(input_ids=ids[None]).logits[0] for ids in examples])
+
+    def usage(self) -> Iterator[str]:
+        yield from super().usage()
+        yield f'\nOr `torch.load("{_STATE_DICT}", weights_only=True)` gives the state dict.'
+
+
+class _Remapping:
+    """Maps the file anew now and then, which lets go of the pages that were read."""
+
+    _MOST_BYTES = 256 << 20
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._tensors, self._read = file, map_state_dict(file), 0
+
+    def __call__(self, name: str) -> Tensor:
+        tensor = self._tensors[name]
+        self._read += tensor.nbytes
+        if self._read > self._MOST_BYTES:
+            self._tensors, self._read = map_state_dict(self._file), tensor.nbytes
+            tensor = self._tensors[name]
+        return tensor

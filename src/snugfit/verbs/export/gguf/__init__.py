@@ -1,0 +1,1 @@
+"""`gguf`: one file for llama.cpp, and a Modelfile for Ollama."""

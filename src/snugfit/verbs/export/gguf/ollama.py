@@ -1,0 +1,68 @@
+"""An Ollama Modelfile. Its Go template is learnt from what the Jinja one puts around each turn."""
+
+import json
+import re
+from collections.abc import Callable
+
+from snugfit.errors import SnugfitError
+from snugfit.text import Codec, Conversation
+from snugfit.text.readers.records import BadRow
+
+_ROLES = {"s": "system", "u": "user", "a": "assistant"}
+_CONTENT = "snugfit-probe"
+
+
+def modelfile(codec: Codec, files: dict[str, str], note: Callable[[str], None]) -> str:
+    """`files` gives the names for `FROM` and `ADAPTER`."""
+    template = "{{ .Prompt }}" if codec.format.kind == "raw" else _template(codec, note)
+    lines = [f"{command} ./{name}" for command, name in files.items()]
+    lines.append(f'TEMPLATE """{template}"""')
+    stops = [stop for stop in codec.format.stop_tokens if not re.search(r'["\r\n]', stop)]
+    return "\n".join([*lines, *(f'PARAMETER stop "{stop}"' for stop in stops)]) + "\n"
+
+
+def _template(codec: Codec, note: Callable[[str], None]) -> str:
+    try:
+        alone, with_system, turns = (_around(codec, roles) for roles in ("u", "su", "uau"))
+    except (BadRow, SnugfitError):
+        note("The chat template has no form for Ollama: write the Modelfile's TEMPLATE yourself.")
+        return "{{ .Prompt }}"
+    (opening, last), (before_system, after_system, _) = alone, with_system
+    before_answer, before_question = turns[1:3]
+    rest = [before_answer, before_question] * 2
+    expected = {
+        "uauau": [opening, *rest, last],
+        "suauau": [before_system, after_system, *rest, last],
+    }
+    try:
+        is_regular = all(_around(codec, roles) == texts for roles, texts in expected.items())
+    except (BadRow, SnugfitError):
+        is_regular = False
+    if not is_regular:
+        note("Ollama's template equals the chat template for one turn, but not for several.")
+    return (
+        f"{{{{ if .System }}}}{_text(before_system)}{{{{ .System }}}}{_text(after_system)}"
+        f"{{{{ else }}}}{_text(opening)}{{{{ end }}}}"
+        '{{ $last := "" }}{{ range .Messages }}{{ if ne .Role "system" }}'
+        f'{{{{ if eq .Role "assistant" }}}}{_text(before_answer)}'
+        f"{{{{ else if $last }}}}{_text(before_question)}{{{{ end }}}}"
+        "{{ .Content }}{{ $last = .Role }}{{ end }}{{ end }}"
+        f'{{{{ if ne $last "assistant" }}}}{_text(last)}{{{{ end }}}}'
+    )
+
+
+def _around(codec: Codec, roles: str) -> list[str]:
+    """The texts before, between and after the messages of a prompt. Ollama adds BOS itself."""
+    messages = [{"role": _ROLES[r], "content": f"{_CONTENT}{i}"} for i, r in enumerate(roles)]
+    rendered = codec.template.pieces(
+        Conversation(messages), lambda _: None, open_turn=True, thinking=codec.format.thinking
+    )
+    text = "".join(piece.text for piece in rendered.threads[-1])
+    if re.findall(rf"{_CONTENT}\d", text) != [message["content"] for message in messages]:
+        raise BadRow("the template drops, repeats or moves a message")
+    return re.split(rf"{_CONTENT}\d", text.removeprefix(codec.decode(codec.tokenizer.bos)))
+
+
+def _text(text: str) -> str:
+    """As a Go string, in which no brace or quote means anything."""
+    return text and f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}"

@@ -1,0 +1,66 @@
+"""`peft`: the adapter alone, with the tokenizer and prompt format that it was trained with."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from snugfit.files.adapter import Adapter, read_adapter, write_adapter
+from snugfit.model import Batch
+from snugfit.model.merging import narrowed
+from snugfit.text.portable import save_codec
+from snugfit.verbs.export.target import Source, Target, Written, logits_of
+
+
+class Peft(Target):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        adapter, stored = source.adapter(), source.stored
+        source.merged(None)  # refuses an adapter that does not fit its base
+        self._adapter = portable_adapter(adapter, source)
+        if stored.rounds_base:
+            self.note(
+                "The adapter was trained against the base in NF4. For the same answers, load the "
+                "base with bitsandbytes' NF4 and double quantization."
+            )
+        elif stored.description:
+            self.note("The adapter was trained against a base that only Snugfit can load.")
+
+    def tensors(self) -> Iterable[Written]:
+        return adapter_tensors(self._adapter)
+
+    def write(self, path: Path) -> None:
+        write_adapter(path, self._adapter)
+        save_codec(self.source.codec, self.source.stored.base.folder, path)
+
+    def logits(self, path: Path, batch: Batch) -> Tensor:
+        return logits_of(dataclasses.replace(self.source.stored, adapter=read_adapter(path)), batch)
+
+    def usage(self) -> Iterator[str]:
+        yield "```python\nfrom peft import PeftModel\nfrom transformers import AutoTokenizer\n"
+        yield "model = PeftModel.from_pretrained(base, folder)"
+        yield "tokenizer = AutoTokenizer.from_pretrained(folder)\n```"
+
+
+def portable_adapter(adapter: Adapter, source: Source) -> Adapter:
+    """In the type that was asked for, and naming its base where that is now."""
+
+    def cast(tensor: Tensor) -> Tensor:
+        if source.dtype is None:
+            return tensor
+        return narrowed(iter([tensor]), tensor.to("meta", source.dtype), "The adapter")
+
+    return dataclasses.replace(
+        adapter,
+        settings=dataclasses.replace(adapter.settings, tokenizer=None),
+        matrices={name: (cast(a), cast(b)) for name, (a, b) in adapter.matrices.items()},
+        tensors={name: cast(tensor) for name, tensor in adapter.tensors.items()},
+        base=source.stored.base.name,
+        revision=source.stored.base.revision,
+    )
+
+
+def adapter_tensors(adapter: Adapter) -> Iterator[Written]:
+    matrices = [matrix for pair in adapter.matrices.values() for matrix in pair]
+    return map(Written.dense, [*matrices, *adapter.tensors.values()])
