@@ -131,7 +131,8 @@ def stored_parts(name: str, weight: NF4 | Grouped, dtype: torch.dtype) -> dict[s
         parts[".absmax"] = scales.repeat_interleave(repeats, dim=1).flatten()
     else:
         spreads, means = weight.scale_groups.view(torch.float32).unbind(1)
-        parts[".absmax"], parts[".nested_absmax"] = weight.scales, spreads.contiguous()
+        parts[".absmax"] = weight.scales
+        parts[".nested_absmax"] = spreads.clone(memory_format=torch.contiguous_format)
         parts[".nested_quant_map"] = nf4.SCALE_VALUES
         state |= {"nested_blocksize": nf4.GROUP, "nested_dtype": "float32"}
         state["nested_offset"] = float(means[0])

@@ -42,14 +42,8 @@ class _Described:
 
     def __reduce__(self) -> tuple[Any, ...]:
         like = self.storage.like
-        arguments = (
-            self.storage,
-            0,
-            tuple(like.shape),
-            like.stride(),
-            False,
-            OrderedDict[str, Any](),
-        )
+        hooks: OrderedDict[str, Any] = OrderedDict()
+        arguments = self.storage, 0, tuple(like.shape), like.stride(), False, hooks
         return torch._utils._rebuild_tensor_v2, arguments
 
 

@@ -42,7 +42,9 @@ class ExportOptions(Options):
     shard_size: Annotated[int | str, Option("largest safetensors file", kind="size", above=0)] = (
         "5GB"
     )
-    verify: Annotated[bool, Option("read the export back and compare it with its source")] = True
+    verify: Annotated[
+        bool | None, Option("read the export back and compare it with its source (default: yes)")
+    ] = True
     device: Device = "auto"
     overwrite: Overwrite = False
 

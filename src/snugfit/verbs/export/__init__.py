@@ -48,7 +48,7 @@ def export(options: ExportOptions) -> ExportResult:
         if not options.is_one_file:
             partial.mkdir()
         target.write(partial)
-        check = check_export(target, partial, device) if options.verify else None
+        check = check_export(target, partial, device) if options.verify is not False else None
         if not options.is_one_file:
             write_card(partial, target, check)
             names = sorted(file.name for file in partial.iterdir())

@@ -71,7 +71,7 @@ class Bitsandbytes(Folder):
             if packed.scheme.grid != "nf4" or group % nf4.BLOCK:
                 raise SnugfitError(
                     f"bitsandbytes cannot hold {packed.scheme} exactly; quantize the original with "
-                    "--type nf4 --group-size 64, or use another --format."
+                    "--for-export bitsandbytes, or use another --format."
                 )
         return checkpoint.is_packed(name) or self.source.stored.rounds_base
 

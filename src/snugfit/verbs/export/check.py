@@ -53,12 +53,9 @@ def check_export(target: Target, path: Path, device: torch.device) -> Check:
         base_kl=None,
     )
     del found
-    if not stored.adapter:
+    if not stored.adapter or wanted.shape[1] != stored.outline.vocabulary:  # it added tokens
         return check
-    base = logits_of(dataclasses.replace(stored, adapter=None), batch)
-    if base.shape != wanted.shape:  # the adapter added tokens
-        return check
-    base_kl = _divergence(wanted, base)
+    base_kl = _divergence(wanted, logits_of(dataclasses.replace(stored, adapter=None), batch))
     if kl > max(base_kl / 2, _NEGLIGIBLE_KL):
         target.note(
             f"The export's error (KL {kl:.2g}) is of the size of the fine-tune itself (KL "

@@ -19,7 +19,7 @@ from snugfit.model.saved_modules import HEAD
 from snugfit.verbs.export.folder import Folder
 from snugfit.verbs.export.target import Source, logits_from
 
-_ADVICE = "run `snugfit quantize MODEL --for compressed-tensors` and export its output"
+_ADVICE = "run `snugfit quantize MODEL --for-export compressed-tensors` and export its output"
 _INT8_TOKENS = {
     "num_bits": 8,
     "type": "int",

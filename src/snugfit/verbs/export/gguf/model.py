@@ -104,7 +104,7 @@ class GgufModel(Target):
         if scheme and asked == "auto":
             raise SnugfitError(
                 f"GGUF cannot hold {scheme} exactly at width {like.shape[1]}; quantize the "
-                "original with --for gguf, or add --dtype fp16 to write its values out."
+                "original with --for-export gguf, or add --dtype fp16 to write its values out."
             )
         if kind in FLOATS:
             return kind

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from gguf import TokenType
@@ -79,6 +79,8 @@ def describe_vocabulary(
     merges = [each.split(" ") if isinstance(each, str) else each for each in model["merges"]]
     if is_spm:  # it joins the pair whose result scores highest, so that is the merge's rank
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        if _lacks_merges(model["vocab"], ranks, len(merges)):
+            note("llama.cpp joins any two tokens that make a third, so some ids may differ.")
         values["scores"] = [-float(ranks.get(token, len(merges))) for token in tokens]
     else:  # llama.cpp wants at least one
         values["merges"] = [" ".join(pair) for pair in merges] or ["[PAD] [PAD]"]
@@ -87,6 +89,12 @@ def describe_vocabulary(
     if template := portable_template(codec, for_llama_cpp=True):
         metadata["tokenizer.chat_template"] = template
     return metadata | {"general.name": _name(name, added, note)}
+
+
+def _lacks_merges(vocabulary: Collection[str], made: Iterable[str], merges: int) -> bool:
+    """A tokenizer that comes from SentencePiece has a merge for every way to make a token."""
+    cuts = ((token[:at], token[at:]) for token in made for at in range(1, len(token)))
+    return sum(left in vocabulary and right in vocabulary for left, right in cuts) > merges
 
 
 def _algorithm(

@@ -1,0 +1,165 @@
+"""What any export promises: checked, whole or absent, and clear about what it refuses."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from exporting import ROWS, our_logits
+from safetensors.torch import load_file, save_file
+from tiny_models import edit_json, save_peft_adapter, save_tiny_model, save_tokenizer
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+import snugfit
+from snugfit.cli import main
+from snugfit.errors import SnugfitError
+from snugfit.model.merging import Merged
+from snugfit.model.opening import open_model
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+FORMATS = ["hf", "pytorch", "peft", "bitsandbytes", "gguf"]
+
+
+def test_the_command_prints_types_and_distances(qlora, tmp_path, capsys):
+    assert main(["export", str(qlora), "-o", str(tmp_path / "m.gguf"), "--dtype", "q8_0"]) == 0
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("Q8_0", "8.50", "KL", "base without the adapter"))
+    assert [path.name for path in tmp_path.iterdir()] == ["m.gguf"]
+    assert main(["export", str(qlora), "-o", str(tmp_path / "hf"), "--no-verify", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["format"], result["check"]) == ("hf", None)
+
+
+@pytest.mark.parametrize("kind", ["hf", "pytorch", "gguf"])
+def test_an_export_that_went_wrong_is_caught_and_the_old_one_stays(
+    qlora, tmp_path, monkeypatch, kind
+):
+    snugfit.export(qlora, tmp_path / "out", format=kind)
+    before = {path: path.read_bytes() for path in tmp_path.glob("out/*")}
+    panels = Merged.panels
+    monkeypatch.setattr(Merged, "panels", lambda *given: (each.flip(0) for each in panels(*given)))
+    with pytest.raises(SnugfitError, match="does not behave like"):
+        snugfit.export(qlora, tmp_path / "out", format=kind, overwrite=True)
+    assert {path: path.read_bytes() for path in tmp_path.glob("*/*")} == before
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_full_disk_is_refused_first(qlora, tmp_path, monkeypatch, kind):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(SnugfitError, match=r"needs .* free"):
+        snugfit.export(qlora, tmp_path / "out", format=kind)
+    assert not list(tmp_path.iterdir())
+
+
+def test_overwrite_replaces_nothing_but_an_export(base, qlora, tmp_path):
+    snugfit.export(qlora, tmp_path / "out")
+    with pytest.raises(SnugfitError, match="--overwrite"):
+        snugfit.export(qlora, tmp_path / "out")
+    with pytest.raises(SnugfitError, match="would replace the input"):
+        snugfit.export(tmp_path / "out", tmp_path / "out", overwrite=True)
+    assert (
+        "config.json"
+        not in snugfit.export(qlora, tmp_path / "out", format="peft", overwrite=True).files
+    )
+    for mine in (tmp_path / "out/notes.txt", tmp_path / "mine.gguf"):
+        mine.write_text("mine")
+    for path in (tmp_path / "out", tmp_path / "mine.gguf", base):
+        with pytest.raises(SnugfitError, match="not an earlier output"):
+            snugfit.export(qlora, path, overwrite=True)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_an_adapter_with_an_altered_key_is_never_a_no_op(base, tmp_path, kind):
+    save_peft_adapter(base, tmp_path / "a")
+    path = tmp_path / "a/adapter_model.safetensors"
+    save_file(
+        {k.replace("model.layers.1", "layers.1"): v.clone() for k, v in load_file(path).items()},
+        path,
+    )
+    with pytest.raises(SnugfitError, match=r"lacks .* nothing uses"):
+        snugfit.export(tmp_path / "a", tmp_path / "out", format=kind, verify=False)
+    edit_json(tmp_path / "a/adapter_config.json", use_dora=True)
+    with pytest.raises(SnugfitError, match="use_dora"):
+        snugfit.export(tmp_path / "a", tmp_path / "out", format=kind)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "peft"}, "no adapter"),
+        ({"format": "gguf", "adapter_only": True}, "no adapter"),
+        ({"format": "compressed-tensors"}, "snugfit quantize"),
+        ({"dtype": "q4_0"}, "--format gguf"),
+        ({"dtype": "q4_k_m", "format": "gguf"}, "must be one of"),
+        ({"adapter_only": True}, "--format peft"),
+    ],
+)
+def test_what_cannot_be_written_is_refused(base, tmp_path, options, message):
+    with pytest.raises(SnugfitError, match=message):
+        snugfit.export(base, tmp_path / "out", **options)
+
+
+@pytest.mark.parametrize(("value", "message"), [(1e6, "too large for fp16"), (torch.nan, "NaN")])
+@pytest.mark.parametrize("kind", ["hf", "gguf"])
+def test_a_weight_that_cannot_be_stored_stops_the_export(base, tmp_path, kind, value, message):
+    path = shutil.copytree(base, tmp_path / "base") / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(path).items()}
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = value
+    save_file(tensors, path)
+    with pytest.raises(SnugfitError, match=message):
+        snugfit.export(path.parent, tmp_path / "out", format=kind, dtype="fp16", verify=False)
+    assert list(tmp_path.iterdir()) == [path.parent]
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"load_in_4bit": True}, "fp4"),
+        ({"load_in_8bit": True}, "8-bit"),
+        ({"quant_method": "awq"}, "awq"),
+    ],
+)
+def test_other_quantized_checkpoints_are_refused_by_name(tmp_path, settings, named):
+    base = save_tiny_model(tmp_path)
+    edit_json(base / "config.json", quantization_config={"quant_method": "bitsandbytes"} | settings)
+    with pytest.raises(SnugfitError, match=named):
+        open_model(base)
+
+
+def test_an_adapter_that_added_tokens_keeps_them_through_training_and_export(base, train, tmp_path):
+    adapter = tmp_path / "adapter"
+    save_peft_adapter(base, adapter, 262, modules_to_save=["embed_tokens", "lm_head", "norm"])
+    save_tokenizer(adapter, "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}")
+    tokenizer = Tokenizer.from_file(str(adapter / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(adapter / "tokenizer.json"))
+
+    run = train(adapter, method="lora")
+    before, after = (open_model(each).adapter.tensors for each in (adapter, run))
+    assert before.keys() == after.keys()
+    assert not any(torch.equal(before[name], after[name]) for name in before)
+    first, second = snugfit.eval([adapter, run], ROWS).models
+    assert second.loss < first.loss
+
+    snugfit.export(run, tmp_path / "out")
+    torch.testing.assert_close(our_logits(tmp_path / "out"), our_logits(run), atol=1e-4, rtol=0)
+    peer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert peer.apply_chat_template([{"role": "user", "content": "a"}])["input_ids"][-1] == 260
+
+
+def test_a_run_that_does_not_think_is_prompted_so(train, tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+        "{{ 'quick' if add_generation_prompt and enable_thinking is false else '' }}"
+    )
+    run = train(save_tiny_model(tmp_path / "base", chat_template=template), steps=1)
+    snugfit.export(run, tmp_path / "out")
+    peer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    chat, how = (
+        [{"role": "user", "content": "a"}],
+        {"add_generation_prompt": True, "tokenize": False},
+    )
+    assert peer.apply_chat_template(chat, **how) == "a<|im_end|>quick"
+    assert peer.apply_chat_template(chat, **how, enable_thinking=True) == "a<|im_end|>"
