@@ -80,7 +80,18 @@ def llama_ids(file, text):
 def llama_logits(file, text, *options):
     """llama.cpp's tokens of `text`, and its logits after the last."""
     with tempfile.TemporaryDirectory() as folder:
-        exact = "-t 1 -fa off -ctk f32 -ctv f32 --no-warmup --save-logits".split()
+        exact = [
+            "-t",
+            "1",
+            "-fa",
+            "off",
+            "-ctk",
+            "f32",
+            "-ctv",
+            "f32",
+            "--no-warmup",
+            "--save-logits",
+        ]
         run("llama-debug", "-m", file, "-p", text, "--logits-output-dir", folder, *exact, *options)
         [tokens] = Path(folder).glob("*-tokens.bin")
         logits = np.fromfile(str(tokens).replace("-tokens.bin", ".bin"), np.float32)

@@ -32,7 +32,8 @@ CASED = (
 )
 BYTES = split.ByteLevel(add_prefix_space=False, use_regex=False)
 CHATML = (
-    "{% if messages[0].role != 'system' %}<|im_start|>system\n{{ 'Say \"\"\" or {{ .Prompt }}\\\\' }}"
+    "{% if messages[0].role != 'system' %}<|im_start|>system\n"
+    '{{ \'Say """ or {{ .Prompt }}\\\\\' }}'
     "<|im_end|>\n{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
     "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
