@@ -102,6 +102,16 @@ struct Loss {
   Matrix gradient;  // fp32, of each row's loss by that row; may be absent
 };
 
+constexpr Index kMostTurns = 128;
+
+// `chosen[j] = nearest(aims[j] + sum over i < j of feedback[j, i] * (origins[i] - chosen[i]))`.
+struct Rounding {
+  Matrix aims, origins, feedback, chosen;  // fp32, of up to `kMostTurns` rows
+  const float* levels;                     // rising
+  Index level_count;
+  bool uniform;  // the levels are consecutive integers
+};
+
 struct Kernels {
   void (*quantize)(const Matrix& flat, const Nf4Tables&, std::uint8_t* codes, float* scales);
   void (*dequantize)(const Weight&, const Matrix& out);
@@ -112,6 +122,7 @@ struct Kernels {
   void (*attend)(const Attention&);
   void (*attend_backward)(const Attention&, const Matrix& dout, const Matrix& dqkv);
   void (*loss)(const Loss&);
+  void (*round_in_turn)(const Rounding&);
   // Multiplies in registers alone, to measure the machine's peak. Returns the operations done.
   double (*spin)(Arithmetic, Index rounds);
 };

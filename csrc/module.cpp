@@ -135,6 +135,20 @@ void loss(const Kernels& k, handle hidden, handle head, handle targets,
   run(k.loss, l);
 }
 
+void round_in_turn(const Kernels& k, handle aims, handle origins, handle feedback, handle levels,
+                   bool uniform, handle chosen) {
+  Rounding r{fp32_matrix(aims, "aims", kAny, kAny)};
+  const Index rows = r.aims.rows, cols = r.aims.cols;
+  require(0 < rows && rows <= kMostTurns, "aims", "has too many rows, or none");
+  r.origins = fp32_matrix(origins, "origins", rows, cols);
+  r.feedback = fp32_matrix(feedback, "feedback", rows, rows);
+  r.chosen = fp32_matrix(chosen, "chosen", rows, cols);
+  const Matrix table = fp32_matrix(levels, "levels", 1, kAny);
+  require(table.cols > 0, "levels", "is empty");
+  r.levels = static_cast<const float*>(table.data), r.level_count = table.cols, r.uniform = uniform;
+  run(k.round_in_turn, r);
+}
+
 double spin(const Kernels& k, const std::string& precision, Index rounds) {
   return k.spin(to_arithmetic(precision), rounds);
 }
@@ -163,6 +177,7 @@ NB_MODULE(_native, m) {
       .def("attend", attend, needed, needed, needed, needed, optional, needed, needed)
       .def("attend_backward", attend_backward)
       .def("loss", loss, needed, needed, needed, needed, needed, needed, optional)
+      .def("round_in_turn", round_in_turn)
       .def("spin", spin);
   // Python may exit with the tables of kernels still referenced, which is no leak worth a warning.
   nb::set_leak_warnings(false);

@@ -109,6 +109,18 @@ class Case {
              float(pick({0, 3})), (float*)result(1, rows).data, result(rows, cols)});
   }
 
+  void round() {
+    const Index rows = pick({1, 5, 32}), cols = pick({3, 64, 150});
+    // No feedback, which would let one tie that falls the other way change all that follow.
+    const Matrix aims = random(rows, cols),
+                 feedback{allocate<float>(rows * rows), Type::f32, rows, rows, rows};
+    std::memset(feedback.data, 0, 4 * rows * rows);
+    static constexpr float kWhole[] = {-1, 0, 1};
+    const bool uniform = pick({0, 1});
+    k_.round_in_turn({aims, aims, feedback, result(rows, cols), uniform ? kWhole : tables_.values,
+                      uniform ? 3 : 16, uniform});
+  }
+
  private:
   template <class T>
   T pick(std::initializer_list<T> choices) {
@@ -196,11 +208,8 @@ bool near(const Matrix& ours, const Matrix& expected, double tolerance) {
 constexpr struct {
   const char* name;
   void (Case::*run)();
-} kKernels[] = {{"quantize", &Case::quantize},
-                {"norm", &Case::norm},
-                {"project", &Case::project},
-                {"attend", &Case::attend},
-                {"loss", &Case::loss}};
+} kKernels[] = {{"quantize", &Case::quantize}, {"norm", &Case::norm}, {"project", &Case::project},
+                {"attend", &Case::attend},     {"loss", &Case::loss}, {"round", &Case::round}};
 
 constexpr struct {
   const char* name;

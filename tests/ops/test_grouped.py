@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from snugfit import ops
-from snugfit.formats.grouped import Unpacked, pack, split_rows, unpack, unpack_rows
+from snugfit.formats.grouped import Unpacked, levels, pack, split_rows, unpack, unpack_rows
 from snugfit.formats.scheme import Grid, Offset, Scheme
 from snugfit.ops.backends import reference
 from snugfit.ops.specs import Projection
@@ -97,3 +97,17 @@ def test_a_packed_head_gives_the_loss_of_its_values(level):
         expected = reference.token_losses(x, values, targets, "fp32", 0.0)
         ours = ops.token_losses(x, weight, targets, "fp32")
         torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("grid", ["int3", "int8", "nf4", "iq4_nl"])
+@pytest.mark.parametrize(("rows", "width"), [(1, 1000), (32, 67), (128, 5)])
+def test_rounding_in_turn_takes_the_nearest_level_given_earlier_rows(level, grid, rows, width):
+    torch.manual_seed(0)
+    table, feedback = levels(Scheme(grid)), torch.randn(rows, rows) / 20
+    aims, origins = torch.randn(2, rows, width) * table[0] / 2
+    for rounding in (ops.round_in_turn, reference.round_in_turn):
+        chosen = rounding(aims, origins, feedback, table, grid.startswith("int"))
+        wanted = aims + feedback.tril(-1) @ (origins - chosen)
+        closest = (wanted[..., None] - table).abs().amin(2)
+        assert torch.isin(chosen, table).all()
+        assert ((wanted - chosen).abs() <= closest - 1e-4 * table[0]).all()

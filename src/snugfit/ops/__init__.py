@@ -44,6 +44,7 @@ __all__ = [
     "recompute",
     "releasing_buffers",
     "rms_norm",
+    "round_in_turn",
     "token_losses",
 ]
 
@@ -61,6 +62,16 @@ def quantize_nf4(weight: Tensor, name: str) -> NF4:
 
 def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
     return backend(weight.codes).dequantize(weight, 0, weight.shape[0], dtype)
+
+
+def round_in_turn(
+    aims: Tensor, origins: Tensor, feedback: Tensor, levels: Tensor, uniform: bool
+) -> Tensor:
+    """Row `j` is the level nearest to `aims[j] + feedback[j, :j] @ (origins - result)[:j]`.
+
+    All are fp32, of up to 128 rows. `uniform` says that the levels are consecutive integers.
+    """
+    return backend(aims).round_in_turn(aims, origins, feedback, levels, uniform)
 
 
 def project(

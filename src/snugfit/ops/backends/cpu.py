@@ -54,6 +54,14 @@ def dequantize(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype
     return out
 
 
+def round_in_turn(
+    aims: Tensor, origins: Tensor, feedback: Tensor, levels: Tensor, uniform: bool
+) -> Tensor:
+    chosen = torch.empty(aims.shape, device=aims.device, dtype=torch.float32)
+    native.kernels().round_in_turn(*map(_rows, (aims, origins, feedback)), levels, uniform, chosen)
+    return chosen
+
+
 def _project(
     x: Tensor,
     residual: Tensor | None,

@@ -49,6 +49,17 @@ def dequantize(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype
     return values.flatten()[skipped:][: (last_row - first_row) * width].view(-1, width).to(dtype)
 
 
+def round_in_turn(
+    aims: Tensor, origins: Tensor, feedback: Tensor, levels: Tensor, uniform: bool
+) -> Tensor:
+    chosen, bounds = torch.empty_like(aims), (levels[:-1] + levels[1:]) / 2
+    for j in range(len(aims)):
+        aim = aims[j] + feedback[j, :j] @ (origins[:j] - chosen[:j])
+        nearest = aim.round() - levels[0] if uniform else torch.bucketize(aim.contiguous(), bounds)
+        chosen[j] = levels[nearest.clamp(0, len(bounds)).long()]
+    return chosen
+
+
 def _panels(weight: Tensor | Packed, dtype: torch.dtype, unpack: Dequantize) -> Iterator[Tensor]:
     rows, width = weight.shape
     step = max(1, _PANEL // width)

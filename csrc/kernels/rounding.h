@@ -1,0 +1,57 @@
+// The inner loop of quantizing: round each row in turn, after it takes a share of earlier errors.
+#pragma once
+
+#include "kernels/rows.h"
+#include "kernels/tasks.h"
+
+namespace snugfit {
+namespace {
+
+constexpr int kRoundedVectors = 4;  // side by side, since each row waits for the one before
+
+// NaN becomes the lowest level.
+template <int kCount>
+INLINE void to_nearest(Floats (&values)[kCount], const Rounding& r) {
+  if (r.uniform) {
+    const Floats low = splat(r.levels[0]), high = splat(r.levels[r.level_count - 1]);
+    UNROLLED_FOR (Floats& v : values) v = to_floats(round_to_ints(min(max(v, low), high)));
+    return;
+  }
+  Floats found[kCount];
+  UNROLLED_FOR (Floats& v : found) v = splat(r.levels[0]);
+  for (Index i = 1; i < r.level_count; ++i) {
+    const Floats level = splat(r.levels[i]), bound = splat((r.levels[i - 1] + r.levels[i]) / 2);
+    UNROLLED_FOR (int v = 0; v < kCount; ++v) found[v] = values[v] > bound ? level : found[v];
+  }
+  UNROLLED_FOR (int v = 0; v < kCount; ++v) values[v] = found[v];
+}
+
+void round_in_turn(const Rounding& rounding) {
+  constexpr Index kWidth = kRoundedVectors * kLanes;
+  const Index strips = ceil_div(rounding.aims.cols, kWidth);
+  parallel(strips, 512 / rounding.aims.rows, [&](Index first, Index last) {
+    const Rounding r = rounding;
+    Floats errors[kMostTurns][kRoundedVectors];
+    for (Index col = first * kWidth; col < last * kWidth; col += kWidth)
+      for (Index j = 0; j < r.aims.rows; ++j) {
+        Floats aims[kRoundedVectors], chosen[kRoundedVectors];
+        UNROLLED_FOR (int v = 0; v < kRoundedVectors; ++v)
+          aims[v] = Row(r.aims, j)[col + v * kLanes];
+        for (Index i = 0; i < j; ++i) {
+          const Floats share = splat(float_row(r.feedback, j)[i]);
+          UNROLLED_FOR (int v = 0; v < kRoundedVectors; ++v)
+            aims[v] = fma(share, errors[i][v], aims[v]);
+        }
+        UNROLLED_FOR (int v = 0; v < kRoundedVectors; ++v) chosen[v] = aims[v];
+        to_nearest(chosen, r);
+        UNROLLED_FOR (int v = 0; v < kRoundedVectors; ++v) {
+          const Index at = col + v * kLanes;
+          errors[j][v] = Row(r.origins, j)[at] - chosen[v];
+          Row(r.chosen, j).set(at, chosen[v]);
+        }
+      }
+  });
+}
+
+}  // namespace
+}  // namespace snugfit
