@@ -19,8 +19,7 @@ from snugfit.options.finetune import FinetuneOptions
 from snugfit.options.generate import GenerateOptions
 from snugfit.options.info import InfoOptions
 from snugfit.text import Codec, load_examples
-from snugfit.verbs import evaluate as evaluate_module
-from snugfit.verbs.evaluate import evaluate
+from snugfit.verbs.evaluate import evaluate, scoring
 from snugfit.verbs.finetune import finetune
 from snugfit.verbs.generate import Chat, generate
 from snugfit.verbs.info import info
@@ -70,7 +69,7 @@ def test_a_chat_remembers_its_turns_until_the_context_is_full(run, caplog):
 
 
 def test_eval_agrees_with_transformers_logits(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluate_module, "_TOKENS_AT_ONCE", 150)  # several uneven batches,
+    monkeypatch.setattr(scoring, "_TOKENS_AT_ONCE", 150)  # several uneven batches,
     monkeypatch.setattr(comparison, "_LOGITS_AT_ONCE", 260 * 7)  # each compared in pieces
     other = save_tiny_model(tmp_path, "gemma2", seed=1, head_dim=16, final_logit_softcapping=2.0)
     rows = [*ROWS, {"prompt": "count", "response": "one two three " * 9}, *ROWS]

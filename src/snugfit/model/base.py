@@ -71,6 +71,9 @@ class LanguageModel(nn.Module, ABC):
         """The layers that LoRA can adapt, by their names in Transformers."""
 
     @abstractmethod
+    def blocks(self) -> Sequence[nn.Module]: ...
+
+    @abstractmethod
     def reader(self, lanes: int, capacity: int) -> Reader:
         """Start a cache for `lanes` sequences of up to `capacity` tokens each."""
 

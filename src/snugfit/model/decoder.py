@@ -1,6 +1,6 @@
 """Our decoder. Modules are named as in Hugging Face checkpoints, so weights load by name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,13 @@ from snugfit.model.config import DecoderConfig
 from snugfit.model.layers import Linear, RmsNorm, Table
 from snugfit.model.rope import Rope
 from snugfit.ops.specs import Gate, Heads, Norm, Precision, Projection, Projector, Rotation, Span
+
+
+class Stage(NamedTuple):
+    """Layers that share an input, and what is done to it first."""
+
+    linears: list[Linear]
+    before: Norm | Gate | None
 
 
 class Layer(NamedTuple):
@@ -39,11 +46,15 @@ class Layer(NamedTuple):
     def attend(
         self, x: Tensor, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None = None
     ) -> Tensor:
-        qkv = self.qkv(x)
+        attended = self.mix(self.qkv(x), rotation, spans, cache)
+        return self._add(x, attended, self.output, self.after_attention)
+
+    def mix(
+        self, qkv: Tensor, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None = None
+    ) -> Tensor:
         if self.qk_norms:
             qkv = self._normalize_heads(qkv, *self.qk_norms)
-        attended = ops.attention(qkv, self.heads, rotation, spans, cache)
-        return self._add(x, attended, self.output, self.after_attention)
+        return ops.attention(qkv, self.heads, rotation, spans, cache)
 
     def feed_forward(self, x: Tensor) -> Tensor:
         return self._add(x, self.gate_up(x), self.down, self.after_mlp)
@@ -88,22 +99,33 @@ class Block(nn.Module):
             self.self_attn["q_norm"] = _norm(config, heads.size)
             self.self_attn["k_norm"] = _norm(config, heads.size)
 
-    def layer(self, precision: Precision, decoding: bool = False) -> Layer:
-        def fused(modules: Any, names: Iterable[str], before: Norm | Gate | None) -> Projector:
-            layers = [modules[name].projection() for name in names]
-            return ops.projector(layers, precision, before, decoding)
-
+    def stages(self) -> tuple[Stage, Stage, Stage, Stage]:
         attention: Any = self.self_attn
+        mlp: Any = self.mlp
         # In Llama, the norm that is named "post attention" is the one before the MLP.
-        gemma, middle = self.family.gemma, self.post_attention_layernorm.norm()
-        before_mlp = self.pre_feedforward_layernorm.norm() if gemma else middle
+        gemma = self.family.gemma
+        before_mlp = self.pre_feedforward_layernorm if gemma else self.post_attention_layernorm
+        return (
+            Stage([attention[name] for name in self.qkv], self.input_layernorm.norm()),
+            Stage([attention["o_proj"]], None),
+            Stage([mlp[name] for name in self.gate_up], before_mlp.norm()),
+            Stage([mlp["down_proj"]], self.gate),
+        )
+
+    def layer(self, precision: Precision, decoding: bool = False) -> Layer:
+        qkv, output, gate_up, down = (
+            ops.projector([each.projection() for each in linears], precision, before, decoding)
+            for linears, before in self.stages()
+        )
+        attention: Any = self.self_attn
+        gemma = self.family.gemma
         return Layer(
             self.heads,
-            qkv=fused(attention, self.qkv, self.input_layernorm.norm()),
-            output=fused(attention, ["o_proj"], None),
-            gate_up=fused(self.mlp, self.gate_up, before_mlp),
-            down=fused(self.mlp, ["down_proj"], self.gate),
-            after_attention=middle if gemma else None,
+            qkv,
+            output,
+            gate_up,
+            down,
+            after_attention=self.post_attention_layernorm.norm() if gemma else None,
             after_mlp=self.post_feedforward_layernorm.norm() if gemma else None,
             qk_norms=(attention["q_norm"].norm(), attention["k_norm"].norm())
             if self.family.qk_norm
@@ -181,6 +203,9 @@ class Decoder(LanguageModel):
 
     def linears(self) -> dict[str, Linear]:
         return {name: each for name, each in self.named_modules() if isinstance(each, Linear)}
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return self.model.blocks
 
     def save_weights(self, folder: Path) -> None:
         write_safetensors(folder / WEIGHTS, dict(self.named_parameters()))

@@ -92,6 +92,9 @@ class TransformersModel(LanguageModel):
         modules = self.inner.named_modules()
         return {name: each.linear for name, each in modules if isinstance(each, SwappedLinear)}
 
+    def blocks(self) -> Sequence[nn.Module]:
+        return decoder_layers(self.inner)
+
     def save_weights(self, folder: Path) -> None:
         with _quiet():
             self.inner.save_pretrained(folder)

@@ -14,6 +14,7 @@ from snugfit.options import (
     File,
     Header,
     Limit,
+    Overwrite,
     Precision,
     PromptColumn,
     ResponseColumn,
@@ -47,6 +48,8 @@ class EvalOptions(Options):
     limit: Limit = None
     skip_bad_rows: SkipBadRows = False
     batch_size: Annotated[int, Option("prompts answered at once", at_least=1)] = 16
+    report: Annotated[File | None, Option("also write this HTML page")] = None
+    overwrite: Overwrite = False
     precision: Precision = "auto"
     device: Device = "auto"
 

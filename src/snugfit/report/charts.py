@@ -37,7 +37,7 @@ class HeatMap:
     largest: float
 
 
-def line_chart(title: str, series: Mapping[str, Sequence[tuple[int, float | None]]]) -> Chart:
+def line_chart(title: str, series: Mapping[str, Sequence[tuple[float, float | None]]]) -> Chart:
     """Plot values against steps, from zero. A missing value is left out, never drawn as zero."""
     known = {
         name: _thinned([(x, y) for x, y in points if y is not None])

@@ -1,7 +1,6 @@
 """`report.html`: one file with no script, which loads nothing."""
 
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -9,6 +8,18 @@ import jinja2
 from snugfit.files.run import RunRecord
 from snugfit.hardware import format_duration, format_size
 from snugfit.report import charts
+
+
+def render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("snugfit", "report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(size=format_size, duration=format_duration)
+    return environment.get_template(template).render(frame=charts, **values)
 
 
 def render_report(
@@ -32,15 +43,10 @@ def render_report(
         charts.line_chart("Tokens per second", {"speed": speed}),
         charts.line_chart("Memory, MiB", {"resident after the step": memory}),
     ]
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(size=format_size, duration=format_duration)
-    page = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return page.render(
+    return render(
+        "page.html",
         record=record,
         results=results,
         charts=plotted,
-        frame=charts,
         heat=charts.heat_map(update_sizes) if update_sizes else None,
     )

@@ -1,0 +1,195 @@
+"""`snugfit eval`: score models on the same data, one in memory at a time."""
+
+import dataclasses
+import itertools
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import torch
+
+from snugfit import ops
+from snugfit.errors import SnugfitError
+from snugfit.files.output import Output
+from snugfit.model import LanguageModel, Sampling, choose_device
+from snugfit.model.comparison import Reference, block_errors, block_outputs
+from snugfit.model.generation import complete_with_progress
+from snugfit.model.opening import StoredModel, open_model
+from snugfit.options import DEFAULT_MAX_LENGTH
+from snugfit.options.evaluate import EvalOptions
+from snugfit.progress import log
+from snugfit.report.comparison import render_comparison
+from snugfit.text import Codec, Columns, Examples, load_examples
+from snugfit.text.columns import PreferredColumns
+from snugfit.verbs.evaluate import resources
+from snugfit.verbs.evaluate.results import EvalResult, Score
+from snugfit.verbs.evaluate.scoring import Sums, batches, score, scored_bytes
+
+_SPARE_ANSWER_TOKENS = 8
+
+__all__ = ["EvalResult", "evaluate"]
+
+
+@ops.releasing_buffers()
+def evaluate(options: EvalOptions) -> EvalResult:
+    names = [options.models] if isinstance(options.models, str | os.PathLike) else options.models
+    files = (
+        [each for each in options.data if isinstance(each, str)]
+        if isinstance(options.data, tuple)
+        else []
+    )
+    report = Output(Path(options.report), options.overwrite) if options.report else None
+    if report:
+        report.check(files)
+    stored = [open_model(name) for name in names]
+    data = _read_data(options, stored)  # every fault in the input shows before any work is done
+    with tempfile.TemporaryFile() as file, torch.no_grad():
+        comparison = _Comparison(options, file if len(stored) > 1 else None)
+        scores = [comparison.add(each, *own) for each, own in zip(stored, data, strict=True)]
+    if report:
+        rows, descriptions = list(map(dataclasses.asdict, scores)), [e.description for e in stored]
+        page = render_comparison(rows, descriptions, ", ".join(files) or "the given rows")
+        with report.writing() as path:
+            path.write_text(page, encoding="utf-8", errors="replace")
+    return EvalResult(scores)
+
+
+class _First(NamedTuple):
+    """What later models are compared with."""
+
+    stored: StoredModel
+    fingerprint: str
+    reference: Reference | None
+    losses: Sums
+    block_outputs: list[torch.Tensor]
+
+
+class _Comparison:
+    def __init__(self, options: EvalOptions, file: IO[bytes] | None) -> None:
+        """`file` takes the first model's predictions, if there are others."""
+        self.options, self.file, self.device = options, file, choose_device(options.device)
+        self.idle_bytes = resources.memory_in_use(self.device)
+        self.first: _First | None = None
+
+    def add(self, stored: StoredModel, codec: Codec, examples: Examples) -> Score:
+        # What is kept of the first model is no part of a later one's memory.
+        kept = resources.memory_in_use(self.device) - self.idle_bytes
+        model = stored.load(self.options.precision, self.options.device)
+        _, sample = next(batches(examples, model.device))
+        memory = resources.memory_at_work(model, sample) - kept
+        comparable = self._is_comparable(stored, examples)
+        if self.first:
+            reference = self.first.reference if comparable else None
+        else:
+            reference = Reference(model, self.file) if self.file else None
+        scored = score(stored.name, model, examples, reference, first=self.first is None)
+        outputs = block_outputs(model, sample) if reference else []
+        first = self.first or _First(
+            stored, examples.fingerprint, reference, scored.losses, outputs
+        )
+        loss, text_bytes = scored.losses.mean, scored_bytes(codec, examples)
+        result = Score(
+            model=stored.name,
+            loss=loss,
+            loss_error=scored.losses.error,
+            perplexity=_exp(loss),
+            bits_per_byte=loss * examples.trained_tokens / math.log(2) / text_bytes
+            if text_bytes
+            else None,
+            tokens=examples.trained_tokens,
+            examples=len(examples),
+            bytes=resources.stored_bytes(model),
+            bits_per_weight=resources.bits_per_weight(model),
+            tokens_per_second=examples.tokens / scored.seconds,
+            generated_tokens_per_second=resources.generation_speed(model, sample),
+            peak_memory_bytes=memory,
+            precision=model.precision,
+            kernels=ops.kernels(model.device),
+            kl=None,
+            top1_agreement=None,
+        )
+        if comparable:
+            change = scored.losses - first.losses
+            result = dataclasses.replace(
+                result,
+                kl=max(scored.divergences.mean, 0.0),
+                kl_error=scored.divergences.error,
+                top1_agreement=scored.agreed / examples.trained_tokens,
+                loss_change=change.mean,
+                loss_change_error=change.error,
+                perplexity_change=_exp(change.mean) - 1,
+                block_errors=block_errors(outputs, first.block_outputs) if self.first else [],
+            )
+        self.first = first
+        if not self.options.generate:
+            return result
+        accuracy, stopped = _match_answers(model, codec, examples, self.options)
+        return dataclasses.replace(result, accuracy=accuracy, stopped=stopped)
+
+    def _is_comparable(self, stored: StoredModel, examples: Examples) -> bool:
+        if not (first := self.first):
+            return True
+        same_size = stored.outline.vocabulary == first.stored.outline.vocabulary
+        if same_size and examples.fingerprint == first.fingerprint:
+            return True
+        log.warning(
+            "%s and %s read the data as different tokens: only their bits per byte compare",
+            first.stored.name,
+            stored.name,
+        )
+        return False
+
+
+def _exp(loss: float) -> float:
+    return math.exp(min(loss, 700))  # JSON has no infinity
+
+
+def _read_data(options: EvalOptions, stored: list[StoredModel]) -> list[tuple[Codec, Examples]]:
+    """The first run supplies the defaults for all models, so that all see the same examples."""
+    record = next((each.usage for each in stored if each.usage and each.usage.max_length), None)
+    columns = Columns(options.prompt_column, options.response_column, options.text_column)
+    if record and columns == Columns():
+        columns = PreferredColumns(**record.columns or {})
+    if options.header is not None:
+        columns = dataclasses.replace(columns, header=options.header)
+    length = options.max_length or (record and record.max_length) or DEFAULT_MAX_LENGTH
+    for each in stored:
+        context = each.outline.context_length or length
+        if options.max_length and length > context:
+            raise SnugfitError(
+                f"--max-length {length:,} is past the context length of {each.name}, {context:,}"
+            )
+        length = min(length, context)
+    sources = [options.data] * len(stored)
+    if isinstance(options.data, Iterator):  # it can be read only once
+        sources = list(itertools.tee(options.data, len(stored)))
+    data = []
+    for each, source in zip(stored, sources, strict=True):
+        codec = each.codec()
+        examples = load_examples(
+            source, codec, columns, length, options.skip_bad_rows, options.limit
+        )
+        if options.generate and examples.kind == "text":
+            raise SnugfitError("--generate needs prompts with answers, and this data is raw text")
+        data.append((codec.suited_to(examples), examples))
+    return data
+
+
+def _match_answers(
+    model: LanguageModel, codec: Codec, examples: Examples, options: EvalOptions
+) -> tuple[float, float]:
+    """Answer each example's last prompt greedily; space around an answer does not count."""
+    prompts, answers = zip(*map(codec.prompt_and_answer, examples), strict=True)
+    longest = max(n - len(prompt) for n, prompt in zip(examples.lengths, prompts, strict=True))
+    sampling = Sampling(options.max_new_tokens or int(longest) + _SPARE_ANSWER_TOKENS)
+    completions = complete_with_progress(
+        model, prompts, codec.stop_ids, sampling, options.batch_size
+    )
+    matches = sum(
+        codec.decode(completion.ids).strip() == answer.strip()
+        for completion, answer in zip(completions, answers, strict=True)
+    )
+    return matches / len(prompts), sum(each.stopped for each in completions) / len(prompts)
