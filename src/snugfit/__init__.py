@@ -22,6 +22,7 @@ from snugfit.options.profile import ProfileOptions
 from snugfit.options.quantize import QuantizeOptions
 
 if TYPE_CHECKING:
+    from snugfit.quantization.modules import convert_qat, prepare_qat, quantize_module
     from snugfit.training.trainer import Trainer
     from snugfit.verbs.convert import ConvertResult
     from snugfit.verbs.diff import DiffResult
@@ -40,6 +41,7 @@ __all__ = [
     "Trainer",
     "__version__",
     "convert",
+    "convert_qat",
     "diff",
     "eval",
     "export",
@@ -47,8 +49,10 @@ __all__ = [
     "generate",
     "info",
     "plan",
+    "prepare_qat",
     "profile",
     "quantize",
+    "quantize_module",
 ]
 
 
@@ -137,4 +141,8 @@ def __getattr__(name: str) -> Any:
         from snugfit.training.trainer import Trainer
 
         return Trainer
+    if name in ("convert_qat", "prepare_qat", "quantize_module"):
+        from snugfit.quantization import modules
+
+        return getattr(modules, name)
     raise AttributeError(f"module 'snugfit' has no attribute {name!r}")

@@ -77,8 +77,12 @@ class RunFolder:
             yield
         finally:
             lock.release()
-            if is_new and self._is_empty():
-                atomic.remove(self.path)
+            if is_new:
+                self.remove_if_empty()
+
+    def remove_if_empty(self) -> None:
+        if self.path.is_dir() and self._is_empty():
+            atomic.remove(self.path)
 
     def begin(self, record: RunRecord, resume: bool) -> None:
         """Make the folder hold the unfinished `record`, and its checkpoints only if resuming."""

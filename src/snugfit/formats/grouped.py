@@ -111,6 +111,13 @@ def unpack_rows(weight: Grouped, rows: slice | Tensor) -> Unpacked:
     return Unpacked(codes.flatten(1)[:, : weight.shape[1]], scales, offsets, scheme)
 
 
+def blank(shape: tuple[int, int], scheme: Scheme) -> Grouped:
+    """Something of the right size, for a checkpoint to fill."""
+    scales = torch.ones(scheme.scales_shape(shape))
+    offsets = None if scheme.offset == "none" else scales
+    return pack(Unpacked(torch.zeros(shape, dtype=torch.uint8), scales, offsets, scheme))
+
+
 def split_rows(weight: Grouped, rows: int) -> list[Grouped]:
     def piece(part: Tensor, first: int) -> Tensor:
         return part if len(part) == 1 else part[first : first + rows]

@@ -31,7 +31,7 @@ class SwappedLinear(nn.Module):
         weight: Tensor | Grouped,
         bias: Tensor | None,
         quantize: bool,
-        precision: Callable[[], Precision],
+        precision: Precision | Callable[[], Precision],
     ) -> None:
         super().__init__()
         self.linear, self.precision = _linear(name, weight, bias, quantize), precision
@@ -48,7 +48,8 @@ class SwappedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).contiguous()
-        y = ops.project(rows, [self.linear.projection()], self.precision())
+        precision = self.precision() if callable(self.precision) else self.precision
+        y = ops.project(rows, [self.linear.projection()], precision)
         return y.to(x.dtype).view(*x.shape[:-1], self.out_features)
 
 

@@ -1,9 +1,35 @@
 """The options of `quantize`."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Literal
 
-from snugfit.declared import Options
-from snugfit.options import Model
+from snugfit.declared import Option, Options, flag
+from snugfit.errors import SnugfitError
+from snugfit.formats.scheme import Grid
+from snugfit.options import (
+    DATA_HELP,
+    Data,
+    Device,
+    File,
+    Header,
+    Limit,
+    Model,
+    Overwrite,
+    Precision,
+    PromptColumn,
+    ResponseColumn,
+    Seed,
+    SkipBadRows,
+    TextColumn,
+)
+
+QuantizeMethod = Literal["rtn", "dynamic", "gptq", "qat"]
+ExportFormat = Literal["gguf", "compressed-tensors", "bitsandbytes"]
+
+CALIBRATION_LENGTH = 512
+FEWEST_CALIBRATION_TOKENS = 256
+_TRAINING = ("loss", "steps", "batch_size", "micro_batch", "lr", "rank", "precision", "resume")
 
 
 @dataclass(frozen=True)
@@ -11,3 +37,86 @@ class QuantizeOptions(Options):
     """Make a smaller model."""
 
     model: Model
+    output: Annotated[File, Option("the model folder to write", short="-o")]
+    _: KW_ONLY
+
+    method: Annotated[
+        QuantizeMethod | None, Option("how to round (default: gptq with --data, else rtn)")
+    ] = None
+    seed: Seed = 0
+    device: Device = "auto"
+    overwrite: Overwrite = False
+
+    type: Annotated[
+        Grid | None, Option("the values a weight can take (default: iq4_nl)", section="scheme")
+    ] = None
+    group_size: Annotated[
+        int | str | None,
+        Option("weights that share a scale: a multiple of 32, channel or tensor", kind="text"),
+    ] = None
+    asymmetric: Annotated[bool, Option("give each group an offset too")] = False
+    bits_per_weight: Annotated[
+        float | None, Option("mix types to this mean size, scales counted", above=0, at_most=16)
+    ] = None
+    size: Annotated[
+        int | str | None, Option("mix types to fit the folder in this size", kind="size")
+    ] = None
+    override: Annotated[
+        Sequence[str] | None,
+        Option("schemes by layer, as in v_proj=int8,layers.0.*=16", kind="names"),
+    ] = None
+    embeddings: Annotated[
+        str | None, Option("scheme of the embedding and head (default: 16, or int8 with --size)")
+    ] = None
+    for_export: Annotated[
+        ExportFormat | None, Option("use only schemes that this format holds exactly")
+    ] = None
+
+    data: Annotated[Data | None, Option(DATA_HELP, kind="data", section="data")] = None
+    calibration_tokens: Annotated[
+        int, Option("how much text to calibrate on", at_least=FEWEST_CALIBRATION_TOKENS)
+    ] = 32_768
+    prompt_column: PromptColumn = None
+    response_column: ResponseColumn = None
+    text_column: TextColumn = None
+    header: Header = None
+    max_length: Annotated[
+        int | None, Option(f"most tokens in an example (default: {CALIBRATION_LENGTH})", at_least=2)
+    ] = None
+    limit: Limit = None
+    skip_bad_rows: SkipBadRows = False
+
+    loss: Annotated[
+        Literal["distill", "data"],
+        Option("imitate the original, or learn the data", section="qat"),
+    ] = "distill"
+    steps: Annotated[int, Option("optimizer steps to take", at_least=1)] = 100
+    batch_size: Annotated[int, Option("examples in one optimizer step", at_least=1)] = 4
+    micro_batch: Annotated[
+        int | None, Option("examples in one pass; it changes memory, not the update", at_least=1)
+    ] = None
+    lr: Annotated[
+        float | None, Option("peak learning rate (default: suited to the scales)", above=0)
+    ] = None
+    rank: Annotated[
+        int | None,
+        Option("train a change of this rank, in far less memory", at_least=1, at_most=1024),
+    ] = None
+    precision: Precision = "auto"
+    save_minutes: Annotated[float, Option("take a checkpoint this often", above=0)] = 5.0
+    resume: Annotated[bool, Option("continue from the last checkpoint")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_together("bits_per_weight", "size")
+        self.refuse_together("text_column", "prompt_column")
+        self.refuse_together("text_column", "response_column")
+        for name in _TRAINING:
+            if self.method != "qat" and getattr(self, name) != getattr(QuantizeOptions, name):
+                raise SnugfitError(f"{flag(name)} is for --method qat.")
+        if self.loss == "data" and self.data is None:
+            raise SnugfitError("--loss data needs --data.")
+
+    @property
+    def chosen_method(self) -> QuantizeMethod:
+        return self.method or ("rtn" if self.data is None else "gptq")

@@ -5,12 +5,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.formats.grouped import Grouped, Unpacked, from_levels, levels, pack
 from snugfit.formats.scheme import Scheme
 
 _AT_ONCE = 1 << 17  # weights, so that a search stays in the cache
-_TABLE_CELLS = 4064  # 16 for each integer of IQ4_NL, so its bounds fall between cells
+_CELLS = 64  # enough that no two levels of a table share one
 _LARGEST_FP16, _SMALLEST_FP16 = 65504.0, 2.0**-24
 
 
@@ -20,22 +21,27 @@ class Grid:
     def __init__(self, scheme: Scheme, device: torch.device) -> None:
         self.scheme, self.levels = scheme, levels(scheme).to(device)
         self.low, self.high = float(self.levels[0]), float(self.levels[-1])
-        if not scheme.is_uniform:  # a look-up is several times as fast as a binary search
-            self._cell = -2 * self.low / _TABLE_CELLS
-            centres = self.low + self._cell * (torch.arange(_TABLE_CELLS, device=device) + 0.5)
-            self._codes = torch.bucketize(centres, (self.levels[:-1] + self.levels[1:]) / 2)
-            self._nearest = self.levels[self._codes]
+        self._no_feedback = self.levels.new_zeros(1, 1)
+        if not scheme.is_uniform:  # a look-up is ten times as fast as a binary search
+            self._codes = torch.zeros(_CELLS + 1, dtype=torch.uint8, device=device)
+            self._codes[self._cells(self.levels)] = torch.arange(16).to(self._codes)
 
     def nearest(self, units: Tensor) -> Tensor:
-        """The level for each value, in units of its scale."""
-        if self.scheme.is_uniform:
-            return units.round().clamp_(self.low, self.high)
-        return self._nearest.index_select(0, self._cells(units)).view(units.shape)
+        """The level for each value, which is in units of its scale."""
+        row = units.reshape(1, -1)
+        return self.in_turn(row, row, self._no_feedback).view(units.shape)
+
+    def in_turn(self, aims: Tensor, origins: Tensor, feedback: Tensor) -> Tensor:
+        return ops.round_in_turn(aims, origins, feedback, self.levels, self.scheme.is_uniform)
 
     def codes(self, units: Tensor) -> Tensor:
+        chosen = self.nearest(units)
         if self.scheme.is_uniform:
-            return (self.nearest(units) - self.low).to(torch.uint8)
-        return self._codes.index_select(0, self._cells(units)).view(units.shape).to(torch.uint8)
+            return chosen.sub_(self.low).to(torch.uint8)
+        return self._codes.index_select(0, self._cells(chosen).flatten()).view(units.shape)
+
+    def _cells(self, chosen: Tensor) -> Tensor:
+        return ((chosen - self.low) * (_CELLS / (self.high - self.low))).int()
 
     def units(self, groups: Tensor, scales: Tensor, offsets: Tensor | None) -> Tensor:
         """The reverse of `from_levels`."""
@@ -44,9 +50,6 @@ class Grid:
         if self.scheme.offset == "zero_point":
             return groups / scales[..., None] + offsets[..., None]
         return (groups - offsets[..., None]) / scales[..., None]
-
-    def _cells(self, units: Tensor) -> Tensor:
-        return (units - self.low).mul_(1 / self._cell).clamp_(0, _TABLE_CELLS - 1).int().flatten()
 
 
 grid_of = cache(Grid)
@@ -103,67 +106,73 @@ def storable(scales: Tensor) -> Tensor:
     return sizes.copysign(scales)
 
 
+def candidates(groups: Tensor, grid: Grid, reaches: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Scales and offsets for each reach and group, with a new first dimension.
+
+    A reach of 1 puts a group's extremes at the grid's ends. More clips them, and a negative one
+    turns the grid round.
+    """
+    least, most = groups.amin(-1), groups.amax(-1)
+    reach = reaches.to(groups.device).view(-1, *[1] * least.ndim)
+    if grid.scheme.offset == "none":
+        return storable(torch.where(most > -least, most, least) / (grid.low * reach)), None
+    if grid.scheme.offset == "minimum":
+        scales = storable((most - least) / (grid.high * reach))
+        return scales, ((most + least - grid.high * scales) / 2).half().float()
+    least, most = least.clamp(max=0), most.clamp(min=0)  # the grid always holds zero
+    scales = storable((most - least) / (grid.high * reach))
+    return scales, (-least / (scales * reach)).round().clamp(0, grid.high)
+
+
+@cache
+def reaches(scheme: Scheme, count: int) -> Tensor:
+    """About `count` that are worth trying for a small group: a level's width to each side of 1."""
+    level = 2.0 ** (1 - max(scheme.bits, 3)) / (1 if scheme.offset == "none" else 2)
+    near = torch.linspace(1 - level, 1 + 1.3 * level, count, device="cpu")
+    if scheme.bits < 4:
+        near += 0.4 * level * (4 - scheme.bits)
+    if not scheme.is_uniform:
+        table = levels(scheme)
+        near[1::2] *= table[-1] / table[0]
+    return near
+
+
+def has_small_groups(scheme: Scheme) -> bool:
+    return isinstance(scheme.group, int) and scheme.group <= 128
+
+
 def _search(groups: Tensor, grid: Grid, importance: Tensor | None) -> tuple[Tensor, Tensor | None]:
     scheme = grid.scheme
-    least, most = groups.amin(2), groups.amax(2)
-    extreme = torch.where(most > -least, most, least)
-    if not float(extreme.abs().max()) <= _LARGEST_FP16:
+    if not float(groups.abs().max()) <= _LARGEST_FP16:
         raise SnugfitError("a weight is NaN, Inf or too large for a 16-bit scale")
-    if scheme.offset == "zero_point":  # the grid always holds zero
-        least, most = least.clamp(max=0), most.clamp(min=0)
 
     def total(values: Tensor) -> Tensor:
         return (values if importance is None else values * importance).sum(2)
 
-    def attempt(reach: float) -> tuple[Tensor, Tensor, Tensor | None]:
-        """With the group's extremes at `reach` times the grid's end, and then a refitted scale."""
-        offsets = None
-        if scheme.offset == "none":
-            scales = storable(extreme / (grid.low * reach))
-        else:
-            scales = storable((most - least) / (grid.high * reach))
-            offsets = (
-                (-least / (scales * reach)).round().clamp(0, grid.high)
-                if scheme.offset == "zero_point"
-                else ((most + least - grid.high * scales) / 2).half().float()
-            )
+    def refitted(scales: Tensor, offsets: Tensor | None) -> tuple[Tensor, ...]:
+        """The loss, scales and offsets once the grid is stretched to suit the levels chosen."""
         chosen = grid.nearest(grid.units(groups, scales, offsets))
         errors = groups - from_levels(chosen, scales, offsets, scheme)
-        if scheme.offset == "zero_point":
-            assert offsets is not None
-            chosen -= offsets[..., None]
-        elif scheme.offset == "minimum":
-            chosen -= grid.high / 2  # stretch the grid about its middle
+        if offsets is not None:
+            chosen -= offsets[..., None] if scheme.offset == "zero_point" else grid.high / 2
         pull, size = total(errors * chosen), total(chosen * chosen).clamp_(min=1e-30)
-        refitted = storable(scales + pull / size)
-        change = refitted - scales
+        change = storable(scales + pull / size) - scales
+        loss = total(errors.square_()) - change * (2 * pull - change * size)
+        if offsets is None:
+            return loss, scales + change
         if scheme.offset == "minimum":
-            assert offsets is not None
             offsets = (offsets - change * grid.high / 2).half().float()
-        return total(errors.square_()) - change * (2 * pull - change * size), refitted, offsets
+        return loss, scales + change, offsets
 
-    first, *others = _reaches(scheme)
-    loss, scales, offsets = attempt(first)
-    for reach in others:
-        other_loss, other_scales, other_offsets = attempt(reach)
-        better = other_loss < loss
-        loss, scales = torch.minimum(loss, other_loss), other_scales.where(better, scales)
-        if offsets is not None and other_offsets is not None:
-            offsets = other_offsets.where(better, offsets)
-    return scales, offsets
-
-
-def _reaches(scheme: Scheme) -> list[float]:
-    """Past 1 the extremes are clipped; a negative one turns the grid round."""
-    step = 2.0 ** (1 - scheme.bits) / 3
-    if scheme.offset != "none":
-        step /= 2
-    near = [1 + step * i for i in (0, -3, -2, -1, 1, 2, 3)]
-    if not scheme.is_uniform:
-        near += [
-            -reach * (0.89 if scheme.grid == "iq4_nl" else 1) for reach in near[:1] + near[2:6]
-        ]
-    if isinstance(scheme.group, int) and scheme.group <= 128 and scheme.bits > 3:
-        return near
-    doublings = 12 if scheme.group == "tensor" else 6  # the more share a scale, the more to clip
-    return near + [(1 + 3 * step) * 1.15**i for i in range(1, doublings + 1)]
+    tried = reaches(scheme, 7 if scheme.is_uniform else 12)
+    if not has_small_groups(scheme):  # the more share a scale, the more it pays to clip
+        further = torch.arange(1, 13 if scheme.group == "tensor" else 6, device="cpu")
+        tried = torch.cat([tried, tried.max() * 1.15**further])
+    scales, offsets = candidates(groups, grid, tried)
+    results = [
+        refitted(each, None if offsets is None else offsets[i]) for i, each in enumerate(scales)
+    ]
+    losses, *found = (torch.stack(parts) for parts in zip(*results, strict=True))
+    best = losses.min(0, keepdim=True).indices
+    scales, *rest = (each.gather(0, best)[0] for each in found)
+    return storable(scales), next(iter(rest), None)

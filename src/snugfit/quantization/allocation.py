@@ -1,0 +1,89 @@
+"""Spending a budget of bytes where it buys the most."""
+
+import heapq
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple, TypeVar
+
+from snugfit.errors import SnugfitError
+from snugfit.formats.scheme import Scheme
+from snugfit.quantization.recipe import Choices, Shape, size_of
+
+Choice = TypeVar("Choice", bound=Hashable)
+
+
+class Offer(NamedTuple):
+    nbytes: int
+    cost: float
+
+
+def choose_schemes(
+    choices: Choices,
+    shapes: Mapping[str, Shape],
+    budget: float,
+    measure: Callable[[dict[str, list[Scheme]]], Mapping[str, Mapping[Scheme, float]]],
+) -> dict[str, Scheme]:
+    """For the layers that are not to stay in 16 bits. `budget` is in bytes, for all of them."""
+    largest = sum(max(size_of(each, shapes[name]) for each in choices[name]) for name in choices)
+    undecided = {name: list(filter(None, each)) for name, each in choices.items() if len(each) > 1}
+    if largest <= budget or not undecided:
+        return {name: last for name, (*_, last) in choices.items() if last}
+    costs = measure(undecided)
+    offers = {
+        name: {
+            each: Offer(
+                size_of(each, shapes[name]), costs[name][each] if each and name in undecided else 0
+            )
+            for each in own
+        }
+        for name, own in choices.items()
+    }
+    return {name: each for name, each in allocate(offers, int(budget)).items() if each}
+
+
+def least_bytes(choices: Choices, shapes: Mapping[str, Shape]) -> int:
+    return sum(
+        min(size_of(each, shape) for each in choices[name]) for name, shape in shapes.items()
+    )
+
+
+def budget_for_bits(bits: float, choices: Choices, shapes: Mapping[str, Shape]) -> int:
+    """The bytes of the layers in `shapes`, if they can be made that small."""
+    weights, least = sum(map(math.prod, shapes.values())), least_bytes(choices, shapes)
+    if (budget := int(bits * weights / 8)) < least:
+        raise SnugfitError(
+            f"{bits:g} bits a weight cannot be reached; with these options the least is "
+            f"{math.ceil(800 * least / weights) / 100:g}."
+        )
+    return budget
+
+
+def allocate(offers: Mapping[str, Mapping[Choice, Offer]], budget: int) -> dict[str, Choice]:
+    """A choice for each layer. The budget must cover the smallest of each.
+
+    Upgrades are bought in the order of their gain for a byte, which is the best that can be done
+    but for the last few, which no longer fit.
+    """
+    chosen = {name: min(each, key=each.__getitem__) for name, each in offers.items()}
+    spare = budget - sum(offers[name][choice].nbytes for name, choice in chosen.items())
+    queue: list[tuple[float, str, int]] = []
+
+    def consider(name: str) -> None:
+        now = offers[name][chosen[name]]
+        upgrades = [
+            ((offer.cost - now.cost) / (offer.nbytes - now.nbytes), name, index)
+            for index, offer in enumerate(offers[name].values())
+            if 0 < offer.nbytes - now.nbytes <= spare and offer.cost < now.cost
+        ]
+        if upgrades:
+            heapq.heappush(queue, min(upgrades))
+
+    for name in offers:
+        consider(name)
+    while queue:
+        _, name, index = heapq.heappop(queue)
+        choice, offer = list(offers[name].items())[index]
+        if (extra := offer.nbytes - offers[name][chosen[name]].nbytes) <= spare:
+            chosen[name], spare = choice, spare - extra
+        consider(name)
+    return chosen

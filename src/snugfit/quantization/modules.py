@@ -1,0 +1,185 @@
+"""Quantizing any `nn.Module` that has linear layers."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from snugfit import ops
+from snugfit.errors import SnugfitError
+from snugfit.files.weights import check_finite
+from snugfit.formats.grouped import Grouped
+from snugfit.formats.scheme import Grid, Scheme
+from snugfit.model.swapped import SwappedLinear
+from snugfit.ops.specs import Precision
+from snugfit.progress import log
+from snugfit.quantization.allocation import budget_for_bits, choose_schemes
+from snugfit.quantization.fake import FakeQuantized, fake_quantize, fakes_in
+from snugfit.quantization.recipe import Recipe
+from snugfit.quantization.rounding import round_to_nearest
+from snugfit.quantization.watching import calibrated, matrix_of, watched_costs
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def quantize_module(
+    module: Module,
+    *,
+    method: Literal["rtn", "dynamic", "gptq"] | None = None,
+    data: Iterable[Any] | None = None,
+    type: Grid | None = None,
+    group_size: int | str | None = None,
+    asymmetric: bool = False,
+    bits_per_weight: float | None = None,
+    override: Mapping[str, str | int] | None = None,
+) -> Module:
+    """Replace the linear layers inside `module` with packed ones, and return it.
+
+    Each item of `data` is a batch to call the module with: a tensor, a tuple of arguments or a
+    dict of keywords. The other options are those of `snugfit.quantize`.
+    """
+    if method not in (None, "rtn", "dynamic", "gptq"):
+        raise SnugfitError("method must be rtn, dynamic or gptq; for qat, see prepare_qat.")
+    recipe = _recipe(type, group_size, asymmetric, override, bits_per_weight, method == "dynamic")
+    if method == "gptq" and data is None:
+        raise SnugfitError("gptq needs `data`: batches to call the module with.")
+    packed = _packed(module, recipe, bits_per_weight, data, data is not None and method != "rtn")
+    _swap(module, packed, "int8" if recipe.dynamic else "fp32")
+    return module
+
+
+def prepare_qat(
+    module: Module,
+    *,
+    data: Iterable[Any] | None = None,
+    type: Grid | None = None,
+    group_size: int | str | None = None,
+    asymmetric: bool = False,
+    bits_per_weight: float | None = None,
+    override: Mapping[str, str | int] | None = None,
+    rank: int | None = None,
+) -> Module:
+    """Make the linear layers inside `module` compute with quantized weights that can be trained.
+
+    They start from `gptq` on `data`, or else from `rtn`. With `rank`, only a low-rank change and
+    the scales are trained. Make the optimizer afterwards, and finish with `convert_qat`.
+    """
+    if rank is not None and not (isinstance(rank, int) and rank > 0):
+        raise SnugfitError(f"rank must be a whole number above 0, not {rank!r}.")
+    recipe = _recipe(type, group_size, asymmetric, override, bits_per_weight, dynamic=False)
+    for name, start in _packed(module, recipe, bits_per_weight, data, data is not None).items():
+        layer = module.get_submodule(name)
+        weight = matrix_of(layer)
+        fake = FakeQuantized(start, weight if data is None else None, rank)
+        fake_quantize(layer, fake, weight.dtype)
+    return module
+
+
+def convert_qat(module: Module) -> Module:
+    """Pack the layers that `prepare_qat` prepared. They go on computing what they did."""
+    if not (fakes := fakes_in(module)):
+        raise SnugfitError("The module has no layer that prepare_qat prepared.")
+    _swap(module, {name: fake.packed() for name, fake in fakes.items()}, "fp32")
+    return module
+
+
+def _recipe(
+    grid: Grid | None,
+    group_size: int | str | None,
+    asymmetric: bool,
+    override: Mapping[str, str | int] | None,
+    bits: float | None,
+    dynamic: bool,
+) -> Recipe:
+    if bits is not None and not 0 < bits <= 16:
+        raise SnugfitError(f"bits_per_weight must be above 0 and at most 16, not {bits}.")
+    overrides = [(pattern, str(scheme)) for pattern, scheme in (override or {}).items()]
+    return Recipe(grid, group_size, asymmetric, overrides, dynamic, mixed=bits is not None)
+
+
+def _packed(
+    module: nn.Module, recipe: Recipe, bits: float | None, data: Iterable[Any] | None, gptq: bool
+) -> dict[str, Grouped]:
+    """The module itself is left as it is, so a failure changes nothing."""
+    layers, batches = _linears(module), [] if data is None else list(data)
+    shapes = {name: (len(w), w.shape[1]) for name in layers for w in [matrix_of(layers[name])]}
+    choices = recipe.choices(shapes, {})
+    if not batches and (gptq or bits):
+        raise SnugfitError("gptq and bits_per_weight need `data`: batches to call the module with.")
+    for name, layer in layers.items():
+        check_finite(matrix_of(layer), f"{name}.weight")
+    generator = torch.Generator().manual_seed(0)
+
+    def run(batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            return module(**batch)
+        return module(*batch) if isinstance(batch, tuple | list) else module(batch)
+
+    def loss(batch: Any) -> Tensor:
+        """A random direction's gradient has the curvature of the output's squared error."""
+        output = _first_tensor(run(batch))
+        return (output * torch.randn(output.shape, generator=generator).to(output)).sum()
+
+    def costs(open_choices: Mapping[str, list[Scheme]]) -> dict[str, dict[Scheme, float]]:
+        return watched_costs(layers, open_choices, loss, batches, gptq)
+
+    with _evaluating(module):
+        budget = budget_for_bits(bits, choices, shapes) if bits else math.inf
+        schemes = choose_schemes(choices, shapes, budget, costs)
+        if gptq:
+            return dict(calibrated(layers, schemes, run, batches))
+    return {name: round_to_nearest(matrix_of(layers[name]), each) for name, each in schemes.items()}
+
+
+def _linears(module: nn.Module) -> dict[str, nn.Module]:
+    """A subclass may compute something else, and a shared weight is to stay shared."""
+    owners = Counter(id(p) for each in module.modules() for p in each.parameters(recurse=False))
+    layers = {}
+    for name, layer in module.named_modules():
+        if name and (type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"):
+            if owners[id(layer.weight)] == 1:
+                layers[name] = layer
+            else:
+                log.info("%s shares its weight with another module, and is left as it is.", name)
+    if not layers:
+        raise SnugfitError(
+            "The module has no nn.Linear inside it that is not quantized or prepared already."
+        )
+    return layers
+
+
+def _swap(module: nn.Module, packed: Mapping[str, Grouped], precision: Precision) -> None:
+    swapped = {}
+    for name, weight in packed.items():
+        old: Any = module.get_submodule(name)
+        chosen = ops.choose_precision(precision, weight.codes.device, quantized=True)
+        bias = None if old.bias is None else old.bias.detach()
+        swapped[old] = SwappedLinear(name, weight, bias, False, chosen).train(old.training)
+    for name, old in list(module.named_modules(remove_duplicate=False)):
+        if old in swapped:
+            module.set_submodule(name, swapped[old])
+
+
+def _first_tensor(output: Any) -> Tensor:
+    if isinstance(output, Mapping):
+        output = output["logits"] if "logits" in output else list(output.values())
+    if isinstance(output, tuple | list) and output:
+        return _first_tensor(output[0])
+    if not isinstance(output, Tensor) or not output.is_floating_point():
+        raise SnugfitError("bits_per_weight needs a module whose first output is a float tensor.")
+    return output
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    modes = [(each, each.training) for each in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for each, training in modes:
+            each.training = training

@@ -1,0 +1,163 @@
+"""Which schemes each layer may take, from what the user asked for. None stands for 16 bits."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import cast
+
+from snugfit.errors import SnugfitError
+from snugfit.formats.scheme import GROUP_STEP, Granularity, Grid, Scheme
+from snugfit.options.quantize import ExportFormat
+from snugfit.progress import log
+
+Shape = tuple[int, int]
+Choices = dict[str, list[Scheme | None]]
+
+_MIXED_GROUPS = (32, 64, 128)
+_EXPORTED_GRIDS = {
+    "gguf": ("iq4_nl", "int4", "int5", "int8"),
+    "compressed-tensors": ("int4", "int8"),
+    "bitsandbytes": ("nf4",),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    grid: Grid | None = None
+    group_size: int | str | None = None
+    asymmetric: bool = False
+    overrides: Sequence[tuple[str, str]] = ()  # patterns and schemes; a later one wins
+    dynamic: bool = False
+    mixed: bool = False
+    for_export: ExportFormat | None = None
+
+    def choices(
+        self,
+        linears: Mapping[str, Shape],
+        tables: Mapping[str, Shape],
+        table_scheme: str = "16",
+        unmixed: Collection[str] = (),
+    ) -> Choices:
+        """A layer's last choice is its largest."""
+        base = self.base()
+        named = dict.fromkeys(tables, table_scheme) | self._overridden([*linears, *tables])
+        choices: Choices = {}
+        for name, shape in {**linears, **tables}.items():
+            if name in named:
+                choices[name] = [self._parse(named[name], name, shape)]
+            else:
+                own = self._fitted(base, name, shape, stated=self.group_size is not None)
+                choices[name] = (
+                    self._menu(own, shape) if self.mixed and name not in unmixed else [own]
+                )
+        narrow = [name for name in linears if name not in named and not base.fits(linears[name])]
+        if narrow:
+            log.warning(
+                f"Groups of {base.group} do not divide the width of {len(narrow)} layers, such as "
+                f"{narrow[0]}; these get {choices[narrow[0]][0] or '16 bits'}."
+            )
+        return choices
+
+    def base(self) -> Scheme:
+        if self.dynamic and (self.mixed or self.asymmetric or self.grid not in (None, "int8")):
+            raise SnugfitError("--method dynamic takes symmetric int8 weights, and no mixed sizes.")
+        usual = _EXPORTED_GRIDS[self.for_export][0] if self.for_export else "iq4_nl"
+        grid = self.grid or ("int8" if self.dynamic else "int4" if self.asymmetric else usual)
+        scheme = self._scheme(grid, self.asymmetric)
+        if self.mixed and scheme.bits != 4:
+            raise SnugfitError("With a size to meet, --type names the 4-bit grid of the mixture.")
+        return scheme
+
+    def _scheme(self, grid: str, asymmetric: bool) -> Scheme:
+        group: Granularity = "channel" if self.dynamic else 64 if grid == "nf4" else 32
+        if self.group_size is not None:
+            text = str(self.group_size).replace("-1", "channel")  # as GPTQ's tools write it
+            group = int(text) if text.isdecimal() else cast(Granularity, text)
+        try:
+            scheme = Scheme(cast(Grid, grid), group)
+            if asymmetric:
+                gguf = self.for_export == "gguf"
+                scheme = dataclasses.replace(scheme, offset="minimum" if gguf else "zero_point")
+        except ValueError as error:
+            raise SnugfitError(f"Cannot quantize to {grid}/{group}: {error}.") from None
+        return self._exportable(scheme)
+
+    def _parse(self, text: str, name: str, shape: Shape) -> Scheme | None:
+        if text == "16":
+            return None
+        if "/" not in text:
+            scheme = self._scheme(text, asymmetric=False)
+            return self._fitted(scheme, name, shape, stated=self.group_size is not None)
+        try:
+            return self._fitted(self._exportable(Scheme.parse(text)), name, shape, stated=True)
+        except ValueError as error:
+            raise SnugfitError(f"Cannot quantize to {text}: {error}.") from None
+
+    def _fitted(self, scheme: Scheme, name: str, shape: Shape, stated: bool) -> Scheme | None:
+        if scheme.fits(shape):
+            return scheme
+        if stated:
+            sizes = [
+                str(size) for size in range(GROUP_STEP, 257, GROUP_STEP) if shape[1] % size == 0
+            ]
+            raise SnugfitError(
+                f"Groups of {scheme.group} do not divide the {shape[1]} inputs of {name}; "
+                f"use a group size of {', '.join([*sizes, 'channel'])}."
+            )
+        others = (dataclasses.replace(scheme, group=group) for group in (32, "channel"))
+        return next((each for each in others if each.fits(shape) and self._holds(each)), None)
+
+    def _menu(self, own: Scheme | None, shape: Shape) -> list[Scheme | None]:
+        if own is None:
+            return [None]
+        free = self.group_size is None and self.for_export != "gguf" and own.group != "channel"
+        menu = [
+            Scheme(grid, group, "none" if grid == "int8" else own.offset)
+            for grid in ("int2", "int3", own.grid, "int5", "int6", "int8")
+            for group in (_MIXED_GROUPS if free else [own.group])
+        ]
+        return [*(each for each in menu if each.fits(shape) and self._holds(each)), None]
+
+    def _holds(self, scheme: Scheme) -> bool:
+        """Whether the format to export to can hold the scheme."""
+        if self.for_export is None:
+            return True
+        if scheme.grid not in _EXPORTED_GRIDS[self.for_export]:
+            return False
+        if self.for_export == "bitsandbytes":
+            return scheme.group == 64
+        if self.for_export == "compressed-tensors":
+            return scheme.offset != "minimum"
+        plain = scheme.offset == "none" or (scheme.offset == "minimum" and scheme.grid != "int8")
+        return plain and scheme.group == 32
+
+    def _exportable(self, scheme: Scheme) -> Scheme:
+        if self.for_export and not self._holds(scheme):
+            groups = {"gguf": " in groups of 32", "bitsandbytes": " in groups of 64"}
+            raise SnugfitError(
+                f"{self.for_export} cannot hold {scheme}; it takes "
+                f"{', '.join(_EXPORTED_GRIDS[self.for_export])}{groups.get(self.for_export, '')}."
+            )
+        return scheme
+
+    def _overridden(self, names: Sequence[str]) -> dict[str, str]:
+        named: dict[str, str] = {}
+        for pattern, scheme in self.overrides:
+            found = [name for name in names if _matches(name.removesuffix(".weight"), pattern)]
+            if not found:
+                raise SnugfitError(
+                    f"The override {pattern!r} matches no layer; names are like "
+                    f"{names[0].removesuffix('.weight')}, and a pattern matches their end."
+                )
+            named |= dict.fromkeys(found, scheme)
+        return named
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+
+
+def size_of(scheme: Scheme | None, shape: Shape) -> int:
+    return scheme.nbytes(shape) if scheme else 2 * math.prod(shape)

@@ -1,0 +1,140 @@
+"""How much each layer's rounding errors would add to the model's KL divergence.
+
+To second order an error `E` costs half the mean of `(g E xᵀ)²`, where `x` is the layer's input and
+`g` the gradient at its output of the loss on a token that the model itself draws.
+"""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from snugfit import ops
+from snugfit.formats.scheme import Scheme
+from snugfit.model.base import LanguageModel
+from snugfit.model.batch import Batch
+from snugfit.model.decoder import Stage
+from snugfit.ops.specs import Projector
+from snugfit.progress import progress
+from snugfit.quantization.compensation import Curvature
+from snugfit.quantization.moments import Moments
+from snugfit.quantization.rounding import fit_scales, rounded
+from snugfit.quantization.streamed import StreamedDecoder
+
+Costs = dict[str, dict[Scheme, float]]  # for each layer and scheme
+
+_SAMPLED_WEIGHTS = 1 << 16  # of a layer, to measure each scheme's error on
+_LOGITS_AT_ONCE = 1 << 22
+
+
+class Sensitivity:
+    """Of layers that share an input."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._moments = Moments(width, device)
+        self._rows = torch.zeros((), device=device)
+
+    def observe(self, x: Tensor, gradient: Tensor) -> None:
+        squares = gradient.float().square()
+        self._rows = self._rows + squares.sum(0)
+        # Tokens with huge inputs tend to have tiny gradients, so the two are not independent.
+        self._moments.add(x * squares.sum(1, keepdim=True).sqrt().to(x.dtype))
+
+    def costs(
+        self, weights: Sequence[Tensor], choices: Sequence[Sequence[Scheme]], compensated: bool
+    ) -> list[dict[Scheme, float]]:
+        """For each weight, the cost of each of its choices."""
+        hessian = self._moments.inputs() / max(self._moments.rows, 1)
+        columns = hessian.diagonal()
+        if (
+            compensated and self._moments.rows
+        ):  # only the part of an input that later ones cannot predict
+            curvature = Curvature.of(hessian, None, self._moments.rows)
+            columns = (curvature.pivots / curvature.shrinks.square())[curvature.order.argsort()]
+        sizes = [len(weight) for weight in weights]
+        shares = (self._rows / self._rows.sum().clamp(min=1e-30)).expand(sum(sizes)).split(sizes)
+        return [
+            {scheme: _cost(weight, scheme, rows, columns) for scheme in schemes}
+            for weight, rows, schemes in zip(weights, shares, choices, strict=True)
+        ]
+
+
+def _cost(weight: Tensor, scheme: Scheme, rows: Tensor, columns: Tensor) -> float:
+    energy = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
+    step = 1 if scheme.group == "tensor" else max(1, weight.numel() // _SAMPLED_WEIGHTS)
+    sample = weight[::step].float()
+    errors = rounded(sample, *fit_scales(sample, scheme), scheme).values() - sample
+    relative = (errors.square() @ columns / energy[::step].clamp(min=1e-30)).mean()
+    return float(relative * (rows @ energy)) / 2
+
+
+def drawn_losses(model: LanguageModel, hidden: Tensor, generator: torch.Generator) -> Tensor:
+    """The loss of each row on a token drawn from the model's own prediction."""
+    draws = torch.rand(len(hidden), 1, generator=generator).to(hidden.device)
+    step, tokens = max(1, _LOGITS_AT_ONCE // model.outline.vocabulary), []
+    with torch.no_grad():
+        for rows, draw in zip(hidden.split(step), draws.split(step), strict=True):
+            totals = model.head_logits(rows).softmax(1).cumsum_(1)
+            tokens.append(torch.searchsorted(totals[:, :-1].contiguous(), draw)[:, 0])
+    return model.head_losses(hidden, torch.cat(tokens))
+
+
+def decoder_costs(
+    decoder: StreamedDecoder,
+    batches: Sequence[Batch],
+    choices: Mapping[str, Sequence[Scheme]],
+    compensated: bool,
+    seed: int,
+) -> Costs:
+    """One pass forward and one back, a block at a time. Blocks' inputs wait in a file."""
+    model = decoder.model
+    costs: Costs = {}
+    blocks, streams = model.model.blocks, decoder.embed(batches)
+    size = sum(stream.x.numel() for stream in streams)
+    with tempfile.TemporaryFile() as file, progress("Measuring", 2 * len(blocks), "block") as bar:
+        for block in blocks:
+            with decoder.loaded(block), torch.no_grad():
+                for x, rotations, spans in streams:
+                    file.write(x.bfloat16().cpu().view(torch.uint8).numpy().data)
+                    x.copy_(block(x, model.precision, rotations[block.rope], spans))
+            bar()
+        generator = torch.Generator().manual_seed(seed)
+        gradients: list[Tensor] = []
+        with decoder.loaded(model.model.norm, model.lm_head or model.model.embed_tokens):
+            for x, *_ in streams:
+                hidden = ops.rms_norm(x.requires_grad_(), model.model.norm.norm())
+                gradients += torch.autograd.grad(drawn_losses(model, hidden, generator).sum(), x)
+        for index, block in reversed(list(enumerate(blocks))):
+            file.seek(2 * size * index)
+            with decoder.loaded(block):
+                stages, layer = block.stages(), block.layer(model.precision)
+                seen = [Sensitivity(each.linears[0].shape[1], decoder.device) for each in stages]
+                projectors = layer.qkv, layer.output, layer.gate_up, layer.down
+                qkv, output, gate_up, down = map(_watched, projectors, stages, seen)
+                layer = layer._replace(qkv=qkv, output=output, gate_up=gate_up, down=down)
+                for at, (x, rotations, spans) in enumerate(streams):
+                    stored = torch.frombuffer(
+                        bytearray(file.read(2 * x.numel())), dtype=torch.bfloat16
+                    )
+                    x = stored.view_as(x).to(x).requires_grad_()
+                    y = layer.run(x, rotations[block.rope], spans)
+                    [gradients[at]] = torch.autograd.grad(y, x, gradients[at])
+                for stage, sensitivity in zip(stages, seen, strict=True):
+                    names = [decoder.weight_name(linear) for linear in stage.linears]
+                    weights = [linear.get_parameter("weight") for linear in stage.linears]
+                    open_choices = [choices.get(name, ()) for name in names]
+                    found = sensitivity.costs(weights, open_choices, compensated)
+                    costs.update(zip(names, found, strict=True))
+            bar()
+    return costs
+
+
+def _watched(projector: Projector, stage: Stage, sensitivity: Sensitivity) -> Projector:
+    def project(x: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        y = projector(x)
+        y.register_hook(partial(sensitivity.observe, ops.prologue(x.detach(), stage.before)))
+        return y if residual is None else residual + y
+
+    return project

@@ -1,0 +1,116 @@
+"""`quantize`: choose each layer's scheme, round its weights, and write a model folder."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from snugfit import hardware, ops
+from snugfit.files.description import Description
+from snugfit.files.hub import WEIGHTS
+from snugfit.formats.grouped import Grouped
+from snugfit.formats.scheme import Scheme
+from snugfit.model import Batch
+from snugfit.options.quantize import QuantizeOptions
+from snugfit.progress import log
+from snugfit.quantization.allocation import choose_schemes
+from snugfit.quantization.recipe import size_of
+from snugfit.quantization.rounding import round_to_nearest
+from snugfit.text import Codec, Examples
+from snugfit.verbs.quantize.job import Job, make_job
+from snugfit.verbs.quantize.text import calibration_batches, read_text
+from snugfit.verbs.quantize.training import Checkpoints, settings_of, trained
+from snugfit.verbs.quantize.writing import write_model
+
+_SENSITIVITY_BATCHES = 16
+
+
+@dataclass(frozen=True)
+class QuantizeResult:
+    output: str
+    method: str
+    bytes: int  # of the weights' file
+    original_bytes: int
+    bits_per_weight: float  # of the blocks' linear layers, scales counted
+    schemes: dict[str, int]  # how many of those layers have each scheme
+    embeddings: str
+    calibration_tokens: int
+    seconds: float
+    peak_memory_bytes: int
+
+
+@ops.releasing_buffers()
+def quantize(options: QuantizeOptions) -> QuantizeResult:
+    started, job = time.perf_counter(), make_job(options)
+    source, method, codec = job.source, options.chosen_method, job.stored.codec()
+    checkpoints = Checkpoints(job) if method == "qat" else None
+    examples = Examples.of([])
+    if job.calibrates or any(len(each) > 1 for each in job.choices.values()):
+        examples = read_text(job, codec)
+    elif options.data is not None:
+        log.warning("--method rtn does not use the data; gptq would give a better model.")
+    batches = calibration_batches(job, examples)
+
+    schemes = checkpoints.schemes(settings_of(job, examples)) if checkpoints else None
+    if schemes is None:
+        sample = batches[:_SENSITIVITY_BATCHES]
+        measure = partial(source.costs, sample, compensated=job.calibrates, seed=options.seed)
+        schemes = choose_schemes(job.choices, job.shapes, job.budget, measure)
+    rounded = partial(_rounded, job, batches)
+    packed = (
+        trained(job, examples, schemes, rounded, checkpoints) if checkpoints else rounded(schemes)
+    )
+    if checkpoints:
+        packed = iter(list(packed))  # so that training is over before the folder is begun
+    # What is not packed is counted as 16 bits, so it must not stay in 32.
+    narrowed = {name: torch.float16 for name in job.choices if source.layout[name].itemsize > 2}
+    with job.output.writing() as folder:
+        description = _description(job, schemes, codec)
+        write_model(folder, source, job.stored.base.folder, description, packed, narrowed)
+    if checkpoints:
+        checkpoints.remove()
+
+    linear_bytes = sum(size_of(schemes.get(name), shape) for name, shape in source.linears.items())
+    return QuantizeResult(
+        output=str(options.output),
+        method=method,
+        bytes=(job.output.path / WEIGHTS).stat().st_size,
+        original_bytes=sum(tensor.nbytes for tensor in source.layout.values()),
+        bits_per_weight=8 * linear_bytes / sum(map(math.prod, source.linears.values())),
+        schemes=dict(Counter(str(schemes.get(name, 16)) for name in source.linears).most_common()),
+        embeddings=", ".join({str(schemes.get(name, 16)): 0 for name in source.tables})
+        or "unchanged",
+        calibration_tokens=sum(batch.tokens for batch in batches),
+        seconds=time.perf_counter() - started,
+        peak_memory_bytes=hardware.peak_memory(),
+    )
+
+
+def _rounded(
+    job: Job, batches: Sequence[Batch], schemes: Mapping[str, Scheme]
+) -> Iterator[tuple[str, Grouped]]:
+    left = dict(schemes)
+    if job.calibrates and left.keys() & job.source.linears.keys():
+        for name, weight in job.source.calibrated(batches, schemes):
+            del left[name]
+            yield name, weight
+    for name, scheme in left.items():
+        yield name, round_to_nearest(job.source.matrix(name).to(job.device), scheme)
+
+
+def _description(job: Job, schemes: Mapping[str, Scheme], codec: Codec) -> Description:
+    usage, method = job.stored.usage, job.options.chosen_method
+    # Choosing a prompt format reads the embedding, so for a packed one the choice is stored.
+    stated = usage or schemes.keys() & job.source.tables.keys()
+    return Description(
+        method,
+        {name: job.source.packed_as(name, scheme) for name, scheme in schemes.items()},
+        dynamic=method == "dynamic",
+        prompt_format=codec.format.to_json() if stated else None,
+        columns=usage.columns if usage else None,
+        max_length=usage.max_length if usage else None,
+    )

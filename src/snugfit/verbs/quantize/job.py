@@ -1,0 +1,122 @@
+"""Everything about a quantization that can be decided, and can fail, before the work starts."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from snugfit.declared import parse_size
+from snugfit.errors import SnugfitError
+from snugfit.files.description import read_description
+from snugfit.files.hub import CONFIG
+from snugfit.files.output import Output
+from snugfit.files.run import is_run
+from snugfit.model import choose_device
+from snugfit.model.opening import StoredModel, open_model
+from snugfit.options.quantize import QuantizeOptions
+from snugfit.progress import log
+from snugfit.quantization.allocation import budget_for_bits, least_bytes
+from snugfit.quantization.recipe import Choices, Recipe, Shape
+from snugfit.quantization.sources import Source, open_source
+from snugfit.verbs.quantize.writing import companions
+
+_DESCRIPTION_BYTES = 800  # at most, for each tensor, in the config and the weights' header
+
+
+@dataclass(frozen=True)
+class Job:
+    options: QuantizeOptions
+    stored: StoredModel
+    source: Source
+    output: Output
+    device: torch.device
+    choices: Choices
+    budget: float  # bytes, for all that has choices
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return self.source.linears | self.source.tables
+
+    @property
+    def calibrates(self) -> bool:
+        method = self.options.chosen_method
+        return method in ("gptq", "qat") or (method == "dynamic" and self.options.data is not None)
+
+
+def make_job(options: QuantizeOptions) -> Job:
+    recipe, device = _recipe(options), choose_device(options.device)
+    recipe.base()
+    output = Output(Path(options.output), options.overwrite, _is_quantized)
+    data = options.data if isinstance(options.data, tuple) else ()
+    output.check([str(options.model), *(each for each in data if isinstance(each, str))])
+    stored = open_model(options.model)
+    if stored.quantized and not stored.adapter:
+        raise SnugfitError(
+            f"{options.model} is quantized already, and rounding twice adds up the errors; "
+            "quantize the model that it was made from."
+        )
+    source = open_source(stored, device)
+    if not source.linears:
+        raise SnugfitError(f"{options.model} has no linear layers to quantize.")
+    choices = _choices(options, recipe, source)
+    rest = sum(each.nbytes for name, each in source.layout.items() if name not in choices)
+    budget = _budget(options, stored, source, choices, rest)
+    least = least_bytes(choices, source.linears | source.tables)
+    output.check([stored.base.folder], rest + (least if budget == math.inf else int(budget)))
+    return Job(options, stored, source, output, device, choices, budget)
+
+
+def _is_quantized(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and not is_run(folder) and bool(read_description(folder))
+
+
+def _recipe(options: QuantizeOptions) -> Recipe:
+    overrides = []
+    for each in options.override or ():
+        pattern, _, scheme = each.partition("=")
+        if not (pattern and scheme):
+            raise SnugfitError(f"--override takes LAYERS=SCHEME, as in v_proj=int8, not {each!r}.")
+        overrides.append((pattern, scheme))
+    return Recipe(
+        options.type,
+        options.group_size,
+        options.asymmetric,
+        overrides,
+        dynamic=options.method == "dynamic",
+        mixed=options.bits_per_weight is not None or options.size is not None,
+        for_export=options.for_export,
+    )
+
+
+def _choices(options: QuantizeOptions, recipe: Recipe, source: Source) -> Choices:
+    # Of the formats to export to, only GGUF can hold a packed embedding.
+    packable = options.for_export in (None, "gguf")
+    if options.embeddings not in (None, "16") and not (source.tables and packable):
+        where = f"in {options.for_export}" if source.tables else "of this architecture"
+        raise SnugfitError(f"The embedding {where} cannot be quantized; leave out --embeddings.")
+    tables = options.embeddings or ("int8" if options.size and packable else "16")
+    stacks = source.linears.keys() - source.layers.keys()
+    if stacks and options.chosen_method == "qat":
+        raise SnugfitError("--method qat cannot train stacked experts; use gptq.")
+    if stacks and (recipe.mixed or options.chosen_method == "gptq"):
+        log.warning("The experts are neither calibrated nor mixed: they are rounded to nearest.")
+    return recipe.choices(source.linears, source.tables, tables, unmixed=stacks)
+
+
+def _budget(
+    options: QuantizeOptions, stored: StoredModel, source: Source, choices: Choices, rest: int
+) -> float:
+    tables = least_bytes(choices, source.tables)
+    if options.bits_per_weight:
+        return tables + budget_for_bits(options.bits_per_weight, choices, source.linears)
+    if options.size is None:
+        return math.inf
+    rest += _DESCRIPTION_BYTES * (len(source.layout) + 16)
+    rest += sum(path.stat().st_size for path in companions(stored.base.folder))
+    if (least := rest + tables + least_bytes(choices, source.linears)) > parse_size(options.size):
+        raise SnugfitError(
+            f"--size {parse_size(options.size) / 1e6:,g}MB cannot be reached; with these options "
+            f"the least is {math.ceil(least / 1e4) / 100:,g}MB."
+        )
+    return parse_size(options.size) - rest

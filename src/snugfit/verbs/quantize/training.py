@@ -1,0 +1,159 @@
+"""Quantization-aware training, from calibrated weights. Checkpoints lie beside the output."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from snugfit import ops
+from snugfit.errors import SnugfitError
+from snugfit.files.hub import model_identity
+from snugfit.files.run_folder import RunFolder
+from snugfit.formats.grouped import Grouped, blank
+from snugfit.formats.scheme import Scheme
+from snugfit.model import Batch, LanguageModel
+from snugfit.ops.specs import ACTIVATION_DTYPES
+from snugfit.progress import log, progress
+from snugfit.quantization.distillation import divergences
+from snugfit.quantization.fake import FakeQuantized, fake_quantize
+from snugfit.text import Examples
+from snugfit.training import checkpoint
+from snugfit.training.batches import passes_by_examples, passes_by_tokens, shuffled_batches
+from snugfit.training.signals import Interrupted, deferred_signals
+from snugfit.training.trainer import Trainer
+from snugfit.verbs.quantize.job import Job
+
+Packed = Iterable[tuple[str, Grouped]]
+
+_TOKENS_AT_ONCE = 2048
+_WARMUP = 0.05
+# These change neither the start nor the updates. The model and the data are known by content.
+_INERT = {"model", "output", "data", "config", "overwrite", "resume", "save_minutes"}
+_INERT |= {"micro_batch", "device"}
+
+
+class Checkpoints:
+    def __init__(self, job: Job) -> None:
+        target = job.output.path.resolve()
+        self.folder = RunFolder(target.with_name(f"{target.name}.qat"))
+        saved = self.folder.saved_steps()
+        self.last = self.folder.checkpoint(saved[-1]) if saved else None
+        if self.last and not (job.options.resume or job.options.overwrite):
+            raise SnugfitError(
+                f"{self.folder.path} holds an unfinished training; add --resume to continue it, "
+                "or --overwrite to start again."
+            )
+        if self.last and not job.options.resume:
+            self.folder.tidy()
+            self.last = None
+
+    def schemes(self, settings: Mapping[str, Any]) -> dict[str, Scheme] | None:
+        """Those of the training to resume, if there is one."""
+        if self.last is None:
+            return None
+        extra = checkpoint.read_state(self.last)["extra"]
+        for key, value in settings.items():
+            if extra["settings"].get(key) != value:
+                raise SnugfitError(
+                    f"Cannot resume: the training in {self.folder.path} had another "
+                    f"{key.replace('_', '-')}; repeat its command, or use --overwrite instead."
+                )
+        return {name: Scheme.parse(text) for name, text in extra["schemes"].items()}
+
+    def remove(self) -> None:
+        self.folder.tidy()
+        self.folder.remove_if_empty()
+
+
+def settings_of(job: Job, examples: Examples) -> dict[str, Any]:
+    options = {key: str(value) for key, value in vars(job.options).items() if key not in _INERT}
+    adapter = job.stored.adapter.matrices.values() if job.stored.adapter else ()
+    tuned = sum(float(part.double().abs().sum()) for pair in adapter for part in pair)
+    identity = f"{model_identity(job.stored.base.folder)} {tuned:.9g}"
+    return options | {"model": identity, "data": examples.fingerprint}
+
+
+def trained(
+    job: Job,
+    examples: Examples,
+    schemes: Mapping[str, Scheme],
+    start: Callable[[Mapping[str, Scheme]], Packed],
+    checkpoints: Checkpoints,
+) -> Iterator[tuple[str, Grouped]]:
+    """`start` quantizes the layers that it is given, for training to begin from."""
+    options, source = job.options, job.source
+    linears = {name: scheme for name, scheme in schemes.items() if name in source.linears}
+    tables = dict(start({name: each for name, each in schemes.items() if name not in linears}))
+    blanks = ((name, blank(source.linears[name], each)) for name, each in linears.items())
+    starts = dict(blanks if checkpoints.last else start(linears))
+    student = source.whole(without=set(schemes))
+    student.precision = ops.choose_precision(options.precision, job.device, False, trains_base=True)
+    student.recompute = options.rank is not None
+    for name, weight in tables.items():
+        source.layers[name].hold(weight.to(job.device))
+    torch.manual_seed(options.seed)
+    fakes = {
+        name: FakeQuantized(each.to(job.device), None, options.rank)
+        for name, each in starts.items()
+    }
+    for name, fake in fakes.items():
+        fake_quantize(source.layers[name], fake, ACTIVATION_DTYPES[student.precision])
+    extra = {
+        "settings": settings_of(job, examples),
+        "schemes": {name: str(scheme) for name, scheme in schemes.items()},
+        "lr": options.lr or statistics.median(fake.usual_rate() for fake in fakes.values()),
+    }
+    if checkpoints.last:
+        extra = checkpoint.read_state(checkpoints.last)["extra"]
+    _train(job, student, examples, checkpoints, extra)
+    yield from tables.items()
+    yield from ((name, fake.packed()) for name, fake in fakes.items())
+
+
+def _train(
+    job: Job, student: LanguageModel, examples: Examples, saved: Checkpoints, extra: dict[str, Any]
+) -> None:
+    options = job.options
+    loss: Callable[[Batch], torch.Tensor] = student.token_losses
+    if options.loss == "distill":
+        loss = partial(divergences, student, job.stored.load(student.precision, options.device))
+    trainer = Trainer(
+        student,
+        loss,
+        lr=extra["lr"],
+        steps=options.steps,
+        schedule="cosine",
+        warmup=math.ceil(_WARMUP * options.steps),
+        weight_decay=0.0,
+        precision=student.precision,
+    )
+    if saved.last:
+        trainer.load(saved.last)
+        log.info("Resuming after step %d.", trainer.steps_done)
+    log.info(f"Training for {options.steps:,} steps at a peak rate of {extra['lr']:.2g}.")
+    done, saved_at = trainer.steps_done, time.monotonic()
+    batches = shuffled_batches(len(examples), options.batch_size, options.seed, done)
+    with deferred_signals() as signals, progress("Training", options.steps, "step", done) as bar:
+        while trainer.steps_done < options.steps:
+            batch = examples.subset(next(batches))
+            passes = passes_by_tokens(batch.lengths.tolist(), _TOKENS_AT_ONCE)
+            if options.micro_batch:
+                passes = passes_by_examples(len(batch), options.micro_batch)
+            step = trainer.step(Batch.pack(batch.subset(each), job.device) for each in passes)
+            bar(1, "step skipped" if step.loss is None else f"loss {step.loss:.4f}")
+            if stop := list(signals) or time.monotonic() - saved_at >= 60 * options.save_minutes:
+                trainer.save(saved.folder.checkpoint(trainer.steps_done), extra)
+                saved.folder.keep_checkpoints(trainer.steps_done)
+                saved_at = time.monotonic()
+            if stop and signals:
+                raise Interrupted(
+                    f"Stopped and saved after step {trainer.steps_done} of {options.steps}; "
+                    "repeat the command with --resume to go on.",
+                    signals[0],
+                )
+    if trainer.steps_skipped:
+        log.warning(f"{trainer.steps_skipped} steps were not finite, and were skipped.")

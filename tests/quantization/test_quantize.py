@@ -1,0 +1,263 @@
+"""`quantize` as users call it, and every command on what it wrote."""
+
+import json
+import os
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny_models import edit_json, load_peer, peer_logits, random_examples, save_tiny_model
+
+import snugfit
+from snugfit import SnugfitError, ops
+from snugfit.cli import main
+from snugfit.files.checkpoint import Checkpoint
+from snugfit.model import Batch
+from snugfit.model.opening import open_model
+from snugfit.training.trainer import Trainer
+from snugfit.verbs.quantize import writing
+
+ROWS = [{"prompt": "sky", "response": "blue"}, {"prompt": "a ripe tomato", "response": "red"}]
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {},
+    "gemma3_text": {"head_dim": 16},
+    "phi3": {},
+    "gpt2": {},
+    "mixtral": {"num_local_experts": 4},
+}
+
+
+def kl(original, *others, data):
+    return [
+        each.kl for each in snugfit.eval([original, *others], data, precision="fp32").models[1:]
+    ]
+
+
+def peer_with_our_weights(original, folder):
+    peer, checkpoint = load_peer(original), Checkpoint(folder)
+    for name, tensor in checkpoint.packed.items():
+        values = ops.dequantize(checkpoint.read(name))
+        peer.get_parameter(name).data = values.T if tensor.transposed else values.view(tensor.shape)
+    return peer
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_computes_what_transformers_does_with_the_same_weights(family, prose, tmp_path):
+    original = save_tiny_model(tmp_path / "original", family, **FAMILIES[family])
+    before = {path.name: path.read_bytes() for path in original.iterdir()}
+    tables = {} if family in ("gpt2", "mixtral") else {"embeddings": "int8"}
+    folders = [tmp_path / "rtn", tmp_path / "gptq"]
+    snugfit.quantize(original, folders[0], **tables)
+    snugfit.quantize(original, folders[1], data=prose[:20], **tables)
+    examples = random_examples([9, 30])
+    for folder in folders:
+        with torch.no_grad():
+            ours = open_model(folder).load("fp32").logits(Batch.pack(examples))
+            theirs = peer_logits(peer_with_our_weights(original, folder), examples)
+        torch.testing.assert_close(ours, theirs, atol=3e-3, rtol=1e-3)
+    nearest, calibrated = kl(original, *folders, data=prose[20:])
+    assert 0 < calibrated < (1 if family == "mixtral" else 0.75) * nearest
+    assert {path.name: path.read_bytes() for path in original.iterdir()} == before
+
+
+def test_weights_are_packed_on_disk_and_in_memory_and_a_tied_head_stays_tied(tmp_path, prose):
+    original = save_tiny_model(tmp_path / "a", tie_word_embeddings=True, intermediate_size=192)
+    result = snugfit.quantize(original, tmp_path / "b", type="int4", embeddings="int8/channel")
+    stored = load_file(tmp_path / "b" / "model.safetensors")
+    [score] = snugfit.eval(tmp_path / "b", prose[:2]).models
+    assert result.bits_per_weight == score.bits_per_weight == 4.5
+    assert score.bytes == sum(each.nbytes for each in stored.values()) < result.bytes
+    assert stored["model.embed_tokens.weight"].dtype == torch.uint8
+    assert not any(name.startswith("lm_head") for name in stored)
+    assert open_model(tmp_path / "b").load().lm_head is None
+
+
+@pytest.mark.parametrize("scheme", ["int8/channel", "iq4_nl/32"])
+def test_transformers_stops_rather_than_misread_the_folder(tiny_model, tmp_path, scheme):
+    snugfit.quantize(tiny_model, tmp_path / "out", override=f"*={scheme}")
+    with pytest.raises((RuntimeError, ValueError)):
+        load_peer(tmp_path / "out")
+
+
+def test_dynamic_runs_in_integers_and_plain_int8_does_not(tiny_model, tmp_path):
+    dynamic = snugfit.quantize(tiny_model, tmp_path / "a", method="dynamic")
+    snugfit.quantize(tiny_model, tmp_path / "b", type="int8")
+    assert dynamic.schemes == {"int8/channel": 14}
+    assert open_model(tmp_path / "a").load().precision == "int8"
+    assert open_model(tmp_path / "b").load().precision != "int8"
+
+
+def test_a_run_keeps_its_answers_and_format_and_is_a_base_for_more(tiny_model, tmp_path):
+    settings = {"eval_fraction": 0, "samples": 0, "lr": 5e-3, "steps": 60}
+    snugfit.finetune(tiny_model, ROWS, tmp_path / "run", **settings)
+    snugfit.quantize(tmp_path / "run", tmp_path / "small", type="int8", embeddings="int8")
+    assert snugfit.generate(tmp_path / "small", "sky").outputs[0].text == "blue"
+    rows = [{"prompt": "sky", "response": "grey"}]
+    snugfit.finetune(tmp_path / "small", rows, tmp_path / "more", **settings)
+    assert snugfit.generate(tmp_path / "more", "sky").outputs[0].text == "grey"
+    snugfit.quantize(tmp_path / "more", tmp_path / "again", type="int8")
+    assert snugfit.generate(tmp_path / "again", "sky").outputs[0].text == "grey"
+    with pytest.raises(SnugfitError, match="--method qlora"):
+        snugfit.finetune(tmp_path / "small", rows, tmp_path / "x", method="full")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_bits_go_to_the_layer_that_needs_them(family, prose, tmp_path):
+    original = save_tiny_model(tmp_path / "original", family, intermediate_size=192)
+    weights = load_file(original / "model.safetensors")
+    [quiet] = [
+        name for name in weights if name.endswith(("1.mlp.down_proj.weight", "1.mlp.c_proj.weight"))
+    ]
+    weights[quiet] *= 1e-2
+    save_file(weights, original / "model.safetensors", {"format": "pt"})
+    snugfit.quantize(original, tmp_path / "uniform", data=prose[:20])
+    result = snugfit.quantize(original, tmp_path / "mixed", data=prose[:20], bits_per_weight=4.5)
+    assert 4.4 < result.bits_per_weight <= 4.5
+    assert Checkpoint(tmp_path / "mixed").packed[quiet].scheme.bits == 2
+    uniform, mixed = kl(original, tmp_path / "uniform", tmp_path / "mixed", data=prose[20:])
+    assert mixed < 0.7 * uniform
+
+
+def test_a_size_is_met_with_text_that_the_model_wrote(tiny_model, tmp_path):
+    options = {"size": "160kB", "method": "gptq", "calibration_tokens": 600}
+    result = snugfit.quantize(tiny_model, tmp_path / "out", **options)
+    assert 120_000 < sum(each.stat().st_size for each in (tmp_path / "out").iterdir()) <= 160_000
+    assert result.calibration_tokens >= 600 and result.embeddings == "int8/32"
+
+
+def test_overrides_apply_in_order_and_count_towards_the_budget(tiny_model, tmp_path, prose):
+    override = "v_proj=int8/channel,layers.0.*=16"
+    result = snugfit.quantize(
+        tiny_model, tmp_path / "out", override=override, bits_per_weight=10.5, data=prose
+    )
+    packed = Checkpoint(tmp_path / "out").packed
+    assert str(packed["model.layers.1.self_attn.v_proj.weight"].scheme) == "int8/channel"
+    assert not any(".0." in name for name in packed) and result.schemes["16"] == 7
+    [score] = snugfit.eval(tmp_path / "out", prose[:1]).models
+    assert score.bits_per_weight == result.bits_per_weight <= 10.5
+
+
+def test_a_default_group_that_does_not_divide_is_replaced_with_a_word(tmp_path, caplog):
+    original = save_tiny_model(tmp_path / "original", intermediate_size=100)
+    assert snugfit.quantize(original, tmp_path / "a").schemes["iq4_nl/channel"] == 2
+    assert snugfit.quantize(original, tmp_path / "b", for_export="gguf").schemes["16"] == 2
+    assert "do not divide" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"group_size": 128}, "do not divide the 64 inputs of .*q_proj.*32, 64, channel"),
+        ({"group_size": 48}, "multiple of 32"),
+        ({"type": "nf4", "asymmetric": True}, "no asymmetric form"),
+        ({"bits_per_weight": 1.5}, "cannot be reached.* the least is 2."),
+        ({"size": "10kB"}, "cannot be reached.* the least is 0.1"),
+        ({"size": "1MB", "type": "int8"}, "4-bit grid"),
+        ({"data": [{"text": "hardly any"}]}, "too few to calibrate on"),
+        ({"override": "w_proj=int8"}, "matches no layer"),
+        ({"override": "v_proj"}, "LAYERS=SCHEME"),
+        ({"override": "v_proj=int7"}, "must be one of"),
+        ({"for_export": "gguf", "type": "nf4"}, "gguf cannot hold nf4"),
+        ({"for_export": "bitsandbytes", "embeddings": "int8"}, "cannot be quantized"),
+        ({"method": "dynamic", "type": "int4"}, "symmetric int8"),
+        ({"steps": 5}, "--steps is for --method qat"),
+        ({"method": "qat", "loss": "data"}, "needs --data"),
+    ],
+)
+def test_an_impossible_request_is_named_and_writes_nothing(tiny_model, tmp_path, options, message):
+    with pytest.raises(SnugfitError, match=message):
+        snugfit.quantize(tiny_model, tmp_path / "out", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_nothing_is_replaced_unasked_or_left_half_written(tiny_model, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    snugfit.quantize(tiny_model, out)
+    first = (out / "model.safetensors").read_bytes()
+    with pytest.raises(SnugfitError, match="quantized already"):
+        snugfit.quantize(out, tmp_path / "twice")
+    with pytest.raises(SnugfitError, match="--overwrite"):
+        snugfit.quantize(tiny_model, out)
+    with pytest.raises(SnugfitError, match="would replace the input"):
+        snugfit.quantize(tiny_model, tiny_model, overwrite=True)
+    with pytest.raises(SnugfitError, match="not an earlier output"):
+        snugfit.quantize(tiny_model, tmp_path, overwrite=True)
+
+    def fill_the_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(SnugfitError, match="No space left"):
+        patch.setattr(writing, "packed_parts", fill_the_disk)
+        snugfit.quantize(tiny_model, out, type="int8", overwrite=True)
+    assert list(tmp_path.iterdir()) == [out] and (out / "model.safetensors").read_bytes() == first
+    snugfit.quantize(tiny_model, out, type="int8", overwrite=True)
+    assert list(tmp_path.iterdir()) == [out] and (out / "model.safetensors").read_bytes() != first
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda config: config.update(version=2), "upgrade Snugfit"),
+        (lambda config: config.pop("tensors"), "is damaged"),
+        (lambda config: config["tensors"].popitem(), "nothing uses"),
+        (lambda config: next(iter(config["tensors"].values())).update(scheme="int5/32"), "damaged"),
+    ],
+)
+def test_a_damaged_description_is_refused(tiny_model, tmp_path, change, message):
+    snugfit.quantize(tiny_model, tmp_path / "out")
+    config = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+    change(config)
+    edit_json(tmp_path / "out" / "config.json", quantization_config=config)
+    with pytest.raises(SnugfitError, match=message):
+        open_model(tmp_path / "out").load()
+
+
+@pytest.mark.parametrize(("family", "rank"), [("llama", None), ("llama", 8), ("gpt2", None)])
+def test_distilling_improves_on_its_calibrated_start(family, rank, prose, tmp_path):
+    original = save_tiny_model(tmp_path / "original", family)
+    shared = {"type": "int3", "data": prose[:20], "calibration_tokens": 256}
+    snugfit.quantize(original, tmp_path / "start", **shared)
+    snugfit.quantize(original, tmp_path / "qat", method="qat", steps=40, rank=rank, **shared)
+    start, trained = kl(original, tmp_path / "start", tmp_path / "qat", data=prose[20:])
+    assert trained < 0.8 * start
+
+
+@pytest.mark.parametrize("rank", [None, 4])
+def test_a_stopped_training_resumes_to_the_same_bytes(
+    tiny_model, prose, tmp_path, monkeypatch, rank
+):
+    options = {"method": "qat", "loss": "data", "data": prose, "steps": 6, "rank": rank}
+    options |= {"asymmetric": True, "embeddings": "int8", "micro_batch": 3, "lr": 3e-3}
+    snugfit.quantize(tiny_model, tmp_path / "whole", **options)
+    step = Trainer.step
+
+    def stopping(trainer, batches):
+        if trainer.steps_done == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(trainer, batches)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="after step 3"):
+        patch.setattr(Trainer, "step", stopping)
+        snugfit.quantize(tiny_model, tmp_path / "out", **options)
+    with pytest.raises(SnugfitError, match="--resume"):
+        snugfit.quantize(tiny_model, tmp_path / "out", **options)
+    with pytest.raises(SnugfitError, match="another data"):
+        snugfit.quantize(tiny_model, tmp_path / "out", resume=True, **options | {"data": prose[1:]})
+    snugfit.quantize(tiny_model, tmp_path / "out", resume=True, **options)
+    whole, resumed = (
+        (tmp_path / each / "model.safetensors").read_bytes() for each in ("whole", "out")
+    )
+    assert whole == resumed and sorted(each.name for each in tmp_path.iterdir()) == ["out", "whole"]
+    before, after = snugfit.eval([tiny_model, tmp_path / "out"], prose).models
+    assert after.loss < before.loss
+
+
+def test_the_command_prints_the_real_types_and_bits(tiny_model, tmp_path, capsys):
+    command = ["quantize", str(tiny_model), "-o", str(tmp_path / "out"), "--group-size", "channel"]
+    assert main(command) == 0
+    assert "14 in iq4_nl/channel" in capsys.readouterr().out
+    assert main([*command, "--overwrite", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["bytes"] == (tmp_path / "out" / "model.safetensors").stat().st_size
