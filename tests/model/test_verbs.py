@@ -5,11 +5,13 @@ import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from tiny_models import load_peer, peer_logits, save_tiny_model
 
+import snugfit
 from snugfit.errors import SnugfitError
 from snugfit.files.run import read_record, write_record
 from snugfit.model import Batch, comparison
@@ -180,3 +182,45 @@ def test_a_run_prefers_its_columns_and_reads_data_that_has_others(tiny_model, tm
         assert output.prompt == "sky"
     with pytest.raises(SnugfitError, match="no column 'en'"):
         evaluate(EvalOptions(run, ROWS, **columns))
+
+
+def test_errors_and_changes_follow_from_each_examples_losses(tiny_model, tmp_path):
+    other = save_tiny_model(tmp_path, seed=1)
+    rows = [{"text": "héllo wörld " * count} for count in (1, 9, 4, 2, 6)]
+    first, second = evaluate(EvalOptions([tiny_model, other], rows, precision="fp32")).models
+    examples, sums = load_examples(rows, Codec.load(tiny_model)), []
+    with torch.no_grad():
+        for peer in map(load_peer, (tiny_model, other)):
+            ids = (torch.tensor(each.ids)[None].long() for each in examples)
+            sums.append(np.array([peer(x, labels=x).loss.item() * (x.numel() - 1) for x in ids]))
+    tokens = examples.lengths - 1
+
+    def bootstrapped(values):
+        draws = np.random.default_rng(0).integers(5, size=(20_000, 5))
+        return (values[draws].sum(1) / tokens[draws].sum(1)).std()
+
+    assert first.loss_error == pytest.approx(bootstrapped(sums[0]), rel=0.35)
+    assert second.loss_change_error == pytest.approx(bootstrapped(sums[1] - sums[0]), rel=0.35)
+    assert second.loss_change == pytest.approx((sums[1] - sums[0]).sum() / tokens.sum(), abs=1e-5)
+    assert second.perplexity_change == pytest.approx(second.perplexity / first.perplexity - 1)
+    text_bytes = sum(tokens) - len(rows)  # a token a byte, and each text ends in a stop token
+    assert first.bits_per_byte == pytest.approx(sums[0].sum() / math.log(2) / text_bytes, rel=1e-4)
+    assert len(second.block_errors) == 2 and min(second.block_errors) > 0.5
+    assert evaluate(EvalOptions(tiny_model, rows[:1])).models[0].loss_error is None
+
+
+def test_the_report_keeps_names_as_text_and_replaces_nothing_unasked(tiny_model, tmp_path):
+    small, page = tmp_path / "<script>small", tmp_path / "report.html"
+    snugfit.quantize(tiny_model, small, override="v_proj=int6")
+    snugfit.eval([tiny_model, small], ROWS, report=page)
+    text = page.read_text()
+    assert (
+        "<script" not in text
+        and "&lt;script&gt;small" in text
+        and "http" not in text.replace("http-equiv", "")
+    )
+    assert (text.count("<svg"), text.count(">6</td>"), text.count(">4</td>")) == (3, 2, 12)
+    with pytest.raises(SnugfitError, match="--overwrite"):
+        snugfit.eval(small, ROWS, report=page)
+    snugfit.eval(small, ROWS, report=page, overwrite=True)
+    assert page.read_text().count("<svg") == 1

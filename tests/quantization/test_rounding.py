@@ -78,8 +78,8 @@ def test_compensation_lowers_the_error_on_unseen_inputs(scheme):
     assert (unseen @ (ours - weight).T).norm() < 0.75 * (unseen @ (nearest - weight).T).norm()
 
 
-def test_fixed_scales_give_the_codes_of_the_papers_algorithm():
-    """As the paper first states it: with the inverse Hessian, one column eliminated at a time."""
+def test_fixed_scales_give_the_codes_of_the_textbook_algorithm():
+    """With the inverse Hessian, one column eliminated at a time."""
     scheme, weight, x = Scheme("int4", "channel"), heavy_tailed(16, 70), correlated(500, 70)
     curvature = Curvature.of(x.T @ x, None, len(x))
     ours = compensate(weight, scheme, curvature)

@@ -2,7 +2,7 @@
 
 The text runs through the original model and the quantized one side by side. Each layer is fitted
 to give the original's output from the quantized model's input, so it also makes up for the errors
-of the layers before it (compare GPTAQ, Li et al., 2025).
+of the layers before it.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""GPTQ (Frantar et al., 2022): round column after column, and let later ones make up the error.
+"""GPTQ: round column after column, and let later ones make up the error.
 
 A row's loss is `e H eᵀ`, where `e` is its error and `H` the second moments of the inputs. With
 `H = U D Uᵀ` and `U` unit upper triangular, that is a sum over columns of `D[j]` times the square
