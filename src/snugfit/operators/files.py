@@ -1,0 +1,44 @@
+"""Checkpoints on disk, for operators to work on without loading them."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from snugfit.errors import SnugfitError
+from snugfit.files.hub import weight_files
+from snugfit.files.output import Output
+from snugfit.streaming.copying import FilePlan, write_files
+from snugfit.streaming.lazy import LazyTensor
+from snugfit.streaming.safetensors_files import plan_safetensors, read_safetensors
+from snugfit.streaming.torch_file import add_torch_file, read_torch_file
+
+
+def read_tensors(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A Hugging Face folder, a `.safetensors` file, or a dict that `torch.save` wrote.
+
+    Each tensor has a `shape` and a `dtype`, and `read()` loads it. No pickled code is run.
+    """
+    path = Path(path)
+    if path.is_dir() or path.suffix == ".safetensors":
+        return read_safetensors(weight_files(path) if path.is_dir() else [path])
+    if not isinstance(content := read_torch_file(path), dict):
+        raise SnugfitError(f"{path} does not hold a dict.")
+    return content
+
+
+def write_tensors(
+    path: str | os.PathLike[str], tensors: Mapping[str, Any], *, overwrite: bool = False
+) -> None:
+    """Write a `.safetensors` file or, under another suffix, what `torch.save` would.
+
+    The latter may also hold numbers, text and further dicts.
+    """
+    output, plan = Output(Path(path), overwrite), FilePlan()
+    if output.path.suffix == ".safetensors":
+        plan = plan_safetensors({name: LazyTensor.of(each) for name, each in tensors.items()})
+    else:
+        add_torch_file(plan, dict(tensors))
+    output.check(needed_bytes=plan.size)
+    with output.writing() as partial:
+        write_files({partial: plan})
