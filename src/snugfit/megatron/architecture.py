@@ -50,6 +50,7 @@ class Tower:
 class Architecture:
     family: str
     config: Config  # of the language model
+    outer_config: Config  # of the whole file
     layers: int
     width: int
     heads: int
@@ -121,6 +122,7 @@ def read_architecture(values: Mapping[str, Any], where: str = "config.json") -> 
     return Architecture(
         family=family,
         config=config,
+        outer_config=Config(values, where),
         layers=layers,
         width=width,
         heads=heads,
@@ -148,6 +150,7 @@ def _gpt2(config: Config) -> Architecture:
     return Architecture(
         family="gpt2",
         config=config,
+        outer_config=config,
         layers=config.count("n_layer", 12, _MOST_LAYERS),
         width=width,
         heads=heads,

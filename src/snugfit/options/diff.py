@@ -1,13 +1,19 @@
 """The options of `diff`."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
-from snugfit.declared import Options
-from snugfit.options import Model
+from snugfit.declared import Option, Options
+from snugfit.options import File
+from snugfit.options.convert import CHECKPOINT_HELP, HfConfig
 
 
 @dataclass(frozen=True)
 class DiffOptions(Options):
     """Compare two checkpoints tensor by tensor."""
 
-    model: Model
+    a: Annotated[File, Option(CHECKPOINT_HELP, positional=True)]
+    b: Annotated[File, Option("another; either may also be a .safetensors file", positional=True)]
+    _: KW_ONLY
+
+    hf_config: HfConfig = None

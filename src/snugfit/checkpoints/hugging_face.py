@@ -1,0 +1,116 @@
+"""Opening a Hugging Face model, a run or a quantized folder."""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from snugfit.checkpoints.checkpoint import Checkpoint, Tensors, check_tensors, copy_companions
+from snugfit.checkpoints.families import describe
+from snugfit.checkpoints.families.family import Family, matches
+from snugfit.errors import SnugfitError
+from snugfit.files.description import KEY as QUANTIZATION
+from snugfit.files.description import read_description
+from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, find_model, read_json, weight_files
+from snugfit.files.run import is_run
+from snugfit.megatron.architecture import FAMILIES, Architecture, read_architecture
+from snugfit.operators import Rename, Tie
+from snugfit.streaming.lazy import Computed, LazyTensor, same_bits
+from snugfit.streaming.safetensors_files import read_safetensors
+
+_HEAD_TOO, _HEAD_ONLY = "head_too", "head_only"  # how a tied model may be stored
+_REMEMBERED = 3  # merged tensors: those of one QKV
+
+
+def open_hugging_face(name: str, *, strict: bool = True) -> Checkpoint:
+    """Without `strict`, any tensors of any family will do."""
+    folder = Path(name) if is_run(Path(name)) else find_model(name).folder
+    is_plain = not is_run(folder) and not (folder / ADAPTER_CONFIG).is_file()
+    if is_plain and read_description(folder) is None:
+        config, stored = read_json(folder / CONFIG), read_safetensors(weight_files(folder))
+        checkpoint = Checkpoint(
+            [folder], stored, stored, functools.partial(copy_companions, folder)
+        )
+    else:
+        config, checkpoint = _merged(name, folder)
+    if strict and config.get(QUANTIZATION):
+        raise SnugfitError(f"{name} is quantized by another tool; dequantize it first.")
+    if not strict and config.get("model_type") not in FAMILIES:
+        return checkpoint
+    model = read_architecture(config, str(folder / CONFIG))
+    family = describe(model)
+    tensors, spellings = usual_spelling(model, family, checkpoint.stored)
+    if strict and model.tied and family.head in tensors:
+        raise SnugfitError(
+            f"{name}: {family.head!r} differs from {family.embedding!r}, though the config ties "
+            "them; set tie_word_embeddings to false."
+        )
+    tensors, unconverted = set_aside(family, tensors)
+    if strict:
+        check_tensors(name, tensors, family.shapes)
+    return replace(
+        checkpoint,
+        tensors=tensors,
+        model=model,
+        family=family,
+        unconverted=unconverted,
+        spellings=spellings,
+    )
+
+
+def usual_spelling(
+    model: Architecture, family: Family, stored: Tensors
+) -> tuple[Tensors, list[str]]:
+    spellings = family.spellings_of(stored)
+    tensors = family.from_spelling(spellings).apply(stored)
+    if model.tied and family.head in tensors:
+        if family.embedding not in tensors:
+            spellings.append(_HEAD_ONLY)
+            tensors[family.embedding] = tensors.pop(family.head)
+        elif same_bits(tensors[family.head], tensors[family.embedding]):
+            spellings.append(_HEAD_TOO)
+            del tensors[family.head]
+    return tensors, spellings
+
+
+def original_spelling(family: Family, tensors: Tensors, spellings: list[str]) -> Tensors:
+    if family.head not in tensors and _HEAD_TOO in spellings:
+        tensors = Tie(family.embedding, family.head).apply(tensors)
+    if family.head not in tensors and _HEAD_ONLY in spellings:
+        tensors = Rename(family.embedding, family.head).apply(tensors)
+    return family.from_spelling(spellings).revert(tensors)
+
+
+def set_aside(family: Family, tensors: Tensors) -> tuple[Tensors, Tensors]:
+    """What Megatron has a place for, and what it has not."""
+    patterns = family.derived + family.unconverted
+    aside = {name: tensor for name, tensor in tensors.items() if matches(name, patterns)}
+    return {name: tensor for name, tensor in tensors.items() if name not in aside}, aside
+
+
+def write_config(config: dict[str, Any], folder: Path) -> None:
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _merged(name: str, folder: Path) -> tuple[dict[str, Any], Checkpoint]:
+    from snugfit.model.merging import Merged
+    from snugfit.model.opening import open_model
+    from snugfit.text.portable import save_codec
+
+    opened = open_model(name)
+    merged = Merged(opened)
+    read: Callable[[str], Any] = functools.lru_cache(_REMEMBERED)(merged.read)
+    stored = {
+        key: LazyTensor.stored(
+            Computed(functools.partial(read, key), position), tuple(like.shape), like.dtype
+        )
+        for position, (key, like) in enumerate(merged.layout.items())
+    }
+
+    def write_companions(target: Path) -> None:
+        save_codec(opened.codec(), opened.base.folder, target)
+        write_config(merged.config, target)
+
+    return merged.config, Checkpoint([folder, opened.base.folder], stored, stored, write_companions)

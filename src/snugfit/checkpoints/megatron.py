@@ -1,0 +1,144 @@
+"""Opening a Megatron checkpoint, with the config that it carries or is given."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from snugfit.checkpoints.checkpoint import Checkpoint, Tensors, check_tensors, copy_companions
+from snugfit.checkpoints.families import describe
+from snugfit.checkpoints.families.family import Family, matches
+from snugfit.checkpoints.hugging_face import set_aside, usual_spelling, write_config
+from snugfit.checkpoints.record import HF_FOLDER, UNCONVERTED, read_record
+from snugfit.errors import SnugfitError
+from snugfit.files.hub import CONFIG, find_model, read_json, weight_files
+from snugfit.megatron import keys
+from snugfit.megatron.architecture import Architecture, read_architecture
+from snugfit.megatron.folder import read_args, read_iteration
+from snugfit.megatron.stored_args import check_args, config_from_args
+from snugfit.progress import log
+from snugfit.streaming.safetensors_files import read_safetensors
+
+# Parts that training may freeze and leave out of its checkpoints.
+_TOWERS = ("image_encoder.encoder.", "image_encoder.projector.", "audio_encoder.", "text_decoder.")
+
+
+def own_folder(iteration: Path) -> Path | None:
+    """Where `convert` left the config, if it wrote this checkpoint or the one it grew from."""
+    root = iteration.resolve().parent
+    return root / HF_FOLDER if read_record(root) and (root / HF_FOLDER / CONFIG).is_file() else None
+
+
+def open_megatron(
+    iteration: Path,
+    hf_config: str | None = None,
+    fallback: Architecture | None = None,
+    *,
+    complete: bool = True,
+) -> Checkpoint:
+    """The config is the first of: `hf_config`, the checkpoint's own, `fallback`, its `args`.
+
+    With `complete`, a missing tower comes from `hf_config` or is an error; without, it stays out.
+    """
+    own, args = own_folder(iteration), read_args(iteration)
+    given = find_model(hf_config, weights=False).folder if hf_config else None
+    write_companions: Callable[[Path], None]
+    if folder := given or own:
+        model = read_architecture(read_json(folder / CONFIG), str(folder / CONFIG))
+        write_companions = functools.partial(copy_companions, folder)
+    else:
+        model = fallback or _derived(args, iteration)
+        write_companions = functools.partial(write_config, dict(model.outer_config.values))
+    check_args(args, model, iteration)
+    family = describe(model)
+    shapes = family.megatron_shapes()
+    stored, layout = read_iteration(iteration, model, shapes)
+    tensors = keys.unpadded(model, stored)
+
+    record = read_record(own.parent) if own else None
+    original, spellings = usual_spelling(model, family, _weights_in(given) if complete else {})
+    original, unconverted = set_aside(family, original)
+    if own and (own / UNCONVERTED).is_file():
+        unconverted = read_safetensors([own / UNCONVERTED])
+    for tower in _TOWERS:
+        names = [name for name in shapes if name.startswith(tower)]
+        if names and not any(name.startswith(tower) for name in tensors):
+            if complete:
+                tensors |= _borrowed(tower, names, original, family, iteration, given)
+            else:
+                shapes = {name: shapes[name] for name in shapes if not name.startswith(tower)}
+    check_tensors(iteration, tensors, shapes)
+    if embedding := stored.get(keys.embedding_name(model)):
+        multiple = args.get("make_vocab_size_divisible_by")
+        padding = (multiple if isinstance(multiple, int) else 128) * layout.tp
+        if embedding.shape[0] != (record and record.padded_vocabulary):
+            _warn_of_lost_tokens(iteration, embedding.shape[0], model.vocabulary, padding)
+    return Checkpoint(
+        folders=[iteration, *filter(None, [own, given])],
+        stored=tensors,
+        tensors=tensors,
+        write_companions=write_companions,
+        model=model,
+        family=family,
+        unconverted=unconverted,
+        spellings=record.spellings if record else spellings,
+        layout=layout,
+    )
+
+
+def check_unconverted(checkpoint: Checkpoint, model: Architecture, family: Family) -> None:
+    """Before a Megatron checkpoint becomes a Hugging Face one."""
+    names, where = checkpoint.unconverted, checkpoint.folders[0]
+    lacking = [each for each in family.unconverted if not any(matches(n, [each]) for n in names)]
+    if lacking and model.audio and model.outer_config.get("enable_audio_output", True):
+        raise SnugfitError(
+            f"{where} lacks {' and '.join(lacking)}, which Megatron does not train; "
+            "give the original folder, with its weights, as --hf-config."
+        )
+    if lacking and model.config.get("num_nextn_predict_layers"):
+        log.warning(
+            "The output has no layers for multi-token prediction; "
+            "--hf-config takes them from the original folder."
+        )
+
+
+def _derived(args: dict[str, Any], iteration: Path) -> Architecture:
+    if (config := config_from_args(args)) is None:
+        raise SnugfitError(
+            f"{iteration} carries no config; give the Hugging Face model's folder as --hf-config."
+        )
+    log.warning(
+        "%s is read as %s, going by its args, and has no tokenizer; --hf-config supplies both.",
+        *(iteration, config["model_type"]),
+    )
+    return read_architecture(config, f"{iteration}, args")
+
+
+def _weights_in(folder: Path | None) -> Tensors:
+    try:
+        paths = weight_files(folder) if folder else []
+    except SnugfitError:
+        return {}  # a config and a tokenizer are usually all that is needed
+    return read_safetensors(paths)
+
+
+def _borrowed(
+    tower: str, names: list[str], original: Tensors, family: Family, where: Path, given: Path | None
+) -> Tensors:
+    converted = family.to_megatron.apply(original)
+    if absent := [name for name in names if name not in converted]:
+        raise SnugfitError(
+            f"{where} lacks all of {tower}*, such as {absent[0]!r}; "
+            "give the original folder, with its weights, as --hf-config."
+        )
+    log.warning("%s lacks %s*, which is taken from %s.", where, tower, given)
+    return {name: converted[name] for name in names}
+
+
+def _warn_of_lost_tokens(where: Path, rows: int, vocabulary: int, padding: int) -> None:
+    if rows - vocabulary >= padding:
+        log.warning(
+            "%s has %d embedding rows and the config %d, which is more than padding explains; "
+            "if tokens were added, raise vocab_size.",
+            *(where, rows, vocabulary),
+        )

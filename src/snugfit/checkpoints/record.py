@@ -1,0 +1,42 @@
+"""What `convert` notes in its output, so that the way back restores the original files."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from snugfit.errors import SnugfitError
+from snugfit.files.run import read_versioned
+
+RECORD = "snugfit_convert.json"
+VERSION = 1
+# Inside a Megatron checkpoint: the config and the tokenizer, and tensors that Megatron has no
+# place for.
+HF_FOLDER = "hf"
+UNCONVERTED = "unconverted.safetensors"
+
+
+@dataclass(frozen=True)
+class Record:
+    files: list[str]  # what was written at the top of the folder
+    spellings: list[str]  # how the Hugging Face checkpoint stored its tensors
+    padded_vocabulary: int | None
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps({"version": VERSION, **asdict(self)}, indent=2)
+        (folder / RECORD).write_text(text + "\n", encoding="utf-8")
+
+
+def read_record(folder: Path) -> Record | None:
+    if not (folder / RECORD).is_file():
+        return None
+    match read_versioned(folder / RECORD, VERSION):
+        case {"files": list(files), "spellings": list(spellings), "padded_vocabulary": rows}:
+            return Record(list(map(str, files)), list(map(str, spellings)), rows)
+    raise SnugfitError(f"{folder / RECORD} is damaged: a field is missing or wrong.")
+
+
+def is_untouched_output(folder: Path) -> bool:
+    """Not if anything was added since, such as the checkpoints of a training run."""
+    record = read_record(folder)
+    names = {path.name for path in folder.iterdir() if path.name[0] != "."} if record else set()
+    return record is not None and names <= {RECORD, *record.files}

@@ -1,0 +1,149 @@
+"""`convert`: work out every output file from headers alone, then copy, then read it back."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from snugfit.checkpoints.checkpoint import Checkpoint, Tensors
+from snugfit.checkpoints.families.family import Family
+from snugfit.checkpoints.hugging_face import open_hugging_face, original_spelling
+from snugfit.checkpoints.megatron import check_unconverted, open_megatron
+from snugfit.checkpoints.record import HF_FOLDER, UNCONVERTED, Record, is_untouched_output
+from snugfit.errors import SnugfitError
+from snugfit.files.output import Output
+from snugfit.megatron.architecture import Architecture
+from snugfit.megatron.arguments import Arguments, megatron_arguments
+from snugfit.megatron.folder import find_iteration, plan_checkpoint
+from snugfit.megatron.layout import Layout
+from snugfit.options.convert import ConvertOptions
+from snugfit.progress import log
+from snugfit.streaming.copying import FilePlan, write_files
+from snugfit.streaming.safetensors_files import plan_safetensors, plan_shards
+from snugfit.verbs.convert.choices import choose_layout
+from snugfit.verbs.convert.mapping import MappedTensor, list_mapping
+from snugfit.verbs.convert.reading_back import read_back
+
+
+@dataclass(frozen=True)
+class ConvertResult:
+    output: str | None  # None for a dry run
+    to: str
+    family: str
+    tensors: int
+    bytes: int  # of the files that hold tensors
+    # The rest of these are None, or empty, unless the output is Megatron's.
+    layout: str | None = None
+    names: str | None = None
+    tp: int | None = None
+    pp: int | None = None
+    vpp: int | None = None
+    ep: int | None = None
+    etp: int | None = None
+    layers: tuple[int, ...] = ()
+    megatron_args: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()
+    mapping: tuple[MappedTensor, ...] = ()  # only for a dry run
+
+
+def convert(options: ConvertOptions) -> ConvertResult:
+    output = None
+    if options.output is not None:
+        output = Output(Path(options.output), options.overwrite, is_untouched_output)
+        output.check([Path(options.source)])
+    source = _open(options)
+    model, family = source.model, source.family
+    assert model and family
+    layout = choose_layout(options, model, source.layout) if options.to == "megatron" else None
+    tensors, files = _plan(source, model, family, layout)
+    size = sum(file.size for file in files.values())
+    result = ConvertResult(None, options.to, model.family, len(tensors), size)
+    if layout:
+        result = _with_layout(result, model, layout, tensors)
+    if output:
+        output.check(source.folders, size)
+    if output is None or options.dry_run:
+        return replace(result, mapping=list_mapping(source, tensors, model, layout))
+    with output.writing() as partial:
+        _write(partial, source, model, layout, files)
+    words = result.megatron_args + _loading(output.path.resolve(), model) if layout else ()
+    return replace(result, output=str(output.path), megatron_args=words)
+
+
+def _open(options: ConvertOptions) -> Checkpoint:
+    if iteration := find_iteration(Path(options.source)):
+        return open_megatron(iteration, str(options.hf_config) if options.hf_config else None)
+    source = open_hugging_face(str(options.source))
+    if options.hf_config:
+        raise SnugfitError(f"--hf-config is for a Megatron source; {options.source} is not one.")
+    return source
+
+
+def _plan(
+    source: Checkpoint, model: Architecture, family: Family, layout: Layout | None
+) -> tuple[Tensors, dict[str, FilePlan]]:
+    if layout is None:
+        if source.layout:
+            check_unconverted(source, model, family)
+        tensors = source.as_hugging_face() | source.unconverted
+        tensors = original_spelling(family, tensors, source.spellings)
+        return tensors, plan_shards(tensors)
+    tensors = source.as_megatron()
+    files = plan_checkpoint(model, layout, tensors)
+    if aside := source.unconverted:
+        files[place := f"{HF_FOLDER}/{UNCONVERTED}"] = plan_safetensors(aside)
+        log.info(
+            "Megatron has no place for %d tensors, such as %s; %s keeps them for the way back.",
+            *(len(aside), min(aside), place),
+        )
+    return tensors, files
+
+
+def _write(
+    folder: Path,
+    source: Checkpoint,
+    model: Architecture,
+    layout: Layout | None,
+    files: dict[str, FilePlan],
+) -> None:
+    companions = folder / HF_FOLDER if layout else folder
+    companions.mkdir(parents=True)
+    source.write_companions(companions)
+    write_files({folder / name: file for name, file in files.items()}, "Converting")
+    names = sorted(path.name for path in folder.iterdir())
+    Record(names, source.spellings, layout.padded_vocabulary(model) if layout else None).write(
+        folder
+    )
+    read_back(folder, source)
+
+
+def _with_layout(
+    result: ConvertResult, model: Architecture, layout: Layout, tensors: Tensors
+) -> ConvertResult:
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
+    arguments = megatron_arguments(model, layout, sizes.most_common(1)[0][0])
+    for caveat in arguments.caveats:
+        log.warning("%s", caveat)
+    return replace(
+        result,
+        layout=layout.format,
+        names=layout.names,
+        tp=layout.tp,
+        pp=layout.pp,
+        vpp=layout.vpp,
+        ep=layout.ep,
+        etp=layout.expert_tp,
+        layers=layout.layers_per_chunk(model),
+        megatron_args=tuple(arguments.words),
+        caveats=tuple(arguments.caveats),
+    )
+
+
+def _loading(folder: Path, model: Architecture) -> tuple[str, ...]:
+    arguments = Arguments()
+    if not model.towers and any((folder / HF_FOLDER).glob("tokenizer*")):
+        arguments.add(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=folder / HF_FOLDER)
+    # Without the second, a wrong path would start training from random weights.
+    arguments.add(load=folder, exit_on_missing_checkpoint=True)
+    return tuple(arguments.words)
