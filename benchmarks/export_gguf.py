@@ -1,6 +1,6 @@
 """Our 4-bit GGUF against llama-quantize's with an importance matrix, by llama-perplexity.
 
-    python benchmarks/export_gguf.py CALIBRATION_TEXT TEST_TEXT [--chunks 32] [--keep FOLDER]
+    python benchmarks/export_gguf.py CALIBRATION_TEXT TEST_TEXT [--chunks 20] [--keep FOLDER]
 
 Both sides calibrate on the same file, which is cut to `--tokens`. llama.cpp's programs must be on
 PATH. For some types its default mix widens a few tensors; ours is then held to that file's size.
@@ -20,6 +20,7 @@ from harness import SMALL, row, snugfit, table
 from snugfit.model.opening import open_model
 
 THREADS = os.environ.get("OMP_NUM_THREADS", str(os.cpu_count()))
+LABELS = r"Mean PPL\(Q\)", r"Mean PPL\(base\)", r"Mean\s+KLD"
 OURS = {"IQ4_NL": ["iq4_nl"], "Q4_0": ["int4"], "Q4_1": ["int4", "--asymmetric"]}
 
 
@@ -48,7 +49,7 @@ def main() -> None:
     parser.add_argument("test")
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--tokens", type=int, default=32_768)
-    parser.add_argument("--chunks", type=int, default=32)
+    parser.add_argument("--chunks", type=int, default=20)
     parser.add_argument("--types", nargs="+", default=list(OURS), choices=OURS)
     parser.add_argument("--keep", help="a folder for the files, which a later call uses again")
     arguments = parser.parse_args()
@@ -72,11 +73,10 @@ def main() -> None:
 
         def score(name: str, file: Path) -> None:
             output = llama("perplexity", "-m", file, *scoring, "--kl-divergence")
-            figures = (figure(label, output) for label in (r"Mean PPL\(Q\)", r"Mean\s+KLD"))
+            figures = (figure(label, output) for label in LABELS)
             row(name, f"{file.stat().st_size:,}", f"{block_bits(file):.3f}", *figures)
 
-        table(["file", "bytes", "bits in the blocks", "perplexity", "KL from F16"])
-        score("F16", f16)
+        table(["file", "bytes", "bits in the blocks", "perplexity", "of F16", "KL from F16"])
         for kind in arguments.types:
             theirs, ours, model = (folder / f"{kind}{end}" for end in ("-llama.gguf", ".gguf", ""))
             llama("quantize", "--imatrix", matrix, f16, theirs, kind, THREADS)

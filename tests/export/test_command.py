@@ -140,7 +140,8 @@ def test_an_adapter_that_added_tokens_keeps_them_through_training_and_export(bas
     before, after = (open_model(each).adapter.tensors for each in (adapter, run))
     assert before.keys() == after.keys()
     assert not any(torch.equal(before[name], after[name]) for name in before)
-    first, second = snugfit.eval([adapter, run], ROWS).models
+    first, second, smaller = snugfit.eval([adapter, run, base], ROWS).models
+    assert smaller.kl is None
     assert second.loss < first.loss
 
     snugfit.export(run, tmp_path / "out")
@@ -163,3 +164,38 @@ def test_a_run_that_does_not_think_is_prompted_so(train, tmp_path):
     )
     assert peer.apply_chat_template(chat, **how) == "a<|im_end|>quick"
     assert peer.apply_chat_template(chat, **how, enable_thinking=True) == "a<|im_end|>"
+
+
+@pytest.mark.parametrize("kind", ["hf", "pytorch", "gguf"])
+def test_tensors_that_pass_in_many_pieces_give_the_same_export(qlora, tmp_path, monkeypatch, kind):
+    options = {"format": kind, "dtype": "q4_0" if kind == "gguf" else "bf16"}
+    whole = snugfit.export(qlora, tmp_path / "a/out", **options)
+    for module in ("snugfit.model.merging", "snugfit.files.gguf_file"):
+        monkeypatch.setattr(f"{module}._PANEL", 2000)
+    monkeypatch.setattr("snugfit.files.state_dict._REMAP_BYTES", 50_000)
+    pieces = snugfit.export(qlora, tmp_path / "b/out", **options)
+    assert pieces.check.kl == pytest.approx(whole.check.kl, rel=0.01)
+    [name] = [name for name in whole.files if name.endswith((".safetensors", ".bin", ".gguf"))]
+    assert (tmp_path / "a/out" / name).read_bytes() == (tmp_path / "b/out" / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        (".absmax", None),
+        (".absmax", lambda tensor: tensor[1:]),
+        (".nested_absmax", lambda tensor: tensor * torch.nan),
+        (".quant_map", lambda tensor: -tensor),
+        (".quant_state.bitsandbytes__nf4", lambda tensor: tensor[:20]),
+        (".quant_state.bitsandbytes__nf4", None),
+        ("", lambda tensor: tensor[1:]),
+    ],
+)
+def test_a_damaged_bitsandbytes_checkpoint_is_refused(base, tmp_path, part, change):
+    snugfit.export(base, tmp_path, format="bitsandbytes", verify=False)
+    path, name = tmp_path / "model.safetensors", "model.layers.1.mlp.up_proj.weight"
+    tensors = {key: each.clone() for key, each in load_file(path).items()}
+    old = tensors.pop(name + part)
+    save_file(tensors | ({name + part: change(old)} if change else {}), path)
+    with pytest.raises(SnugfitError, match=name):
+        open_model(tmp_path).load()

@@ -218,3 +218,16 @@ def test_the_older_layout_of_rope_gives_the_same_file(tmp_path):
     edit_json(base / "config.json", ["rope_parameters"], rope_theta=500, rope_scaling=YARN)
     snugfit.export(base, tmp_path / "old/m.gguf", verify=False)
     assert (tmp_path / "new/m.gguf").read_bytes() == (tmp_path / "old/m.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("grid", ["iq4_nl", "int4"])
+def test_what_quantize_aims_at_gguf_is_not_rounded_again(qlora, tmp_path, grid):
+    options = {"for_export": "gguf", "type": grid, "embeddings": "int8", "bits_per_weight": 5}
+    snugfit.quantize(qlora, tmp_path / "q", **options)
+    result = snugfit.export(tmp_path / "q", tmp_path / "m.gguf")
+    assert result.check.kl < 1e-9
+    assert not result.notes
+    assert (
+        "Assistant:"
+        in gguf.GGUFReader(tmp_path / "m.gguf").fields["tokenizer.chat_template"].contents()
+    )

@@ -158,3 +158,11 @@ def test_identity_follows_content_not_place(tiny_model, tmp_path, monkeypatch):
     assert model_identity(copy) == identity
     edit_json(copy / "config.json", rms_norm_eps=0.1)
     assert model_identity(copy) != identity
+
+
+def test_an_adapter_beside_a_quantized_base_is_fetched_with_it(hub):
+    edit_json(hub.remote / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (hub.remote / name).touch()
+    assert (find_model(NAME, weights=False).folder / "adapter_model.safetensors").exists()
+    assert list(find_model(NAME).folder.glob("model-*.safetensors"))

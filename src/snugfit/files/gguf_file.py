@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -73,19 +73,21 @@ class GgufFile:
             self._start = gguf.GGUFWriter.ggml_pad(file.tell(), gguf.GGUF_DEFAULT_ALIGNMENT)
 
     def read(self, name: str) -> Tensor:
-        """As numbers. Quantized types are decoded by the `gguf` package, not by us."""
-        entry = self.entries[name]
-        tensor = torch.empty(entry.shape, dtype=FLOATS.get(entry.type, torch.float32))
+        return torch.cat(list(self.panels(name)))
+
+    def panels(self, name: str) -> Iterator[Tensor]:
+        """A few rows at a time, as numbers. The `gguf` package decodes quantized types."""
+        kind, (rows, *rest) = self.entries[name]
+        step = max(1, _PANEL // math.prod(rest))
         with self.path.open("rb") as file:
             file.seek(self._start + self._offsets[name])
-            for part in tensor.view(-1).split(_PANEL):
-                size = Entry(entry.type, (len(part),)).nbytes
-                stored = np.frombuffer(bytearray(file.read(size)), np.uint8)
-                if entry.type in FLOATS:
-                    part.copy_(torch.from_numpy(stored).view(part.dtype))
+            for first in range(0, rows, step):
+                panel = Entry(kind, (min(step, rows - first), *rest))
+                stored = np.frombuffer(bytearray(file.read(panel.nbytes)), np.uint8)
+                if kind in FLOATS:
+                    yield torch.from_numpy(stored).view(FLOATS[kind]).view(panel.shape)
                 else:
-                    part.copy_(torch.from_numpy(gguf.dequantize(stored, entry.type)))
-        return tensor
+                    yield torch.from_numpy(gguf.dequantize(stored, kind)).view(panel.shape)
 
 
 def _unpack(file: IO[bytes], layout: str) -> tuple[Any, ...]:

@@ -162,7 +162,8 @@ def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
     if not commit:
         return None
     folder = repository / "snapshots" / commit
-    if (folder / ADAPTER_CONFIG).is_file() and (folder / ADAPTER_WEIGHTS).is_file():
+    has_adapter = (folder / ADAPTER_CONFIG).is_file() and (folder / ADAPTER_WEIGHTS).is_file()
+    if has_adapter and not _is_quantized(folder):
         return folder
     if not all((folder / file).is_file() for file in SMALL_FILES[-2:]):
         return None
@@ -172,6 +173,11 @@ def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
         except SnugfitError:
             return None
     return folder
+
+
+def _is_quantized(folder: Path) -> bool:
+    """Nothing can be merged into such a model, so an adapter beside it is part of it."""
+    return (folder / CONFIG).is_file() and "quantization_config" in read_json(folder / CONFIG)
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
@@ -199,6 +205,9 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
             raise _no_safetensors(name, files)
         log.info("Downloading %s", name)
         folder = [fetch(file) for file in SMALL_FILES if file in files][-1].parent
+        if ADAPTER_WEIGHTS in files and _is_quantized(folder):
+            fetch(ADAPTER_WEIGHTS)
+            fetch(ADAPTER_CONFIG)
         if weights:
             shards = [WEIGHTS] if WEIGHTS in files else _shard_names(fetch(WEIGHTS_INDEX))
             for shard in shards:

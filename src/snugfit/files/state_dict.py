@@ -26,6 +26,7 @@ _STORAGES = {
     torch.int32: "IntStorage",
     torch.int64: "LongStorage",
 }
+_REMAP_BYTES = 256 << 20
 _ALIGNMENT = 64  # so that the file can be mapped
 _HEADER_BYTES = 30 + 20 + 4  # a member's header, its zip64 sizes, and the start of our padding
 
@@ -86,3 +87,17 @@ def write_state_dict(
 def map_state_dict(path: Path) -> dict[str, Tensor]:
     """Pages that were used stay in memory until the last of the tensors goes."""
     return torch.load(path, weights_only=True, mmap=True)
+
+
+def state_dict_reader(path: Path) -> Callable[[str], Tensor]:
+    """Maps the file anew now and then, which lets go of the pages that were read."""
+    tensors, given = map_state_dict(path), 0
+
+    def read(name: str) -> Tensor:
+        nonlocal tensors, given
+        if given > _REMAP_BYTES:
+            tensors, given = map_state_dict(path), 0
+        given += tensors[name].nbytes
+        return tensors[name]
+
+    return read

@@ -6,7 +6,8 @@ for name, like in merged.layout.items():  # meta tensors: nothing has been read
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,10 +78,7 @@ class Merged:
         if not pair and not self._lies_otherwise(name, weight):
             if isinstance(weight, Packed) or name in self.replaced or weight.ndim < 2:
                 return panels_of(weight)
-            # Each piece is mapped anew, so that those before it leave memory.
-            step, weights = _rows_at_once(weight), self.checkpoint.weights
-            starts = range(0, len(weight), step)
-            return (weights.map(self._sources[name])[start : start + step] for start in starts)
+            return mapped_panels(partial(self.checkpoint.weights.map, self._sources[name]))
         whole = ops.dequantize(weight) if isinstance(weight, Packed) else weight.float()
         if adapter and module and pair:
             whole.addmm_(pair[1], pair[0], alpha=adapter.settings.scale_of(module))
@@ -142,6 +140,12 @@ def panels_of(weight: Tensor | Packed) -> Iterator[Tensor]:
     if isinstance(weight, Grouped):
         return map(ops.dequantize, split_rows(weight, _rows_at_once(weight)))
     return iter(weight.split(_rows_at_once(weight)) if weight.ndim > 1 else [weight])
+
+
+def mapped_panels(map_anew: Callable[[], Tensor]) -> Iterator[Tensor]:
+    """Each comes from a mapping of its own, so that those before it leave memory."""
+    rows, step = len(map_anew()), _rows_at_once(map_anew())
+    return (map_anew()[start : start + step] for start in range(0, rows, step))
 
 
 def _rows_at_once(weight: Tensor | Packed) -> int:

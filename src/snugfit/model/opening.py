@@ -1,5 +1,6 @@
 """The one way to open a MODEL: a hub name, a Hugging Face folder, a run or a PEFT adapter."""
 
+import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from snugfit.files.run import RunRecord, is_run, read_finished_record
 from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.loading import choose_device, load_model, read_outline
 from snugfit.model.lora import apply_adapter
+from snugfit.model.saved_modules import EMBEDDING
 from snugfit.text import Codec
 
 
@@ -108,6 +110,8 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
                 "restore the original, or train again"
             )
     outline, description = read_outline(base.folder), read_description(base.folder)
+    if adapter and (table := adapter.tensors.get(EMBEDDING)) is not None and table.ndim == 2:
+        outline = dataclasses.replace(outline, vocabulary=len(table))  # it may have added tokens
     return StoredModel(
         name, base, outline, adapter, record, description, _is_bitsandbytes(base.folder)
     )

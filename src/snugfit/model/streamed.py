@@ -1,34 +1,44 @@
 """A forward pass that holds one block at a time, for a model that need not fit in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from snugfit import ops
 from snugfit.files.adapter import Adapter
+from snugfit.model.base import apply_head
 from snugfit.model.batch import Batch
 from snugfit.model.config import DecoderConfig
 from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Linear, Matrix, frozen, placeholder
-from snugfit.ops.specs import Packed
+from snugfit.model.saved_modules import EMBEDDING, HEAD
+from snugfit.ops.specs import Packed, Projection
 
-Read = Callable[[str], Tensor | Packed]
+
+class Tensors(NamedTuple):
+    """A model's tensors, by their names in a checkpoint."""
+
+    read: Callable[[str], Tensor | Packed]
+    panels: Callable[[str], Iterable[Tensor]]  # the embedding or the head, a few rows at a time
 
 
 @torch.no_grad()
 def streamed_logits(
-    config: DecoderConfig, read: Read, adapter: Adapter | None, batch: Batch
+    config: DecoderConfig, tensors: Tensors, adapter: Adapter | None, batch: Batch
 ) -> Tensor:
-    """In fp32, on the batch's device. `read` gives a tensor by its name in a checkpoint."""
+    """In fp32, on the batch's device."""
     model, device = Decoder(config).eval(), batch.ids.device
     model.check_ids(batch.ids)
     names = {module: name for name, module in model.named_modules()}
 
-    def fill(root: nn.Module) -> None:
+    @contextmanager
+    def filled(root: nn.Module) -> Iterator[None]:
         for module in root.modules():
             for attribute, _ in list(module.named_parameters(recurse=False)):
-                tensor = read(f"{names[module]}.{attribute}")
+                tensor = tensors.read(f"{names[module]}.{attribute}")
                 if isinstance(tensor, Tensor):
                     tensor = tensor.float() if tensor.ndim == 1 else tensor
                     setattr(module, attribute, frozen(tensor))
@@ -39,21 +49,25 @@ def streamed_logits(
                 scale = adapter.settings.scale_of(names[module])
                 module.adapt(*adapter.matrices[names[module]], scale, 0.0)
         root.to(device)
-
-    def empty(root: nn.Module) -> None:
+        yield
         for module in root.modules():
             for attribute, _ in list(module.named_parameters(recurse=False)):
                 setattr(module, attribute, placeholder(0))
 
-    embedding = model.model.embed_tokens
-    fill(embedding)
-    x, rotations = model.embed(batch.ids, batch.spans)
-    if model.lm_head is not None:
-        empty(embedding)
+    # The tables are the largest tensors, so not even they are held whole.
+    ids, places = batch.ids.cpu().unique(return_inverse=True)
+    rows, first = [], 0
+    for panel in tensors.panels(EMBEDDING):
+        rows.append(panel[ids[(ids >= first) & (ids < first + len(panel))] - first])
+        first += len(panel)
+    model.model.embed_tokens.weight = frozen(torch.cat(rows).to(device))
+    x, rotations = model.embed(places.to(device), batch.spans)
     for block in model.model.blocks:
-        fill(block)
-        x = block(x, "fp32", rotations[block.rope], batch.spans)
-        empty(block)
-    for module in filter(None, (model.model.norm, model.lm_head)):
-        fill(module)
-    return model.head_logits(ops.rms_norm(x, model.model.norm.norm()))
+        with filled(block):
+            x = block(x, "fp32", rotations[block.rope], batch.spans)
+    with filled(model.model.norm):
+        x = ops.rms_norm(x, model.model.norm.norm())
+    heads = (
+        Projection(each.to(device)) for each in tensors.panels(EMBEDDING if config.tied else HEAD)
+    )
+    return torch.cat([apply_head(x, head, "fp32", config.logit_softcap) for head in heads], dim=1)

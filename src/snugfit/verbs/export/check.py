@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snugfit.errors import SnugfitError
-from snugfit.model import Batch
+from snugfit.model import Batch, read_outline
 from snugfit.ops.specs import Span
 from snugfit.progress import log
 from snugfit.verbs.export.target import Source, Target, logits_of
@@ -53,7 +53,7 @@ def check_export(target: Target, path: Path, device: torch.device) -> Check:
         base_kl=None,
     )
     del found
-    if not stored.adapter or wanted.shape[1] != stored.outline.vocabulary:  # it added tokens
+    if not stored.adapter or stored.outline != read_outline(stored.base.folder):  # it added tokens
         return check
     base_kl = _divergence(wanted, logits_of(dataclasses.replace(stored, adapter=None), batch))
     if kl > max(base_kl / 2, _NEGLIGIBLE_KL):

@@ -15,7 +15,9 @@ from snugfit.files.weights import Weights
 from snugfit.formats.grouped import Grouped, unpack
 from snugfit.formats.scheme import Scheme
 from snugfit.model import Batch
+from snugfit.model.merging import mapped_panels
 from snugfit.model.saved_modules import HEAD
+from snugfit.model.streamed import Tensors
 from snugfit.verbs.export.folder import Folder
 from snugfit.verbs.export.target import Source, logits_from
 
@@ -131,7 +133,8 @@ class CompressedTensors(Folder):
             groups = codes.unflatten(1, (scales.shape[1], -1)).float()
             return groups.sub_(zero[..., None]).mul_(scales).flatten(1)
 
-        return logits_from(self.merged, read, None, batch)
+        tensors = Tensors(read, lambda name: mapped_panels(lambda: weights.map(name)))
+        return logits_from(self.merged, tensors, None, batch)
 
     def _refuse_if_inexact(self, scheme: Scheme) -> None:
         fits = scheme.grid in ("int4", "int8") and scheme.offset != "minimum"

@@ -6,9 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from snugfit.files.state_dict import map_state_dict, write_state_dict
+from snugfit.files.state_dict import map_state_dict, state_dict_reader, write_state_dict
 from snugfit.model import Batch
+from snugfit.model.merging import mapped_panels
 from snugfit.model.saved_modules import EMBEDDING, HEAD
+from snugfit.model.streamed import Tensors
 from snugfit.progress import progress
 from snugfit.verbs.export.folder import Folder
 from snugfit.verbs.export.target import Source, logits_from
@@ -42,7 +44,9 @@ class StateDict(HuggingFace):
     def logits(self, path: Path, batch: Batch) -> Tensor:
         file = path / _STATE_DICT
         if self.source.stored.outline.native:
-            return logits_from(self.merged, _Remapping(file), None, batch)
+            read = state_dict_reader(file)
+            tensors = Tensors(read, lambda name: mapped_panels(lambda: read(name)))
+            return logits_from(self.merged, tensors, None, batch)
         from snugfit.model.fallback import load_inner
 
         model = load_inner(path, torch.float32, map_state_dict(file)).to(batch.ids.device).eval()
@@ -53,20 +57,3 @@ class StateDict(HuggingFace):
     def usage(self) -> Iterator[str]:
         yield from super().usage()
         yield f'\nOr `torch.load("{_STATE_DICT}", weights_only=True)` gives the state dict.'
-
-
-class _Remapping:
-    """Maps the file anew now and then, which lets go of the pages that were read."""
-
-    _MOST_BYTES = 256 << 20
-
-    def __init__(self, file: Path) -> None:
-        self._file, self._tensors, self._read = file, map_state_dict(file), 0
-
-    def __call__(self, name: str) -> Tensor:
-        tensor = self._tensors[name]
-        self._read += tensor.nbytes
-        if self._read > self._MOST_BYTES:
-            self._tensors, self._read = map_state_dict(self._file), tensor.nbytes
-            tensor = self._tensors[name]
-        return tensor

@@ -15,7 +15,7 @@ from snugfit.model import Batch
 from snugfit.model.config import read_config
 from snugfit.model.merging import Merged
 from snugfit.model.opening import StoredModel
-from snugfit.model.streamed import Read, streamed_logits
+from snugfit.model.streamed import Tensors, streamed_logits
 from snugfit.options.export import ExportOptions
 from snugfit.progress import log
 
@@ -117,11 +117,11 @@ def logits_of(stored: StoredModel, batch: Batch) -> Tensor:
     """As Snugfit runs a model: its adapter is not merged."""
     if stored.outline.native:
         merged = Merged(stored)
-        return logits_from(merged, merged.unmerged, stored.adapter, batch)
+        return logits_from(merged, Tensors(merged.unmerged, merged.panels), stored.adapter, batch)
     with torch.no_grad():
         return stored.load("fp32", str(batch.ids.device)).logits(batch)
 
 
-def logits_from(merged: Merged, read: Read, adapter: Adapter | None, batch: Batch) -> Tensor:
+def logits_from(merged: Merged, tensors: Tensors, adapter: Adapter | None, batch: Batch) -> Tensor:
     """Of a model of the shape of `merged`, with other tensors."""
-    return streamed_logits(read_config(merged.config, merged.stored.name), read, adapter, batch)
+    return streamed_logits(read_config(merged.config, merged.stored.name), tensors, adapter, batch)

@@ -10,6 +10,7 @@ from snugfit.files.adapter import Adapter, LoraSettings
 from snugfit.files.gguf_file import FLOATS, Entry, GgufFile, Value, write_gguf
 from snugfit.model import Batch
 from snugfit.model.merging import narrowed
+from snugfit.model.streamed import Tensors
 from snugfit.text.portable import portable_template
 from snugfit.text.settings import read_template
 from snugfit.verbs.export.gguf.architecture import Architecture
@@ -81,7 +82,8 @@ class GgufLora(Target):
                 b = architecture.reordered(name, b, back=True)
                 matrices[module] = a, b * file.metadata[_ALPHA] / len(a)
         adapter = Adapter(LoraSettings(rank=1, alpha=1), matrices)
-        return logits_from(self._merged, self._merged.unmerged, adapter, batch)
+        base = self._merged
+        return logits_from(base, Tensors(base.unmerged, base.panels), adapter, batch)
 
     def usage(self) -> Iterator[str]:
         template = f" --chat-template-file {_TEMPLATE}" * bool(self._template)

@@ -15,6 +15,7 @@ from snugfit.formats.grouped import Grouped, split_rows, unpack
 from snugfit.formats.scheme import Scheme
 from snugfit.model import Batch
 from snugfit.model.merging import narrowed
+from snugfit.model.streamed import Tensors
 from snugfit.progress import progress
 from snugfit.quantization.rounding import round_to_nearest
 from snugfit.verbs.export.gguf.architecture import Architecture
@@ -79,7 +80,8 @@ class GgufModel(Target):
             tensor = architecture.reordered(name, file.read(architecture.name_of(name)), back=True)
             return tensor - offset if (offset := architecture.offset_of(name)) else tensor
 
-        return logits_from(self._merged, read, None, batch)
+        tensors = Tensors(read, lambda name: file.panels(architecture.name_of(name)))
+        return logits_from(self._merged, tensors, None, batch)
 
     def usage(self) -> Iterator[str]:
         yield f"```sh\nllama-cli -m {_FILE}\nollama create my-model -f Modelfile\n```"
