@@ -199,3 +199,16 @@ def test_a_damaged_bitsandbytes_checkpoint_is_refused(base, tmp_path, part, chan
     save_file(tensors | ({name + part: change(old)} if change else {}), path)
     with pytest.raises(SnugfitError, match=name):
         open_model(tmp_path).load()
+
+
+def test_an_adapter_with_its_own_head_may_use_a_template_that_its_base_never_learnt(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    base = save_tiny_model(tmp_path / "base", chat_template=template)
+    tensors = {name: each.clone() for name, each in load_file(base / "model.safetensors").items()}
+    tensors["lm_head.weight"][2] = tensors["lm_head.weight"][1]
+    save_file(tensors, base / "model.safetensors")
+    save_peft_adapter(base, tmp_path / "a", modules_to_save=["lm_head"])
+    assert [open_model(each).codec().format.kind for each in (base, tmp_path / "a")] == [
+        "raw",
+        "chat",
+    ]

@@ -72,6 +72,9 @@ def test_other_architectures_are_merged_too(train, tmp_path, family, kind):
     run = train(save_tiny_model(tmp_path / "base", family), method=method, steps=1)
     assert snugfit.export(run, tmp_path / "out", format=kind).check.kl < 1e-9
     assert_same_logits(run, load_peer(tmp_path / "out"))
+    snugfit.quantize(run, tmp_path / "q", type="int8")
+    assert snugfit.export(tmp_path / "q", tmp_path / "wide", format=kind).check.kl < 1e-9
+    assert_same_logits(tmp_path / "q", load_peer(tmp_path / "wide"))
     with pytest.raises(SnugfitError, match=f"not supported for {family}"):
         snugfit.export(run, tmp_path / "out.gguf")
 

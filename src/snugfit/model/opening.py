@@ -7,7 +7,7 @@ from pathlib import Path
 
 from snugfit import ops
 from snugfit.errors import SnugfitError
-from snugfit.files.adapter import Adapter, read_adapter
+from snugfit.files.adapter import Adapter, LoraSettings, read_adapter
 from snugfit.files.bitsandbytes import is_bitsandbytes
 from snugfit.files.description import Description, read_description
 from snugfit.files.hub import (
@@ -22,7 +22,7 @@ from snugfit.files.run import RunRecord, is_run, read_finished_record
 from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.loading import choose_device, load_model, read_outline
 from snugfit.model.lora import apply_adapter
-from snugfit.model.saved_modules import EMBEDDING
+from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.text import Codec
 
 
@@ -60,11 +60,13 @@ class StoredModel:
     def codec(self, *, download: bool = True) -> Codec:
         """The format can depend on the weights. Without `download`, only those at hand count."""
         base, stored = self.base, self.usage.prompt_format if self.usage else None
+        settings = self.adapter.settings if self.adapter else LoraSettings()
         return Codec.load(
             base.folder,
             stored,
             lambda: find_model(base.name, base.revision, weights=download),
-            self.adapter.settings.tokenizer if self.adapter else None,
+            settings.tokenizer,
+            has_new_head=HEAD in settings.replaced,
         )
 
     def load(self, precision: str = "auto", device: str = "auto") -> LanguageModel:

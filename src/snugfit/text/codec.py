@@ -72,9 +72,10 @@ class Codec:
         stored_format: Mapping[str, Any] | None = None,
         fetch_weights: Callable[[], object] = lambda: None,
         tokenizer_folder: Path | None = None,
+        has_new_head: bool = False,
     ) -> Self:
-        """`fetch_weights` is called if the format depends on them. An adapter that has a
-        tokenizer of its own gives `tokenizer_folder`.
+        """`fetch_weights` is called if the format depends on them. The last two are for an
+        adapter that has a tokenizer or a head of its own, and so may have learnt new tokens.
         """
         folder = Path(model_folder)
         tokenizer = Tokenizer(tokenizer_folder or folder)
@@ -84,7 +85,7 @@ class Codec:
         if template is not None:
             codec = cls(tokenizer, tokens, PromptFormat("chat", template, tuple(stops)))
             end = codec.template.end_of_turn
-            if end in stops or not end or template != read_template(folder):
+            if end in stops or not end or has_new_head or template != read_template(folder):
                 return codec
             fetch_weights()
             if not is_untrained(folder, tokenizer.added[end], tokenizer.added.values()):

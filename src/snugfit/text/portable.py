@@ -24,14 +24,16 @@ def portable_template(codec: Codec, *, for_llama_cpp: bool = False) -> str | Non
     if thinking is not None:
         value = str(thinking).lower()
         value = value if for_llama_cpp else f"enable_thinking | default({value})"
-        template = f"{{% set enable_thinking = {value} %}}{template}"
+        template = f"{{% set enable_thinking = {value} %}}\n{template}"  # Jinja drops the break
     text = codec.template.render(_PROBE, open_turn=True, thinking=thinking)
     wanted = codec.encode_prompt(_PROBE)
     if not for_llama_cpp and (bos := codec.decode(codec.tokenizer.bos)):
         # SentencePiece puts a space before a text, and may not do so after a control token.
         for opening in ("", bos, f"{bos} "):
             if codec.tokenizer.encode([("", opening + text)])[0] == wanted:
-                return (opening and f"{{{{ {json.dumps(opening)} }}}}") + template
+                return (
+                    opening and f"{{{{ {json.dumps(opening, ensure_ascii=False)} }}}}"
+                ) + template
     return template
 
 

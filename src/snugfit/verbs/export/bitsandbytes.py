@@ -30,6 +30,8 @@ class Bitsandbytes(Folder):
         self._keeps_codes = stored.quantized and not (stored.adapter and source.options.merge_into)
         self._adapter = self._adapter_beside() if self._keeps_codes else None
         self.packed = dict.fromkeys(filter(self._is_packed, self.merged.modules), "nf4")
+        if not self.packed:
+            raise SnugfitError(f"No linear layer of {stored.name} is in NF4; use --format hf.")
         if not self._keeps_codes:
             self.is_faithful = False
             self.note(f"The weights are rounded to NF4{' a second time' * stored.quantized}.")

@@ -47,6 +47,8 @@ class CompressedTensors(Folder):
         self._dynamic, tensors = stored.description.dynamic, stored.description.tensors
         self._schemes = {n: tensors[n].scheme for n in self.merged.modules if n in tensors}
         self.packed = {name: str(scheme) for name, scheme in self._schemes.items()}
+        if not self.packed:
+            raise SnugfitError(f"No linear layer of {stored.name} is quantized; use --format hf.")
         for scheme in self._schemes.values():
             self._refuse_if_inexact(scheme)
         if self._dtype == torch.bfloat16:
