@@ -2,7 +2,7 @@
 
     python benchmarks/quantize.py DATA_FOLDER WORK_FOLDER --peer-python PYTHON [--only WORD...]
 
-DATA_FOLDER has wikitext2/{valid,test}.txt and gsm8k/test.jsonl. All calibrate on the same 64
+DATA_FOLDER has wikitext2/{valid,test}.txt and gsm8k/test.jsonl. All calibrate on 64 random
 windows of 512 tokens. PYTHON has llmcompressor and torchao; llama.cpp's programs are on the PATH.
 Nothing here is timed, so models and scores are kept in WORK_FOLDER and used again.
 """
@@ -34,11 +34,11 @@ OURS = {
     "rtn int4": "--type int4",
     "rtn iq4_nl": "",
     "gptq iq4_nl, own text": "--method gptq",
-    "gptq int4": "--type int4 --data CALIBRATION",
-    "gptq iq4_nl": "--data CALIBRATION",
-    "gptq mixed": "--bits-per-weight 4.5 --data CALIBRATION",
-    "qat int4": "--method qat --type int4 --data VALID",
-    "qat int4, rank 32": "--method qat --type int4 --rank 32 --data VALID",
+    "gptq int4": "--type int4 --data VALID",
+    "gptq iq4_nl": "--data VALID",
+    "gptq mixed": "--bits-per-weight 4.5 --data VALID",
+    "qat int4": "--method qat --type int4 --steps 60 --data VALID",
+    "qat int4, rank 32": "--method qat --type int4 --steps 60 --rank 32 --data VALID",
     "rtn int8": "--type int8",
     "dynamic int8": "--method dynamic",
 }
@@ -66,9 +66,8 @@ def run_peer(python: str, words: str, model: str, work: Path, output: Path) -> d
     return output_of([python, script, name, folder_of(model), work, output, *settings])
 
 
-def run_ours(words: str, model: str, data: Path, work: Path, output: Path) -> dict[str, Any]:
-    files = {"CALIBRATION": work / "calibration.txt", "VALID": data / "wikitext2/valid.txt"}
-    options = [files.get(word, word) for word in words.split()]
+def run_ours(words: str, model: str, data: Path, output: Path) -> dict[str, Any]:
+    options = [data / "wikitext2/valid.txt" if word == "VALID" else word for word in words.split()]
     return snugfit("quantize", model, "-o", output, "--overwrite", *options)
 
 
@@ -83,7 +82,7 @@ def compare(model: str, arguments: Any) -> None:
             made = (
                 run_peer(arguments.peer_python, PEERS[name], model, work, folders[name])
                 if name in PEERS
-                else run_ours(OURS[name], model, data, work, folders[name])
+                else run_ours(OURS[name], model, data, folders[name])
             )
             notes[name].write_text(json.dumps(made))
     notes["original"] = work / "original.json"
