@@ -44,7 +44,7 @@ def torchao(model, _work):
     return {name: each.weight.dequantize() for name, each in linears(model).items()}, 4.5
 
 
-def llm_compressor(model, work, group="32", symmetry="symmetric", dtype="bfloat16", batch="1"):
+def llm_compressor(model, work, group, symmetry, observer="mse", dtype="bfloat16", batch="4"):
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
@@ -52,7 +52,7 @@ def llm_compressor(model, work, group="32", symmetry="symmetric", dtype="bfloat1
 
     symmetric = symmetry == "symmetric"
     weights = QuantizationArgs(
-        num_bits=4, group_size=int(group), symmetric=symmetric, observer="mse"
+        num_bits=4, group_size=int(group), symmetric=symmetric, observer=observer
     )
     scheme = QuantizationScheme(targets=["Linear"], weights=weights)
     windows = torch.tensor(json.loads((work / "calibration.json").read_text()))
@@ -119,6 +119,8 @@ def llama_cpp(model, work, kind):
 
 def main():
     name, source, work, output, *settings = sys.argv[1:]
+    if name == "llm_compressor":
+        import llmcompressor  # noqa: F401 (so that importing it is not timed)
     started = time.perf_counter()
     with redirect_stdout(sys.stderr):
         model = AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)

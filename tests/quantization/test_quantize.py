@@ -185,6 +185,14 @@ def test_nothing_is_replaced_unasked_or_left_half_written(tiny_model, tmp_path, 
     with pytest.raises(SnugfitError, match="not an earlier output"):
         snugfit.quantize(tiny_model, tmp_path, overwrite=True)
 
+    (out / "notes.txt").write_text("mine")
+    with pytest.raises(SnugfitError, match="not an earlier output"):
+        snugfit.quantize(tiny_model, out, overwrite=True)
+    (out / "notes.txt").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(writing, "packed_parts", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+        assert main(["quantize", str(tiny_model), "-o", str(out), "--overwrite"]) == 143
+
     def fill_the_disk(*_):
         raise OSError(28, "No space left on device")
 

@@ -3,12 +3,14 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from snugfit.cli.arguments import parse
 from snugfit.cli.terminal import command_output, one_line
 from snugfit.errors import SnugfitError
+from snugfit.training.signals import Interrupted
 
 _FAILED, _BAD_ARGUMENTS = 1, 2
 _SIGNALLED = 128  # shells add the number of the signal
@@ -19,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     status = _BAD_ARGUMENTS
     try:
-        with command_output():
+        with command_output(), _interrupted_by_sigterm():
             request = parse(sys.argv[1:] if arguments is None else arguments)
             status = _FAILED
             if isinstance(request, str):
@@ -45,6 +47,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         _tell("error: Out of memory; close other programs, or lower --memory or --max-length.")
     return status
+
+
+@contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """So that a half-written output is removed, as after Ctrl-C."""
+
+    def stop(number: int, _frame: object) -> None:
+        raise Interrupted("Terminated.", number)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Python lets no other thread set a handler
+        return
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -20,7 +20,7 @@ from snugfit.progress import log
 from snugfit.quantization.allocation import choose_schemes
 from snugfit.quantization.recipe import size_of
 from snugfit.quantization.rounding import round_to_nearest
-from snugfit.text import Codec, Examples
+from snugfit.text import Examples
 from snugfit.verbs.quantize.job import Job, make_job
 from snugfit.verbs.quantize.text import calibration_batches, read_text
 from snugfit.verbs.quantize.training import Checkpoints, settings_of, trained
@@ -46,11 +46,11 @@ class QuantizeResult:
 @ops.releasing_buffers()
 def quantize(options: QuantizeOptions) -> QuantizeResult:
     started, job = time.perf_counter(), make_job(options)
-    source, method, codec = job.source, options.chosen_method, job.stored.codec()
+    source, method = job.source, options.chosen_method
     checkpoints = Checkpoints(job) if method == "qat" else None
     examples = Examples.of([])
     if job.calibrates or any(len(each) > 1 for each in job.choices.values()):
-        examples = read_text(job, codec)
+        examples = read_text(job)
     elif options.data is not None:
         log.warning("--method rtn does not use the data; gptq would give a better model.")
     batches = calibration_batches(job, examples)
@@ -69,8 +69,8 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
     # What is not packed is counted as 16 bits, so it must not stay in 32.
     narrowed = {name: torch.float16 for name in job.choices if source.layout[name].itemsize > 2}
     with job.output.writing() as folder:
-        description = _description(job, schemes, codec)
-        write_model(folder, source, job.stored.base.folder, description, packed, narrowed)
+        description = _description(job, schemes)
+        write_model(folder, source, job.copied, description, packed, narrowed)
     if checkpoints:
         checkpoints.remove()
 
@@ -102,7 +102,7 @@ def _rounded(
         yield name, round_to_nearest(job.source.matrix(name).to(job.device), scheme)
 
 
-def _description(job: Job, schemes: Mapping[str, Scheme], codec: Codec) -> Description:
+def _description(job: Job, schemes: Mapping[str, Scheme]) -> Description:
     usage, method = job.stored.usage, job.options.chosen_method
     # Choosing a prompt format reads the embedding, so for a packed one the choice is stored.
     stated = usage or schemes.keys() & job.source.tables.keys()
@@ -110,7 +110,7 @@ def _description(job: Job, schemes: Mapping[str, Scheme], codec: Codec) -> Descr
         method,
         {name: job.source.packed_as(name, scheme) for name, scheme in schemes.items()},
         dynamic=method == "dynamic",
-        prompt_format=codec.format.to_json() if stated else None,
+        prompt_format=job.codec.format.to_json() if stated else None,
         columns=usage.columns if usage else None,
         max_length=usage.max_length if usage else None,
     )

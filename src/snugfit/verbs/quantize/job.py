@@ -1,5 +1,6 @@
 """Everything about a quantization that can be decided, and can fail, before the work starts."""
 
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +9,7 @@ import torch
 
 from snugfit.declared import parse_size
 from snugfit.errors import SnugfitError
-from snugfit.files.description import read_description
-from snugfit.files.hub import CONFIG
 from snugfit.files.output import Output
-from snugfit.files.run import is_run
 from snugfit.model import choose_device
 from snugfit.model.opening import StoredModel, open_model
 from snugfit.options.quantize import QuantizeOptions
@@ -19,7 +17,8 @@ from snugfit.progress import log
 from snugfit.quantization.allocation import budget_for_bits, least_bytes
 from snugfit.quantization.recipe import Choices, Recipe, Shape
 from snugfit.quantization.sources import Source, open_source
-from snugfit.verbs.quantize.writing import companions
+from snugfit.text import Codec
+from snugfit.verbs.quantize.writing import companions, is_quantized_model
 
 _DESCRIPTION_BYTES = 800  # at most, for each tensor, in the config and the weights' header
 
@@ -28,6 +27,8 @@ _DESCRIPTION_BYTES = 800  # at most, for each tensor, in the config and the weig
 class Job:
     options: QuantizeOptions
     stored: StoredModel
+    codec: Codec
+    copied: list[Path]  # the tokenizer and other small files
     source: Source
     output: Output
     device: torch.device
@@ -47,11 +48,11 @@ class Job:
 def make_job(options: QuantizeOptions) -> Job:
     recipe, device = _recipe(options), choose_device(options.device)
     recipe.base()
-    output = Output(Path(options.output), options.overwrite, _is_quantized)
+    output = Output(Path(options.output), options.overwrite, is_quantized_model)
     data = options.data if isinstance(options.data, tuple) else ()
     output.check([str(options.model), *(each for each in data if isinstance(each, str))])
     stored = open_model(options.model)
-    if stored.quantized and not stored.adapter:
+    if stored.prequantized and not stored.adapter:
         raise SnugfitError(
             f"{options.model} is quantized already, and rounding twice adds up the errors; "
             "quantize the model that it was made from."
@@ -61,14 +62,14 @@ def make_job(options: QuantizeOptions) -> Job:
         raise SnugfitError(f"{options.model} has no linear layers to quantize.")
     choices = _choices(options, recipe, source)
     rest = sum(each.nbytes for name, each in source.layout.items() if name not in choices)
-    budget = _budget(options, stored, source, choices, rest)
+    codec = stored.codec()
+    copied = companions(stored.base.folder, codec.tokenizer.folder)
+    rest += sum(path.stat().st_size for path in copied)
+    rest += _DESCRIPTION_BYTES * (len(source.layout) + 4) + len(json.dumps(codec.format.to_json()))
+    budget = _budget(options, source, choices, rest)
     least = least_bytes(choices, source.linears | source.tables)
     output.check([stored.base.folder], rest + (least if budget == math.inf else int(budget)))
-    return Job(options, stored, source, output, device, choices, budget)
-
-
-def _is_quantized(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and not is_run(folder) and bool(read_description(folder))
+    return Job(options, stored, codec, copied, source, output, device, choices, budget)
 
 
 def _recipe(options: QuantizeOptions) -> Recipe:
@@ -104,16 +105,12 @@ def _choices(options: QuantizeOptions, recipe: Recipe, source: Source) -> Choice
     return recipe.choices(source.linears, source.tables, tables, unmixed=stacks)
 
 
-def _budget(
-    options: QuantizeOptions, stored: StoredModel, source: Source, choices: Choices, rest: int
-) -> float:
+def _budget(options: QuantizeOptions, source: Source, choices: Choices, rest: int) -> float:
     tables = least_bytes(choices, source.tables)
     if options.bits_per_weight:
         return tables + budget_for_bits(options.bits_per_weight, choices, source.linears)
     if options.size is None:
         return math.inf
-    rest += _DESCRIPTION_BYTES * (len(source.layout) + 16)
-    rest += sum(path.stat().st_size for path in companions(stored.base.folder))
     if (least := rest + tables + least_bytes(choices, source.linears)) > parse_size(options.size):
         raise SnugfitError(
             f"--size {parse_size(options.size) / 1e6:,g}MB cannot be reached; with these options "

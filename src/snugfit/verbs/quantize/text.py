@@ -19,8 +19,8 @@ _TOKENS_AT_ONCE = 1024
 _WRITTEN_LENGTH, _WRITTEN_AT_ONCE = 256, 64
 
 
-def read_text(job: Job, codec: Codec) -> Examples:
-    options, usage = job.options, job.stored.usage
+def read_text(job: Job) -> Examples:
+    options, usage, codec = job.options, job.stored.usage, job.codec
     context = job.stored.outline.context_length or math.inf
     if options.max_length and options.max_length > context:
         raise SnugfitError(f"--max-length is past the context length of the model, {context:,}.")

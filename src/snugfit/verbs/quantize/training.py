@@ -89,7 +89,11 @@ def trained(
     linears = {name: scheme for name, scheme in schemes.items() if name in source.linears}
     tables = dict(start({name: each for name, each in schemes.items() if name not in linears}))
     blanks = ((name, blank(source.linears[name], each)) for name, each in linears.items())
-    starts = dict(blanks if checkpoints.last else start(linears))
+    starts = {}
+    with progress("Calibrating", len(linears), "tensor") as advance:
+        for name, weight in blanks if checkpoints.last else start(linears):
+            starts[name] = weight
+            advance()
     student = source.whole(without=set(schemes))
     student.precision = ops.choose_precision(options.precision, job.device, False, trains_base=True)
     student.recompute = options.rank is not None

@@ -11,7 +11,7 @@ from torch import Tensor
 from snugfit import ops
 from snugfit.files import atomic
 from snugfit.files.checkpoint import packed_layout, packed_parts
-from snugfit.files.description import KEY, Description
+from snugfit.files.description import KEY, Description, read_description
 from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, WEIGHTS
 from snugfit.files.weights import safetensors_writer
 from snugfit.formats.grouped import Grouped, split_rows
@@ -21,16 +21,25 @@ from snugfit.quantization.sources import Source
 _VALUES_AT_ONCE = 1 << 20
 
 
-def companions(folder: Path) -> list[Path]:
-    """The files that go with a model's weights."""
-    paths = (folder / name for name in {*SMALL_FILES, *TOKENIZER_FILES})
+def companions(base: Path, tokenizer: Path) -> list[Path]:
+    """The files that go with a model's weights. An adapter may bring a tokenizer of its own."""
+    paths = [base / name for name in SMALL_FILES if name not in TOKENIZER_FILES]
+    paths += [tokenizer / name for name in TOKENIZER_FILES]
     return [path for path in paths if path.is_file()]
+
+
+def is_quantized_model(folder: Path) -> bool:
+    """With nothing else in its folder, so that replacing it loses nothing of the user's."""
+    ours = {WEIGHTS, *SMALL_FILES, *TOKENIZER_FILES, ".DS_Store"}
+    if not (folder / CONFIG).is_file() or any(path.name not in ours for path in folder.iterdir()):
+        return False
+    return read_description(folder) is not None
 
 
 def write_model(
     folder: Path,
     source: Source,
-    base_folder: Path,
+    copied: Iterable[Path],
     description: Description,
     packed: Iterable[tuple[str, Grouped]],
     narrowed: Mapping[str, torch.dtype],
@@ -54,7 +63,7 @@ def write_model(
                 for part, values in packed_parts(name, weight).items():
                     write(part, values)
                 advance()
-    for path in companions(base_folder):
+    for path in copied:
         shutil.copyfile(path, folder / path.name)
     description = dataclasses.replace(description, errors=errors)
     atomic.write_json(folder / CONFIG, source.config | {KEY: description.to_json()})
