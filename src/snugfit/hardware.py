@@ -1,5 +1,6 @@
 """What this machine has, and how much of it this process uses."""
 
+import os
 import platform
 import re
 import sys
@@ -18,6 +19,16 @@ _CGROUP_FILES = (
 def cpu_name() -> str:
     name = _field(Path("/proc/cpuinfo"), r"model name\s*: (.+)")
     return name or platform.processor() or platform.machine()
+
+
+def cpu_features() -> set[str]:
+    """Instruction sets as Linux names them; empty on other systems."""
+    return set((_field(Path("/proc/cpuinfo"), r"(?:flags|Features)\s*: (.+)") or "").split())
+
+
+def usable_cpus() -> int:
+    allowed = getattr(os, "sched_getaffinity", None)
+    return len(allowed(0)) if allowed else os.cpu_count() or 1
 
 
 def free_memory() -> int:

@@ -1,13 +1,11 @@
 """The plan file: what `snugfit plan -o` writes, which is also what `--json` prints."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from snugfit.errors import SnugfitError
-from snugfit.files import atomic
 
 FORMAT = "snugfit-plan"
 VERSION = 1
@@ -26,10 +24,6 @@ class PlannedLayout:
     # Layers in each of the `pp * vpp` chunks, in the model's order. Chunk c is on stage c % pp.
     layers_per_chunk: tuple[int, ...]
     fits: bool
-
-
-def write_plan(path: Path, plan: Mapping[str, Any]) -> None:
-    atomic.write_json(path, {"format": FORMAT, "version": VERSION, **plan})
 
 
 def read_plan(path: Path) -> PlannedLayout:

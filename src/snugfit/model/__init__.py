@@ -16,7 +16,8 @@ from snugfit.model.batch import Batch
 from snugfit.model.generation import Completion, Sampling, complete
 from snugfit.model.loading import choose_device, load_model, read_outline, save_model
 from snugfit.model.lora import add_lora, apply_adapter, extract_adapter
-from snugfit.model.memory import MemoryEstimate, estimate_memory
+from snugfit.model.memory import estimate_memory
+from snugfit.planning.footprint import MemoryEstimate
 
 __all__ = [
     "Batch",

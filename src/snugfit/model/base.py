@@ -33,6 +33,7 @@ class Outline:
     parameters: int
     linears: dict[str, tuple[int, int]]  # the layers that LoRA can adapt: (outputs, inputs)
     expert_parameters: int = 0  # quantized with the linear layers, but not adapted
+    expert_outputs: int = 0  # of all the experts that one token visits, in all layers
     packed_bytes: int = 0  # of all the weights of a model that `quantize` wrote
 
 

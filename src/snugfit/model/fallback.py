@@ -212,6 +212,8 @@ def read_outline(folder: Path) -> Outline:
         parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
         linears=linears,
         expert_parameters=sum(p.numel() for module in experts for p in module.parameters()),
+        expert_outputs=(getattr(text, "num_experts_per_tok", None) or 2)
+        * sum(p.shape[1] for module in experts for p in module.parameters()),
     )
 
 

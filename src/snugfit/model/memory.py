@@ -1,37 +1,14 @@
 """How much memory training will take, from the config alone."""
 
-from dataclasses import dataclass
-
 import torch
 
 from snugfit import ops
 from snugfit.files.adapter import LoraSettings
-from snugfit.formats import nf4
 from snugfit.model.base import Outline
 from snugfit.model.lora import choose_targets
-from snugfit.ops.specs import ACTIVATION_DTYPES, Precision
+from snugfit.ops.specs import Precision
 from snugfit.options import Method
-
-_NF4_BYTES = 1 / 2 + 1 / nf4.BLOCK + 8 / (nf4.BLOCK * nf4.GROUP)
-_TRANSFORMERS_BYTES = 160 << 20  # what loading through it takes besides the weights (GPT-2: 153)
-_WORKSPACE_BYTES = 64 << 20  # panels of weights, chunks of logits, and library code first used
-
-
-@dataclass(frozen=True)
-class MemoryEstimate:
-    trained_parameters: int
-    weight_bytes: int  # the resident base
-    loading_bytes: int  # the most while it loads
-    training_bytes: int  # adapters, gradients and AdamW's two moments
-    saved_bytes_per_token: int  # what all layers keep for the backward pass
-    recomputed_bytes_per_token: int  # the same with recomputation
-    working_bytes_per_token: int  # temporaries of the layer that is running
-
-    def peak_bytes(self, tokens: int, recompute: bool) -> int:
-        """The peak beyond the idle process, with `tokens` in one forward and backward pass."""
-        kept = self.recomputed_bytes_per_token if recompute else self.saved_bytes_per_token
-        fixed = self.weight_bytes + self.training_bytes + _WORKSPACE_BYTES
-        return max(fixed + tokens * (kept + self.working_bytes_per_token), self.loading_bytes)
+from snugfit.planning.footprint import NF4_BYTES, MemoryEstimate, Sizes, estimate_footprint
 
 
 def estimate_memory(
@@ -41,41 +18,29 @@ def estimate_memory(
     lora: LoraSettings | None = None,
     device: torch.device | str = "cpu",
 ) -> MemoryEstimate:
-    if method == "full":
-        trained = outline.parameters
-        # The head's gradient is summed from pieces that are each as large as the head.
-        training = 3 * 4 * (trained + outline.vocabulary * outline.width)
-    else:
+    trained, dropout = outline.parameters, False
+    if method != "full":
         lora = lora or LoraSettings()
         targets = choose_targets(outline.linears, lora.targets)
         trained = lora.rank * sum(sum(outline.linears[name]) for name in targets)
-        training = 4 * 4 * trained
-
-    drops = method != "full" and lora is not None and lora.dropout > 0
-    fused = outline.native and method != "full" and not drops and ops.kernels(device) != "reference"
-    value = ACTIVATION_DTYPES[precision].itemsize if outline.native else 4
-    outputs, inputs = (
-        sum(shape[side] for shape in outline.linears.values()) // outline.layers for side in (0, 1)
+        dropout = lora.dropout > 0
+    sizes = Sizes(
+        architecture=outline.architecture,
+        native=outline.native,
+        layers=outline.layers,
+        width=outline.width,
+        vocabulary=outline.vocabulary,
+        parameters=outline.parameters,
+        stored_bytes=outline.stored_dtype.itemsize,
+        linears=list(outline.linears.values()),
+        expert_outputs=outline.expert_outputs,
     )
-    # Fused operations keep about one value for each output of a linear layer, and the residual
-    # stream. Autograd also keeps the input of every product and of every small step between them.
-    layer = value * outputs + (4 if fused and precision in ("int8", "bf16") else 8) * outline.width
-    if not fused:
-        layer += value * outputs + 4 * inputs
-    if not outline.native:
-        layer += value * outputs
-    if drops:
-        layer += 8 * inputs  # a mask and a masked copy for each adapter
+    # With AMX, PyTorch multiplies bf16 faster than the fused kernels do, and so is used instead.
+    amx = precision == "bf16" and torch.cpu._is_amx_tile_supported()
+    fused = ops.kernels(device) != "reference" and not amx
     weights = weight_bytes(outline, method)
-    checkpoint = outline.parameters * outline.stored_dtype.itemsize
-    return MemoryEstimate(
-        trained_parameters=trained,
-        weight_bytes=weights,
-        loading_bytes=weights if outline.native else weights + checkpoint + _TRANSFORMERS_BYTES,
-        training_bytes=training,
-        saved_bytes_per_token=outline.layers * layer,
-        recomputed_bytes_per_token=outline.layers * 4 * outline.width + layer,
-        working_bytes_per_token=2 * layer,
+    return estimate_footprint(
+        sizes, method, precision, weights, trained, fused=fused, dropout=dropout
     )
 
 
@@ -89,4 +54,4 @@ def weight_bytes(outline: Outline, method: Method) -> int:
     rest = outline.parameters - linear
     if outline.native and not outline.tied:
         rest -= outline.vocabulary * outline.width  # the embedding stays in its file
-    return int(linear * (_NF4_BYTES if method == "qlora" else stored)) + rest * stored
+    return int(linear * (NF4_BYTES if method == "qlora" else stored)) + rest * stored

@@ -1,0 +1,116 @@
+"""Devices and the links between them."""
+
+from dataclasses import dataclass
+
+from snugfit.declared import suggestion
+from snugfit.errors import SnugfitError
+
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory: int  # bytes
+    peak: float  # operations a second by the data sheet
+    sustained: float  # the same in a long run of large products, once power limits the clock
+    bandwidth: float  # bytes a second, to its own memory
+    link: float  # bytes a second each way, to the other devices of its node
+    network: float  # the same to other nodes, in a usual cluster of these
+    is_cpu: bool = False
+    # How many times faster than those two rates other precisions run. A GPU's are for 16 bits.
+    speeds: tuple[tuple[str, float], ...] = (("fp32", 1 / 16),)
+
+    def speed(self, precision: str) -> float:
+        return dict(self.speeds).get(precision, 1)
+
+    @property
+    def is_power_limited(self) -> bool:
+        """Hopper and later slow their clocks under a full load."""
+        return self.peak > 500e12 and not self.is_cpu
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """How near software comes to the hardware's figures. One set serves every GPU.
+
+    `benchmarks/plan_published.py` fits these, and scores each source with a fit that never saw it.
+    """
+
+    throttling: float = 0.79  # share of the sustained rate that a power-limited GPU trains at
+    attention: float = 0.38  # the same for fused attention
+    idle_outputs: float = 1200000.0  # a product's last wave of tiles leaves cores idle for so many
+    memory: float = 0.88  # share of the memory's bandwidth
+    links: float = 0.71  # share of a link's bandwidth
+    congestion: float = 0.34  # a job on 2n nodes gets n ** -congestion of that
+    startup: float = 7.3e-05  # seconds for a collective's ranks to meet
+    latency: float = 9.9e-06  # and for each hop between nodes
+    overlap: float = 0.43  # share that is hidden, of communication that runs beside computation
+    launch: float = 0.0022  # seconds that the host needs to issue a block's forward and backward
+
+
+@dataclass(frozen=True)
+class Cluster:
+    device: Device
+    devices: int = 1
+    per_node: int = 8
+    efficiency: Efficiency = Efficiency()
+
+    @property
+    def usable_memory(self) -> int:
+        """What is left for tensors after the driver, NCCL's buffers and the allocator's waste."""
+        fixed, factor = self._overheads
+        return max(int((self.device.memory - fixed) / factor), 1)
+
+    def memory_for(self, usable: float) -> float:
+        fixed, factor = self._overheads
+        return usable * factor + fixed
+
+    @property
+    def _overheads(self) -> tuple[int, float]:
+        return (0, 1.0) if self.device.is_cpu else ((4 if self.devices > 1 else 1) * _GIB, 1.05)
+
+
+def _gpu(name: str, gib: float, peak: float, sustained: float, *gigabytes: float) -> Device:
+    bandwidth, link, network = (rate * 1e9 for rate in gigabytes)
+    return Device(name, int(gib * _GIB), peak * 1e12, sustained * 1e12, bandwidth, link, network)
+
+
+# Dense 16-bit rates with fp32 sums. The sustained ones of A100, H100, H200 and B200 are measured
+# in Stas Bekman's Machine Learning Engineering; the others are the peak times USUAL_SUSTAINED.
+USUAL_SUSTAINED = 0.8
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        # name, GiB, peak and sustained TFLOP/s; GB/s of memory, link and network
+        _gpu("t4", 15, 65, 52, 320, 16, 3),
+        _gpu("v100-16gb", 16, 125, 100, 900, 150, 12.5),
+        _gpu("v100-32gb", 32, 125, 100, 900, 150, 12.5),
+        _gpu("l4", 22.5, 121, 97, 300, 32, 3),
+        _gpu("l40s", 45, 362, 290, 864, 32, 12.5),
+        _gpu("rtx-3090", 24, 71, 57, 936, 32, 1.25),
+        _gpu("rtx-4090", 24, 165, 132, 1008, 32, 1.25),
+        _gpu("rtx-a6000", 48, 155, 124, 768, 32, 3),
+        _gpu("a100-40gb", 40, 312, 258, 1555, 300, 25),
+        _gpu("a100-80gb", 80, 312, 258, 2039, 300, 25),
+        _gpu("h100-80gb", 79.6, 989, 786, 3350, 450, 50),
+        _gpu("h800-80gb", 79.6, 989, 786, 3350, 200, 50),
+        _gpu("h200-141gb", 140.4, 989, 755, 4800, 450, 50),
+        _gpu("b200-180gb", 179, 2250, 1439, 7700, 900, 50),
+    )
+}
+_SHORT_NAMES = {name.partition("-")[0]: name for name in GPUS if name.endswith("gb")} | {
+    name.removeprefix("rtx-"): name for name in GPUS
+}
+
+
+def find_gpu(name: str) -> Device:
+    """`a100` alone is the larger of the two."""
+    key = name.strip().lower().replace(" ", "-").replace("_", "-")
+    if key not in _SHORT_NAMES and key not in GPUS:
+        hint = suggestion(key, GPUS).removesuffix("see --help.")
+        raise SnugfitError(
+            f"Unknown GPU {name!r}; {hint or 'choose from ' + ', '.join(GPUS) + '.'} "
+            "Any other can be described in a --hardware file."
+        )
+    return GPUS[_SHORT_NAMES.get(key, key)]

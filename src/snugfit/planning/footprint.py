@@ -1,0 +1,114 @@
+"""The memory that Snugfit's own trainer takes, from a model's sizes alone."""
+
+from dataclasses import dataclass
+
+from snugfit.options import Method
+
+NF4_BYTES = 1 / 2 + 1 / 64 + 8 / (64 * 256)  # a code, a share of a scale, and of its group's
+
+_TRANSFORMERS_BYTES = 160 << 20  # what loading through it takes besides the weights (GPT-2: 153)
+_WORKSPACE_BYTES = 20 << 20  # panels of weights, chunks of logits, and library code first used
+_UNFUSED_WORKSPACE_BYTES = 96 << 20
+# PyTorch's own operations take memory from the C allocator, whose holes vary from run to run.
+_UNFUSED_HEADROOM = 1.1
+_NARROWEST_RANK = 16  # the kernels pad a lower one
+_HEAD_NORMS, _BRANCH_NORMS = {"qwen3", "gemma3_text"}, {"gemma2", "gemma3_text"}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    architecture: str
+    native: bool  # runs on our decoder rather than on Transformers
+    layers: int
+    width: int
+    vocabulary: int
+    parameters: int
+    stored_bytes: int  # of one weight in the checkpoint
+    linears: list[tuple[int, int]]  # (outputs, inputs) of those that LoRA can adapt
+    expert_outputs: int  # of all the experts that one token visits, in all layers
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    layers: int
+    trained_parameters: int
+    weight_bytes: int  # the resident base
+    loading_bytes: int  # the most while it loads
+    training_bytes: int  # adapters, gradients and AdamW's two moments
+    workspace_bytes: int
+    layer_bytes: int  # what a layer keeps for the backward pass: copies of weights,
+    layer_bytes_per_token: int  # and activations
+    boundary_bytes_per_token: int  # what a recomputed layer keeps instead
+    working_bytes_per_token: int  # temporaries of the layer that is running
+    cache_bytes_per_token: int  # keys and values of all layers, while answering
+    headroom: float  # a budget must be so many times the estimate for the run to be sure of it
+
+    def peak_bytes(self, tokens: int, recompute: bool, layers: int | None = None) -> int:
+        """The peak beyond the idle process, with `tokens` in one forward and backward pass.
+
+        `recompute` applies to the first `layers` layers, or to all.
+        """
+        again = recompute * (self.layers if layers is None else layers)
+        kept = max(self.layers - again, 1)  # a layer that runs again takes a finished one's room
+        fixed = self.weight_bytes + self.training_bytes + self.workspace_bytes
+        each = kept * self.layer_bytes_per_token + again * self.boundary_bytes_per_token
+        varying = kept * self.layer_bytes + tokens * (each + self.working_bytes_per_token)
+        return max(fixed + varying, self.loading_bytes)
+
+
+def estimate_footprint(
+    sizes: Sizes,
+    method: Method,
+    precision: str,
+    weight_bytes: int,
+    trained: int,
+    *,
+    fused: bool,
+    dropout: bool = False,
+) -> MemoryEstimate:
+    """`fused` tells whether the kernels fuse a frozen layer; what cannot use them is known here."""
+    full, width = method == "full", sizes.width
+    fused = fused and sizes.native and not full and not dropout
+    value = 2 if precision != "fp32" and (sizes.native or full) else 4
+    outputs, inputs = (sum(each[side] for each in sizes.linears) // sizes.layers for side in (0, 1))
+    outputs += sizes.expert_outputs // sizes.layers
+    # These norms are not fused, so their copies come from the C allocator too.
+    heads, branches = (sizes.architecture in each for each in (_HEAD_NORMS, _BRANCH_NORMS))
+    if fused:
+        # About one value for each output of a linear layer, the two inputs from the residual
+        # stream, and LoRA's low-rank activations.
+        layer = value * outputs + (2 if precision in ("int8", "bf16") else 6) * width
+        rank = max(trained // max(sum(map(sum, sizes.linears)), 1), _NARROWEST_RANK)
+        layer += 4 * rank * len(sizes.linears) // sizes.layers + width * value // 4
+        layer += 5 * value * width * heads + 24 * width * branches
+    else:
+        # Autograd also keeps the input of every small step, and the allocator leaves holes.
+        layer = (3 if sizes.native else 4) * value * outputs + (
+            14 + 24 * (heads + branches)
+        ) * width
+        layer += 12 * inputs * dropout  # a mask and a masked copy for each adapter
+
+    workspace = _WORKSPACE_BYTES if fused else _UNFUSED_WORKSPACE_BYTES
+    # The head's gradient is summed from pieces that are each as large as the head.
+    workspace += 12 * sizes.vocabulary * width * full
+    linear = sum(outputs * inputs for outputs, inputs in sizes.linears)
+    checkpoint = sizes.parameters * sizes.stored_bytes
+    if method == "lora" and sizes.architecture in ("gpt2", "openai-gpt"):
+        workspace += linear * sizes.stored_bytes  # transposed copies, beside the mapped file
+    keys = min((outputs for outputs, _ in sizes.linears), default=width)  # the narrowest layer
+    return MemoryEstimate(
+        layers=sizes.layers,
+        trained_parameters=trained,
+        weight_bytes=weight_bytes,
+        loading_bytes=weight_bytes + (0 if sizes.native else checkpoint + _TRANSFORMERS_BYTES),
+        training_bytes=(3 if full else 4) * 4 * trained,
+        workspace_bytes=workspace,
+        layer_bytes=2 * linear // sizes.layers if full and value == 2 else 0,
+        layer_bytes_per_token=layer,
+        # Its input, and the hole that its gradient leaves in the C allocator's heap.
+        boundary_bytes_per_token=(8 + 8 * (heads + branches)) * width
+        + (0 if sizes.native else layer // 4),
+        working_bytes_per_token=(3 if fused else 1) * layer,
+        cache_bytes_per_token=2 * 4 * sizes.layers * keys,
+        headroom=1.0 if fused and not (heads or branches) else _UNFUSED_HEADROOM,
+    )

@@ -1,0 +1,77 @@
+"""What is to be trained, and one way to do it."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from snugfit.files.profile import Profile
+from snugfit.options import Method
+from snugfit.planning.cluster import Cluster
+from snugfit.planning.shape import Shape
+
+Recompute = Literal["none", "selective", "partial", "full"]
+
+
+@dataclass(frozen=True)
+class Job:
+    shape: Shape
+    cluster: Cluster
+    batch_size: int
+    length: int
+    method: Method = "full"
+    precision: str = "bf16"
+    rank: int = 16
+    targets: tuple[str, ...] = ()  # none is every linear layer
+    flash_attention: bool = True
+    tight: bool = False  # allow for no trainer less frugal than Megatron-LM
+    profile: Profile | None = None
+
+    @property
+    def value_bytes(self) -> int:
+        """Of one activation."""
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def stream_bytes(self) -> int:
+        """Of one value of the residual stream, which Snugfit's CPU kernels keep in fp32."""
+        return 4 if self.cluster.device.is_cpu else self.value_bytes
+
+    @property
+    def trained_bytes(self) -> int:
+        """Of one trained weight, as products read it."""
+        return self.stream_bytes
+
+
+class Choice(NamedTuple):
+    """A strategy, but for the split of its layers. Ranks count through tp, cp, dp, then pp."""
+
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    dp: int = 1
+    cp: int = 1
+    ep: int = 1  # experts are spread over so many of the cp * dp ranks
+    zero: int = 0
+    micro_batch: int = 1
+    sequence_parallel: bool = False
+    recompute: Recompute = "none"
+    recompute_layers: int = 0  # if partial: the first so many of each chunk
+
+
+class Work(NamedTuple):
+    """What one device does with one micro-batch."""
+
+    micro_batch: int
+    length: int
+    tp: int = 1
+    cp: int = 1
+    ep: int = 1
+    sequence_parallel: bool = False
+
+    @property
+    def tokens(self) -> float:
+        return self.micro_batch * self.length / self.cp
+
+    @property
+    def stream_tokens(self) -> float:
+        """Those of the residual stream that this device holds."""
+        return self.tokens / (self.tp if self.sequence_parallel else 1)

@@ -1,0 +1,92 @@
+"""Block costs from a profile."""
+
+import dataclasses
+import math
+
+from snugfit.errors import SnugfitError
+from snugfit.files.profile import Measurement, Profile
+from snugfit.planning.costs import Cost
+from snugfit.planning.job import Job, Work
+from snugfit.planning.loads import BlockCosts
+from snugfit.planning.native import calculated_costs
+from snugfit.planning.shape import Attention, Part
+
+
+class ProfiledCosts:
+    """The nearest measured setting, carried to the one asked for in the calculated proportion."""
+
+    def __init__(self, job: Job, profile: Profile, calculated: BlockCosts) -> None:
+        self._job, self._calculated = job, calculated
+        known = profile.precisions
+        precision = job.precision if job.precision in known or not known else known[0]
+        self._measured = [b for b in profile.blocks if b.fits and b.precision == precision]
+        as_profiled = dataclasses.replace(
+            job,
+            method=profile.method,
+            precision=precision,
+            rank=profile.rank,
+            targets=tuple(name.rpartition(".")[2] for name in profile.targets),
+        )
+        self._expected = calculated_costs(as_profiled)
+
+    def __call__(self, part: Part, work: Work) -> Cost:
+        cost = self._calculated(part, work)
+        covered, found = self._nearest(part, work)
+        then = Work(found[0].micro_batch, found[0].length, found[0].tp)
+        expected = [self._expected(each, then) for each in covered]
+
+        def ratio(measured: str, field: str) -> float:
+            total = sum(getattr(each, field) for each in expected)
+            return sum(getattr(each, measured) for each in found) / total if total else 1.0
+
+        forward, saved = ratio("forward_seconds", "forward"), ratio("saved_bytes", "saved")
+        transient = ratio("transient_bytes", "transient")
+        if self._job.cluster.device.is_cpu:
+            # What counts there is resident memory, which is more than the live tensors.
+            saved = transient = 1.0
+        return dataclasses.replace(
+            cost,
+            forward=cost.forward * forward,
+            backward=cost.backward * ratio("backward_seconds", "backward"),
+            again=cost.again * ratio("recompute_seconds", "again"),
+            spread=found[0].spread or 0.0,
+            core_forward=cost.core_forward * forward,
+            update=cost.update * ratio("optimizer_seconds", "update"),
+            saved=cost.saved * saved,
+            core_saved=cost.core_saved * saved,
+            transient=cost.transient * transient,
+        )
+
+    def _nearest(self, part: Part, work: Work) -> tuple[list[Part], list[Measurement]]:
+        """The parts that were measured together with this one, and their measurements."""
+        covered: list[Part] = [part]
+        if isinstance(part, str):
+            found = [each for each in self._measured if each.kind == part]
+        else:
+            index, layer = next((i, x) for i, x in enumerate(self._job.shape.layers) if part in x)
+            kinds = ("attention",) if isinstance(part, Attention) else ("mlp", "experts")
+            holding = [each for each in self._measured if index in each.layers]
+            found = [each for each in holding if each.kind in kinds]
+            if not found:
+                covered, found = list(layer), [each for each in holding if each.kind == "layer"]
+        if not found:
+            name = part if isinstance(part, str) else type(part).__name__.lower()
+            raise SnugfitError(
+                f"The profile has no {name} block that fitted; profile again "
+                "with a smaller --micro-batch or --max-length, or a larger --tp."
+            )
+
+        def distance(each: Measurement) -> float:
+            ratios = each.micro_batch * each.length / work.tokens, each.length / work.length
+            return sum(abs(math.log(ratio)) for ratio in (*ratios, (each.tp / work.tp) ** 2))
+
+        best = min(found, key=distance)
+        setting = best.micro_batch, best.length, best.tp
+        norms = [
+            each
+            for each in self._measured
+            if part == "head"
+            and each.kind == "norm"
+            and (each.micro_batch, each.length, each.tp) == setting
+        ]
+        return covered, [best, *norms]

@@ -1,0 +1,128 @@
+"""The fastest strategies, by branch and bound."""
+
+import dataclasses
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+from snugfit.planning.job import Choice, Job
+from snugfit.planning.loads import Loader
+from snugfit.planning.native import NativeCosts, calculated_costs
+from snugfit.planning.partition import Split, fastest_split
+from snugfit.planning.profiled import ProfiledCosts
+from snugfit.planning.space import Pins, Refusal, layouts, variants
+from snugfit.planning.stages import Pipeline, Room
+from snugfit.planning.strategy import Strategy, describe
+
+
+class Planner:
+    def __init__(self, job: Job, pins: Pins, refusal: Refusal | None = None) -> None:
+        self.job, self.pins, self._refusal = job, pins, refusal
+        costs, self.headroom = calculated_costs(job), 1.0
+        self.room, boundary = Room(job.cluster.usable_memory), job.shape.width * job.value_bytes
+        if isinstance(costs, NativeCosts):
+            self.headroom = costs.footprint.headroom
+            self.room = Room(self.room.capacity / self.headroom, costs.resident, costs.loading)
+            boundary = costs.footprint.boundary_bytes_per_token
+        if job.profile:
+            costs = ProfiledCosts(job, job.profile, costs)
+        self._loader = Loader(job, costs, lambda work: work.stream_tokens * boundary)
+
+    def pipeline(self, choice: Choice) -> Pipeline:
+        return Pipeline(self.job, choice, self._loader.loads(choice), self.room)
+
+    def fastest(self, top: int) -> list[Strategy]:
+        """The best that fit, each a different layout in its own best variant."""
+        found: list[tuple[Split, Pipeline]] = []
+        floors = [(self._floor(layout), layout) for layout in self._layouts(self.pins)]
+        for floor, layout in sorted(floors, key=lambda pair: pair[0]):
+            below = found[-1][0].seconds if len(found) == top else math.inf
+            if floor >= below:
+                break
+            if best := self._best_variant(layout, below):
+                found = sorted([*found, best], key=lambda pair: pair[0].seconds)[:top]
+        return [describe(self.job, pipeline, split.counts) for split, pipeline in found]
+
+    def anything_fits(self) -> bool:
+        return any(self._split(pipeline, self.room.capacity) for pipeline in self._leanest())
+
+    def closest(self, top: int) -> list[Strategy]:
+        """Those that need the least memory, with their layers split for speed."""
+        layers, strategies = len(self.job.shape.layers), []
+
+        def evenly(pipeline: Pipeline) -> float:
+            pp = pipeline.choice.pp
+            edges = pairwise(layers * index // pp for index in range(pp + 1))
+            return max(pipeline.measure(index, *edge)[2] for index, edge in enumerate(edges))
+
+        for pipeline in sorted(self._leanest(), key=evenly)[:top]:
+            split = self._split(pipeline, math.inf)
+            assert split
+            strategies.append(describe(self.job, pipeline, split.counts))
+        return sorted(strategies, key=lambda strategy: strategy.peak_memory_bytes)
+
+    def _layouts(self, pins: Pins) -> list[Choice]:
+        return layouts(self.job, pins, self._refusal)
+
+    def _leanest(self) -> Iterator[Pipeline]:
+        pins = self.pins
+        lean = dataclasses.replace(pins, vpp=pins.vpp or 1, micro_batch=pins.micro_batch or 1)
+        for layout in self._layouts(lean):
+            choice = self._leanest_variant(layout)
+            if choice.recompute == "partial" and not pins.recompute_layers:
+                choice = choice._replace(recompute_layers=self._most_recomputed(choice))
+            yield self.pipeline(choice)
+
+    def _leanest_variant(self, layout: Choice) -> Choice:
+        return max(
+            variants(self.job, layout, self.pins),
+            key=lambda choice: (choice.sequence_parallel, choice.recompute == "full"),
+        )
+
+    def _floor(self, layout: Choice) -> float:
+        """Recomputation only adds time, so the first mode bounds the others."""
+        choices = list(variants(self.job, layout, self.pins))
+        first = (self.pipeline(each) for each in choices if each.recompute == choices[0].recompute)
+        return min(pipeline.step_seconds(*pipeline.floors) for pipeline in first)
+
+    def _best_variant(self, layout: Choice, below: float) -> tuple[Split, Pipeline] | None:
+        best = None
+        for variant in variants(self.job, layout, self.pins):
+            for choice in self._depths(variant, below):
+                pipeline = self.pipeline(choice)
+                if pipeline.step_seconds(*pipeline.floors) >= below:
+                    break
+                if split := self._split(pipeline, pipeline.capacity, below):
+                    best, below = (split, pipeline), split.seconds * (1 - 1e-9)
+        return best
+
+    def _depths(self, choice: Choice, below: float) -> Iterator[Choice]:
+        """With partial recomputation, each number of layers from the fewest that could fit."""
+        if choice.recompute != "partial" or self.pins.recompute_layers:
+            yield choice
+            return
+
+        def settled(depth: int) -> bool:
+            pipeline = self.pipeline(choice._replace(recompute_layers=depth))
+            return pipeline.step_seconds(*pipeline.floors) >= below or pipeline.could_fit
+
+        depths = range(1, self._most_recomputed(choice) + 1)
+        for depth in depths[bisect_left(depths, True, key=settled) :]:
+            yield choice._replace(recompute_layers=depth)
+
+    def _most_recomputed(self, choice: Choice) -> int:
+        """Megatron allows up to an even chunk's layers. All of one stage's is `full`."""
+        chunks = choice.pp * choice.vpp
+        return max(len(self.job.shape.layers) // chunks - (chunks == 1), 1)
+
+    def _split(self, pipeline: Pipeline, capacity: float, below: float = math.inf) -> Split | None:
+        counts = self.pins.layers_per_stage
+        if counts is None:
+            if capacity < math.inf and not pipeline.could_fit:
+                return None
+            return fastest_split(pipeline, capacity, below)
+        edges = enumerate(pairwise([0, *accumulate(counts)]))
+        busy, closing, held = zip(*(pipeline.measure(i, *edge) for i, edge in edges), strict=True)
+        seconds = pipeline.step_seconds(sum(busy), max(busy), max(closing))
+        return Split(seconds, counts) if max(held) <= capacity and seconds < below else None
