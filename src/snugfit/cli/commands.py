@@ -27,6 +27,8 @@ def run(request: Request) -> int:
         return 0
     with redirect_stdout(sys.stderr):  # whatever a dependency prints is not part of the result
         result = verb(options)
+    if getattr(result, "is_silent", False):
+        return 0
     if request.json:
         print(json.dumps(dataclasses.asdict(result), allow_nan=False))
     else:

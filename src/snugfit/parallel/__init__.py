@@ -1,0 +1,1 @@
+"""Several processes working together. No other package imports `torch.distributed`."""

@@ -1,0 +1,1 @@
+"""Measuring a model one block at a time, with random weights."""

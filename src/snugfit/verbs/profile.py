@@ -1,0 +1,149 @@
+"""`profile`: the time and memory of each block, and under `torchrun` of the collectives."""
+
+import dataclasses
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from snugfit import hardware, ops
+from snugfit.blocks import Setting
+from snugfit.blocks.choosing import choose_adapter
+from snugfit.declared import parse_size
+from snugfit.errors import SnugfitError
+from snugfit.files import atomic
+from snugfit.files.adapter import LoraSettings
+from snugfit.files.base_model import find_config
+from snugfit.files.hub import read_json
+from snugfit.files.output import Output
+from snugfit.files.profile import FORMAT, VERSION, Machine, Profile
+from snugfit.model import choose_device
+from snugfit.options import DEFAULT_MAX_LENGTH, Method
+from snugfit.options.profile import ProfileOptions
+from snugfit.parallel.collectives import measure_collectives
+from snugfit.parallel.group import place, process_group
+from snugfit.planning.configs import read_shape
+from snugfit.planning.shape import Shape
+from snugfit.profiling.profiler import Profiler, Size
+from snugfit.progress import progress
+
+# Only live tensors are counted, and the process holds more than those.
+_SHARE_FOR_TENSORS = 0.7
+
+
+@dataclass(frozen=True)
+class ProfileResult(Profile):
+    @property
+    def is_silent(self) -> bool:
+        """Under `torchrun`, the first rank speaks for all."""
+        return place().rank > 0
+
+
+def profile(options: ProfileOptions) -> ProfileResult:
+    config, here = find_config(options.model), place()
+    output = Output(Path(options.output), options.overwrite) if options.output else None
+    if output:
+        output.check([config, Path(options.adapter)])
+    name, adapter = choose_adapter(str(options.adapter), config.parent)
+    shape = _shape(config)
+    device = choose_device(options.device)
+    if device.type == "cuda" and device.index is None:
+        device = choose_device(f"cuda:{here.local_rank}")
+    method: Method = options.method or ("qlora" if options.adapter == "auto" else "full")
+    targets = () if "all-linear" in (options.targets or ()) else tuple(options.targets or ())
+    lora = LoraSettings(options.rank or LoraSettings.rank, targets=targets)
+    precisions = dict.fromkeys(
+        ops.choose_precision(each, device, method == "qlora", trains_base=method == "full")
+        for each in options.precision or ["auto"]
+    )
+    settings = [
+        Setting(method, precision, None if method == "full" else lora, tp, device)
+        for precision, tp in product(precisions, _counts(options.tp, 1))
+    ]
+    sizes = [
+        Size(*size) for size in product(_counts(options.micro_batch, 1), _lengths(options, shape))
+    ]
+    machine, free = _machine(options, device)
+    kinds = [layer.attention for layer in shape.layers] if shape else []
+    profiler = Profiler(adapter, config.parent, options.repeats, free * _SHARE_FOR_TENSORS, kinds)
+    for setting in settings[1:]:  # a size that cannot be built is refused before any measuring
+        with adapter.context(setting):
+            adapter.build(config.parent, setting)
+
+    blocks, collectives = [], []
+    with process_group(device) if here.processes > 1 else nullcontext():
+        # Every rank measures at once, so they compete for the machine as they would in training.
+        with progress("Profiling", unit="measurement") as advance:
+            for setting in settings:
+                for measurement in profiler.measure(setting, sizes):
+                    blocks.append(measurement)
+                    advance(1, measurement.block)
+        if here.processes > 1:
+            collectives = measure_collectives(device, options.repeats)
+    result = ProfileResult(
+        format=FORMAT,
+        version=VERSION,
+        model=str(options.model),
+        fingerprint=shape.fingerprint if shape else "",
+        adapter=name,
+        method=method,
+        rank=lora.rank,
+        targets=list(targets),
+        repeats=options.repeats,
+        machine=machine,
+        blocks=blocks,
+        collectives=collectives,
+    )
+    if output and here.rank == 0:
+        with output.writing() as path:
+            atomic.write_json(path, dataclasses.asdict(result))
+    return result
+
+
+def _shape(config: Path) -> Shape | None:
+    """A model that the planner cannot read can still be profiled."""
+    values = read_json(config)
+    try:
+        return read_shape(values, str(config), warn=False)
+    except SnugfitError:
+        return None
+
+
+def _counts(given: object, default: int) -> list[int]:
+    return list(dict.fromkeys(given)) if isinstance(given, tuple) else [default]
+
+
+def _lengths(options: ProfileOptions, shape: Shape | None) -> list[int]:
+    context = shape and shape.context_length
+    lengths = _counts(options.max_length, min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH))
+    if shape and 0 < shape.positions < max(lengths):
+        raise SnugfitError(
+            f"--max-length must be at most {shape.positions}, the positions that "
+            f"{options.model} has, not {max(lengths)}."
+        )
+    return lengths
+
+
+def _machine(options: ProfileOptions, device: torch.device) -> tuple[Machine, int]:
+    """Also the bytes that are free."""
+    here, name = place(), hardware.cpu_name() if device.type == "cpu" else str(device)
+    if device.type == "cuda":
+        name, (free, memory) = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)
+    else:
+        free = hardware.free_memory() // here.processes_per_node
+        memory = free + hardware.resident_memory()
+    if options.memory is not None:
+        free = min(free, parse_size(options.memory) - (memory - free))
+    machine = Machine(
+        device=name,
+        is_cpu=device.type == "cpu",
+        kernels=ops.kernels(device),
+        threads=torch.get_num_threads(),
+        memory_bytes=memory,
+        processes=here.processes,
+        processes_per_node=here.processes_per_node,
+        torch=str(torch.__version__),
+    )
+    return machine, free
