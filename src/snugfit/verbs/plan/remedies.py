@@ -1,0 +1,56 @@
+"""When nothing fits: single changes that would help, each one checked by the planner."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+
+from snugfit.declared import flag
+from snugfit.errors import SnugfitError
+from snugfit.planning.job import Job
+from snugfit.planning.search import Planner
+from snugfit.planning.space import Pins, Refusal
+from snugfit.planning.strategy import Strategy
+
+_MOST_DOUBLINGS = 10
+_SHORTEST = 64
+
+
+def remedies(planner: Planner, closest: Strategy, refusal: Refusal) -> list[str]:
+    job, pins, cluster = planner.job, planner.pins, planner.job.cluster
+
+    def first(changes: Iterable[tuple[str, Job, Pins]]) -> Iterator[str]:
+        for text, changed, pinned in changes:
+            try:
+                if Planner(changed, pinned, refusal).anything_fits():
+                    yield text
+                    return
+            except SnugfitError:  # the change leaves no strategy at all
+                continue
+
+    found: list[str] = []
+    for name, value in dataclasses.asdict(pins).items():
+        if value is not None:
+            freed = dataclasses.replace(pins, **{name: None})
+            found += first([(f"leaving {flag(name)} to the search", job, freed)])
+    if not found and pins != Pins():
+        found += first([("leaving every pin to the search", job, Pins())])
+    found += first([("--tight", dataclasses.replace(job, tight=True), pins)])
+    found += first(
+        (f"--method {method}", dataclasses.replace(job, method=method), pins)
+        for method in ("lora", "qlora")
+    )
+    doublings = [1 << power for power in range(1, _MOST_DOUBLINGS + 1)]
+    if not cluster.device.is_cpu:
+        larger = (dataclasses.replace(cluster, devices=cluster.devices * n) for n in doublings)
+        found += first(
+            (f"--gpus {each.devices}", dataclasses.replace(job, cluster=each), pins)
+            for each in larger
+        )
+    found += first(
+        (f"--max-length {length}", dataclasses.replace(job, length=length), pins)
+        for length in (job.length // n for n in doublings)
+        if length >= _SHORTEST
+    )
+    needed = max(stage.peak_memory_bytes + stage.reserve_bytes for stage in closest.stages)
+    memory = cluster.memory_for(needed * planner.headroom)
+    return [*found, f"devices with more memory (--memory {math.ceil(memory / 2**30 * 10) / 10}GiB)"]

@@ -1,0 +1,105 @@
+"""From the options to a job and its pins."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snugfit.errors import SnugfitError
+from snugfit.files.base_model import find_config
+from snugfit.files.description import KEY
+from snugfit.files.hub import read_json
+from snugfit.files.profile import Profile, read_profile
+from snugfit.options import DEFAULT_MAX_LENGTH, Method
+from snugfit.options.plan import PlanOptions
+from snugfit.planning.configs import read_shape
+from snugfit.planning.job import Job
+from snugfit.planning.machine import cpu_precision
+from snugfit.planning.shape import Shape
+from snugfit.planning.space import Pins
+from snugfit.progress import log
+from snugfit.verbs.plan.hardware import read_cluster
+
+
+@dataclass(frozen=True)
+class Request:
+    options: PlanOptions
+    config: dict[str, Any]
+    job: Job
+    pins: Pins
+    files: list[Path]  # that were read
+
+
+def read_request(options: PlanOptions) -> Request:
+    path = find_config(options.model)
+    config = read_json(path)
+    shape = read_shape(config, str(path))
+    profile = read_profile(Path(options.profile)) if options.profile else None
+    if profile and profile.fingerprint != shape.fingerprint:
+        raise SnugfitError(
+            f"{options.profile} is a profile of {profile.model}, whose blocks are not those of "
+            f"{options.model}; run `snugfit profile` on this model."
+        )
+    cluster = read_cluster(options, profile)
+    named = "full" if (options.gpu or options.hardware) and KEY not in config else "qlora"
+    method: Method = options.method or (profile.method if profile else named)  # type: ignore[assignment]
+    if config.get(KEY) and method != "qlora":
+        raise SnugfitError(f"{options.model} is quantized, so it trains only by --method qlora.")
+    if method == "full" and (options.rank or options.targets):
+        log.warning("--method full ignores --rank and --targets.")
+    job = Job(
+        shape=shape,
+        cluster=cluster,
+        batch_size=options.batch_size,
+        length=_length(options, shape),
+        method=method,
+        precision=_precision(options, method, cluster.device.is_cpu, profile),
+        rank=options.rank or (profile.rank if profile else Job.rank),
+        targets=_targets(options, shape, profile),
+        flash_attention=options.flash_attention is not False,
+        tight=options.tight,
+        profile=profile,
+    )
+    if profile and (profile.method != method or job.precision not in profile.precisions):
+        log.warning(
+            f"The profile measured {profile.method} in {' and '.join(profile.precisions)}, so its "
+            f"times for {method} in {job.precision} are rough."
+        )
+    read = [path, *(Path(each) for each in (options.profile, options.hardware) if each)]
+    return Request(options, config, job, _pins(options), read)
+
+
+def _length(options: PlanOptions, shape: Shape) -> int:
+    context = shape.context_length
+    if options.max_length and context and options.max_length > context:
+        log.warning(f"--max-length {options.max_length} is past the model's context of {context}.")
+    return options.max_length or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
+
+
+def _precision(options: PlanOptions, method: Method, is_cpu: bool, profile: Profile | None) -> str:
+    if options.precision == "int8" and (method == "full" or not is_cpu):
+        raise SnugfitError("--precision int8 needs a CPU and a frozen base; use bf16.")
+    if options.precision != "auto":
+        return options.precision
+    if profile and profile.method == method and profile.precisions:
+        return profile.precisions[0]
+    return cpu_precision(method) if is_cpu else "bf16"
+
+
+def _targets(options: PlanOptions, shape: Shape, profile: Profile | None) -> tuple[str, ...]:
+    asked = options.targets or (profile.targets if profile else ())
+    targets = () if "all-linear" in asked else tuple(name.rpartition(".")[2] for name in asked)
+    names = dict.fromkeys(name for matrix in shape.matrices for name, _ in matrix.layers)
+    for target in targets:
+        if target not in names:
+            raise SnugfitError(
+                f"No layer matches the target {target!r}; this model has {', '.join(names)}."
+            )
+    return targets
+
+
+def _pins(options: PlanOptions) -> Pins:
+    pins = Pins(**{each.name: getattr(options, each.name) for each in dataclasses.fields(Pins)})
+    if pins.layers_per_stage and not pins.pp:
+        pins = dataclasses.replace(pins, pp=len(pins.layers_per_stage))
+    return dataclasses.replace(pins, recompute="partial") if pins.recompute_layers else pins
