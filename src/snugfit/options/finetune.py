@@ -92,7 +92,10 @@ class FinetuneOptions(Options):
         Option("examples in one pass; it changes memory, not the update", at_least=1),
     ] = None
     recompute: Annotated[
-        bool | None, Option("recompute activations to save memory (default: only if needed)")
+        bool | None, Option("recompute activations to save memory (default: only as needed)")
+    ] = None
+    recompute_layers: Annotated[
+        int | None, Option("recompute only the first N layers", at_least=1)
     ] = None
 
     eval_data: Annotated[
@@ -119,7 +122,7 @@ class FinetuneOptions(Options):
     log: Annotated[Literal["tensorboard"] | None, Option("also write event files")] = None
     resume: Annotated[bool, Option("continue the run in the output folder")] = False
     overwrite: Annotated[bool, Option("replace the run in the output folder")] = False
-    dry_run: Annotated[bool, Option("show what would be trained on; load no weights")] = False
+    dry_run: Annotated[bool, Option("show the data, memory and time; load no weights")] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -128,6 +131,8 @@ class FinetuneOptions(Options):
         self.refuse_together("resume", "overwrite")
         self.refuse_together("text_column", "prompt_column")
         self.refuse_together("text_column", "response_column")
+        if self.recompute is not None and self.recompute_layers:
+            raise SnugfitError("Give --recompute-layers without --recompute or --no-recompute.")
         if self.output is None and not self.dry_run:
             raise SnugfitError("Name the run folder with -o (--output).")
 

@@ -45,7 +45,9 @@ def _dry_run(result: DryRun) -> Iterator[str]:
     faults = (
         f"{result.skipped:,} skipped, {result.truncated:,} cut, {result.duplicates:,} duplicates"
     )
-    memory = format_size(result.predicted_peak_bytes) + ", with recomputation" * result.recompute
+    memory = format_size(result.predicted_peak_bytes) + ", which does not fit" * (not result.fits)
+    memory += f", with recomputation of {result.recompute_layers} layers" * result.recompute
+    seconds = result.predicted_seconds
     yield from table(
         [
             ("shape", result.shape),
@@ -58,6 +60,7 @@ def _dry_run(result: DryRun) -> Iterator[str]:
             ("fingerprint", result.fingerprint),
             ("steps", f"{result.steps:,}, in {result.precision}"),
             ("memory", f"about {memory}"),
+            ("duration", f"about {format_duration(seconds)} in steps" if seconds else "not known"),
         ]
     )
     for index, pieces in enumerate(result.previews, 1):

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from snugfit import ops
@@ -12,7 +11,7 @@ from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, LoraSettings
 from snugfit.files.hub import ModelSource, find_model
 from snugfit.files.run import RunRecord
-from snugfit.model import MemoryEstimate, choose_device, estimate_memory
+from snugfit.model import MemoryEstimate, Outline, choose_device, estimate_memory
 from snugfit.model.opening import StoredModel, open_model
 from snugfit.ops.specs import Precision
 from snugfit.options import DEFAULT_MAX_LENGTH, Data
@@ -20,10 +19,11 @@ from snugfit.options.finetune import FinetuneOptions
 from snugfit.progress import log
 from snugfit.text import Codec, Columns, Examples, hold_out, load_examples, overlap
 from snugfit.training.batches import steps_per_epoch
-from snugfit.verbs.finetune.passes import Passes, choose_passes
+from snugfit.verbs.finetune.passes import Passes, Workload, choose_passes
 
 _ADAPTER_LR, _FULL_LR = 5e-4, 5e-5
 _SMALL_DATA, _SMALL_DATA_EPOCHS = 1000, 3
+_ANSWER_TOKENS = 32
 _HELD_OUT_FRACTION, _HELD_OUT_EXAMPLES, _HELD_OUT_TOKENS = 0.05, 200, 16_384
 
 
@@ -33,6 +33,7 @@ class Plan:
 
     options: FinetuneOptions
     source: ModelSource
+    outline: Outline
     adapter: Adapter | None  # to start from
     codec: Codec
     columns: Columns
@@ -49,8 +50,10 @@ class Plan:
     keep_best: bool
     device: torch.device
     precision: Precision
+    workload: Workload
     passes: Passes
     predicted_peak_bytes: int
+    fits: bool  # only a dry run goes on without
 
 
 def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Plan:
@@ -98,11 +101,13 @@ def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Pla
     warmup = math.ceil(round(options.warmup * (steps if options.warmup < 1 else 1), 6))
     if warmup > steps:
         log.warning(f"--warmup {warmup} outlasts the run's {steps} steps, so --lr is not reached.")
-    lengths = np.concatenate([train.lengths, held_out.lengths])
-    passes, peak = choose_passes(options, estimate, lengths, device, _passes(options, resumed))
+    answered = _sample_tokens(options, codec, held_out or train)
+    work = Workload(options, steps, train.lengths, held_out.lengths, answered)
+    passes, peak, fits = choose_passes(options, estimate, work, device, _passes(options, resumed))
     return Plan(
         options=options,
         source=start.base,
+        outline=start.outline,
         adapter=start.adapter,
         codec=codec.suited_to(examples),
         columns=columns,
@@ -119,8 +124,10 @@ def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Pla
         keep_best=keep_best,
         device=device,
         precision=precision,
+        workload=work,
         passes=passes,
         predicted_peak_bytes=peak,
+        fits=fits,
     )
 
 
@@ -197,14 +204,22 @@ def _steps(options: FinetuneOptions, examples: int) -> int:
     return options.steps or max(1, round(epochs * steps_per_epoch(examples, options.batch_size)))
 
 
+def _sample_tokens(options: FinetuneOptions, codec: Codec, pool: Examples) -> int:
+    """Samples are drawn from the shorter half, and get short answers."""
+    middle = int(pool.lengths.argsort()[len(pool) // 2])
+    prompt, _ = codec.prompt_and_answer(pool[middle])
+    return min(options.samples, len(pool)) * (len(prompt) + _ANSWER_TOKENS)
+
+
 def _passes(options: FinetuneOptions, resumed: RunRecord | None) -> Passes | None:
     """The recorded passes, unless new ones are asked for: the run may have died for memory."""
     if resumed is None:
         return None
-    was = resumed.execution
+    was = dict(resumed.execution)
+    was.setdefault("recompute_layers", None)  # the first release recomputed all layers or none
     if any(
         getattr(options, key) not in (None, was[key])
-        for key in ("micro_batch", "recompute", "memory")
-    ):
+        for key in ("micro_batch", "recompute", "recompute_layers", "memory")
+    ) or (options.recompute and was["recompute_layers"]):
         return None
-    return Passes(was["micro_batch"], was["pass_tokens"], was["recompute"])
+    return Passes(was["micro_batch"], was["pass_tokens"], was["recompute"], was["recompute_layers"])

@@ -1,7 +1,8 @@
-"""`--dry-run`: what a run would train on."""
+"""`--dry-run`: what a run would train on, and what it would take."""
 
 import numpy as np
 
+from snugfit.verbs.finetune.duration import step_seconds
 from snugfit.verbs.finetune.plan import Plan
 from snugfit.verbs.finetune.results import DryRun, Piece
 
@@ -10,7 +11,7 @@ _PERCENTILES = {"min": 0, "median": 50, "p95": 95, "max": 100}
 
 
 def preview(plan: Plan) -> DryRun:
-    examples = plan.examples
+    examples, seconds = plan.examples, step_seconds(plan)
     spread = np.unique(np.linspace(0, len(examples) - 1, _PREVIEWS).astype(int))
     return DryRun(
         shape=examples.summary.shape,
@@ -30,6 +31,10 @@ def preview(plan: Plan) -> DryRun:
         steps=plan.steps,
         precision=plan.precision,
         recompute=plan.passes.recompute,
+        recompute_layers=plan.passes.recomputed(plan.outline.layers),
         predicted_peak_bytes=plan.predicted_peak_bytes,
+        fits=plan.fits,
+        predicted_step_seconds=seconds,
+        predicted_seconds=seconds and seconds * plan.steps,
         previews=[[Piece(*span) for span in plan.codec.spans(examples[int(i)])] for i in spread],
     )

@@ -64,5 +64,9 @@ class DryRun:
     steps: int
     precision: str
     recompute: bool
+    recompute_layers: int
     predicted_peak_bytes: int
+    fits: bool
+    predicted_step_seconds: float | None
+    predicted_seconds: float | None  # in optimizer steps
     previews: list[list[Piece]]

@@ -55,6 +55,7 @@ class Training:
         elif plan.lora:
             add_lora(self.model, plan.lora, seed=options.seed)
         self.model.recompute = plan.passes.recompute
+        self.model.recomputed_layers = plan.passes.recompute_layers
         self.trainer = Trainer(
             self.model,
             self.model.token_losses,

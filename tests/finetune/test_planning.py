@@ -1,0 +1,70 @@
+import json
+
+import pytest
+from tiny_models import save_tiny_model
+
+from snugfit import SnugfitError, hardware, ops
+
+ROWS = [{"prompt": str(n), "response": "x" * 400} for n in range(4)]
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=6)
+
+
+def execution(folder):
+    return json.loads((folder / "snugfit_run.json").read_text())["execution"]
+
+
+def test_no_more_layers_are_recomputed_than_the_budget_needs(tune, deep, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "resident_memory", lambda: 0)
+    job = {"model": deep, "data": ROWS, "steps": 1, "batch_size": 1, "overwrite": True}
+    tune(**job, recompute_layers=3)
+    peak = execution(tmp_path / "run")["predicted_peak_bytes"]
+    for budget, layers in (peak, 3), (peak - 1, 4):
+        tune(**job, memory=budget)
+        assert execution(tmp_path / "run")["recompute_layers"] == layers
+
+
+def test_only_those_layers_run_again_and_the_weights_are_the_same(tune, deep, outcome, monkeypatch):
+    calls, recompute = [], ops.recompute
+    monkeypatch.setattr(
+        ops, "recompute", lambda *given: calls.append(given[0]) or recompute(*given)
+    )
+    tune("plain", model=deep, recompute=False)
+    assert not calls
+    tune("some", model=deep, recompute_layers=2)
+    assert len(set(calls)) == 2
+    assert outcome("some") == outcome("plain")
+    with pytest.raises(SnugfitError, match="at most 6"):
+        tune(model=deep, recompute_layers=7)
+
+
+@pytest.mark.parametrize("layers", [None, 2])
+def test_a_resumed_run_keeps_its_recomputation(tune, deep, before_step, tmp_path, layers):
+    """The first release recorded no `recompute_layers`."""
+    before_step(3, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tune(model=deep, save_every=1, recompute_layers=2)
+    path = tmp_path / "run/snugfit_run.json"
+    record = json.loads(path.read_text())
+    if layers is None:
+        del record["execution"]["recompute_layers"]
+    path.write_text(json.dumps(record))
+    assert tune(model=deep, resume=True).steps == 4
+    now = execution(tmp_path / "run")
+    assert (now["recompute"], now["recompute_layers"]) == (True, layers)
+
+
+def test_a_dry_run_adds_up_its_blocks_times(tune, deep, monkeypatch):
+    times = {"forward": 1, "backward": 2, "recompute": 0.5, "optimizer": 0.25}
+    figures = {f"{name}_seconds": seconds for name, seconds in times.items()}
+    monkeypatch.setattr("snugfit.profiling.trial.Trial.times", lambda *_: figures)
+    job = {"model": deep, "data": ROWS, "batch_size": 2, "micro_batch": 1, "dry_run": True}
+    dry = tune(**job, recompute_layers=2, eval_fraction=0)
+    blocks = 2 * 6 + 3
+    assert dry.predicted_step_seconds == pytest.approx(2 * (3 * blocks + 4 * 0.5) + 0.25 * blocks)
+    assert dry.predicted_seconds == pytest.approx(4 * dry.predicted_step_seconds)
+    short = tune(**job, memory="1MB")
+    assert (dry.fits, short.fits, short.predicted_seconds) == (True, False, None)
