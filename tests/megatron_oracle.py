@@ -127,7 +127,7 @@ def _build(args):
     return chunks
 
 
-def _forward(chunks, ids, width):
+def _forward(chunks, ids, args):
     """Megatron's schedules allocate on CUDA, so the stages are joined here."""
     import torch
     from megatron.core import parallel_state
@@ -136,7 +136,7 @@ def _forward(chunks, ids, width):
     # Given no mask, Megatron makes its own, which is how a sliding window comes in.
     for chunk in chunks:
         if not chunk.pre_process:
-            hidden = torch.empty(length, len(ids), width)
+            hidden = torch.empty(length, len(ids), args.hidden_size, dtype=args.params_dtype)
             torch.distributed.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
             chunk.set_input_tensor(hidden)
         output = chunk(ids, torch.arange(length).expand_as(ids), None)
@@ -168,7 +168,7 @@ def _rank(rank, args, job):
                 state, strict=job.get("strict", True)
             )
         checkpointing.load_checkpoint(chunks, None, None)
-        logits = _forward(chunks, torch.tensor(job["ids"]), args.hidden_size)
+        logits = _forward(chunks, torch.tensor(job["ids"]), args)
         if rank == args.world_size - 1:
             torch.save(logits, output / "logits.pt")
         for kind in job.get("save", ()):

@@ -7,10 +7,11 @@ import shutil
 import pytest
 import torch
 from convertible_models import as_foreign, edit_ranks, load_rank, load_tensors, save_tensors
-from tiny_models import save_tiny_model
+from tiny_models import edit_json, save_tiny_model
 
 import snugfit
 from snugfit.cli import main
+from snugfit.files.plan import write_plan
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -61,8 +62,6 @@ def test_a_dry_run_of_the_way_back(model_of, converted, layout):
 
 
 def test_a_plan_sets_the_layout(model_of, converted, tmp_path):
-    from snugfit.files.plan import write_plan
-
     best = {"tp": 2, "pp": 2, "vpp": 1, "ep": 1, "fits": True}
     best |= {"layers_per_stage": [3, 1], "layers_per_chunk": [3, 1]}
     write_plan(tmp_path / "plan.json", {"strategies": [best]})
@@ -79,8 +78,6 @@ def test_a_plan_sets_the_layout(model_of, converted, tmp_path):
     ],
 )
 def test_what_megatron_would_compute_differently_is_said(model_of, tmp_path, family, rope, caveat):
-    from tiny_models import edit_json
-
     source = shutil.copytree(model_of(family), tmp_path / "model")
     edit_json(source / "config.json", rope_scaling=rope)
     assert caveat in " ".join(snugfit.convert(source, to="megatron", dry_run=True).caveats)

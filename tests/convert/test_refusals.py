@@ -1,6 +1,7 @@
 """Bad sources and impossible requests are named, and nothing is written."""
 
 import argparse
+import collections
 import json
 import os
 import pickle
@@ -8,6 +9,7 @@ import random
 import shutil
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 
 import pytest
@@ -24,7 +26,7 @@ from tiny_models import edit_json
 
 import snugfit
 from snugfit import SnugfitError
-from snugfit.streaming import copying
+from snugfit.streaming import copying, pickles
 
 LEGACY = {"layout": "legacy", "names": "local"}
 UP, NORM = "model.layers.1.mlp.up_proj.weight", "decoder.layers.0.input_layernorm.weight"
@@ -193,7 +195,7 @@ def test_pickles_are_read_without_running_them(model_of, converted, refused, tmp
     marker = MakesAFolder(tmp_path / "ran")
     args = argparse.Namespace(hook=marker, params_dtype=torch.bfloat16, num_layers=4)
     checkpoint = converted(model_of(), **LEGACY)
-    edit_ranks(checkpoint, lambda x: x.update(args=args, rng_state=[marker, random.getstate()]))
+    edit_ranks(checkpoint, lambda x: x.update(args=args, rng_state=collections.deque([marker])))
     assert_same_tensors(converted(checkpoint, "hf"), model_of())
     checkpoint = converted(model_of())
     (checkpoint / "release/.metadata").write_bytes(pickle.dumps(marker))
@@ -218,6 +220,18 @@ def test_damaged_headers_give_one_line_or_the_same_tensors(model_of, converted, 
         else:  # the bit was a value's, or meant nothing
             assert len(result.differences) <= 1
     assert refusals > 20
+
+
+@pytest.mark.parametrize("size", [b"Nr\xff\xff\xff\x03", b"\x96\0\0\0\x40\0\0\0\0"])
+def test_a_size_in_a_pickle_reserves_no_memory(size):
+    """An index of the memo, and the length of a bytearray."""
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError):
+            pickles.loads(pickle.PROTO + b"\5" + size)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_rank_files_are_sound_archives_that_pytorch_can_map(model_of, converted):

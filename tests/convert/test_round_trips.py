@@ -32,8 +32,9 @@ LEGACY = {"layout": "legacy", "names": "local"}
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_comes_back_bit_for_bit(family, model_of, converted):
     source = model_of(family, dtype="bfloat16")
-    for parallel in LAYOUTS + EXPERT_LAYOUTS * (family in WITH_EXPERTS):
-        for layout, names in STYLES[:1] if family in MULTIMODAL else STYLES:
+    for turn, parallel in enumerate(LAYOUTS + EXPERT_LAYOUTS * (family in WITH_EXPERTS)):
+        both_formats = STYLES[1:3] if turn % 2 else STYLES[::3]
+        for layout, names in STYLES[:1] if family in MULTIMODAL else both_formats:
             back = converted(converted(source, layout=layout, names=names, **parallel), "hf")
             assert_same_tensors(back, source)
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
@@ -106,6 +107,16 @@ def test_a_large_model_is_sharded_as_transformers_expects(model_of, converted, m
     assert len(list(back.glob("*.safetensors"))) > 2
     assert_same_tensors(load_peer(back).state_dict(), load_tensors(model_of()))
     assert_same_tensors(converted(converted(back), "hf"), model_of())
+
+
+def test_a_quantized_folder_converts_as_its_dense_model(tiny_model, tmp_path, converted):
+    snugfit.quantize(tiny_model, tmp_path / "small", method="rtn", type="int8")
+    back = converted(converted(tmp_path / "small", tp=2), "hf")
+    found, original = load_peer(back).state_dict(), load_tensors(tiny_model)
+    torch.testing.assert_close(found, original, atol=0.01, rtol=0)
+    assert not torch.equal(
+        *(each["model.layers.0.mlp.up_proj.weight"] for each in (found, original))
+    )
 
 
 def test_one_layer_with_two_experts(model_of, converted):

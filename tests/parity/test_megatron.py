@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from convertible_models import VOCABULARY, assert_same_tensors, save_model
+from filelock import FileLock
 from megatron_oracle import MEGATRON, run_megatron
 from tiny_models import load_peer
 
@@ -70,7 +71,16 @@ def folder(tmp_path_factory):
     if not MEGATRON.is_dir():
         message = f"megatron-core is not in {MEGATRON}; scripts/test puts it there"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
-    folder, jobs = tmp_path_factory.mktemp("megatron"), []
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "megatron"
+    with FileLock(f"{folder}.lock"):  # parallel workers share the one run
+        if not folder.exists():
+            run_cases(folder)
+    return folder
+
+
+def run_cases(folder):
+    jobs = []
     for case, (family, settings, layout) in CASES.items():
         source = save_model(folder / case / "hf", family, **settings)
         made = snugfit.convert(
@@ -85,7 +95,6 @@ def folder(tmp_path_factory):
     snugfit.convert(source, wrong, to="megatron", names="te", overwrite=True, **LEGACY)
     jobs.append({"args": args, "ids": IDS.tolist(), "output": wrong / "theirs", "strict": False})
     run_megatron(jobs, folder)
-    return folder
 
 
 def logit_error(source, theirs):

@@ -15,7 +15,7 @@ from snugfit.files.description import KEY as QUANTIZATION
 from snugfit.files.description import read_description
 from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, find_model, read_json, weight_files
 from snugfit.files.run import is_run
-from snugfit.megatron.architecture import FAMILIES, Architecture, read_architecture
+from snugfit.megatron.architecture import Architecture, read_architecture
 from snugfit.operators import Rename, Tie
 from snugfit.streaming.lazy import Computed, LazyTensor, same_bits
 from snugfit.streaming.safetensors_files import read_safetensors
@@ -37,11 +37,14 @@ def open_hugging_face(name: str, *, strict: bool = True) -> Checkpoint:
         config, checkpoint = _merged(name, folder)
     if strict and config.get(QUANTIZATION):
         raise SnugfitError(f"{name} is quantized by another tool; dequantize it first.")
-    if not strict and config.get("model_type") not in FAMILIES:
+    try:
+        model = read_architecture(config, str(folder / CONFIG))
+        family = describe(model)
+        tensors, spellings = usual_spelling(model, family, checkpoint.stored)
+    except SnugfitError:
+        if strict:
+            raise
         return checkpoint
-    model = read_architecture(config, str(folder / CONFIG))
-    family = describe(model)
-    tensors, spellings = usual_spelling(model, family, checkpoint.stored)
     if strict and model.tied and family.head in tensors:
         raise SnugfitError(
             f"{name}: {family.head!r} differs from {family.embedding!r}, though the config ties "

@@ -13,6 +13,7 @@ from snugfit.megatron.architecture import Architecture
 from snugfit.megatron.layout import Layout
 from snugfit.megatron.legacy import RANK_FILE, rank_folder
 from snugfit.operators.base import naming
+from snugfit.progress import progress
 from snugfit.streaming.lazy import LazyTensor, Shape, same_bits
 from snugfit.streaming.torch_file import read_torch_file
 
@@ -74,7 +75,11 @@ def read_legacy(
         vision_layers=tuple(counts.get("vision", ())) or None,
         audio_layers=tuple(counts.get("audio", ())) or None,
     )
-    whole = {name: _merged(name, parts, files, model, layout) for name, parts in held.items()}
+    whole = {}
+    with progress("Comparing the ranks' copies", len(held), "tensor") as advance:
+        for name, parts in held.items():
+            whole[name] = _merged(name, parts, files, model, layout)
+            advance()
     return whole, layout
 
 
@@ -92,7 +97,7 @@ def _read_file(path: Path) -> _File:
             raise SnugfitError(f"{path} holds no megatron-core model of checkpoint_version 3.")
         tensors: keys.Whole = {}
         for name, value in state.items():
-            if re.search(r"\._extra_state\d*$", name := str(name)):
+            if re.search(r"_extra_state\d*$", name := str(name)) or value is None:
                 continue
             if not isinstance(value, LazyTensor):
                 raise SnugfitError(f"{path}: {name!r} is not a plain tensor (FP8 is not read).")

@@ -210,7 +210,7 @@ def same_bits(first: LazyTensor, second: LazyTensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     pairs = zip(first.blocks(), second.blocks(), strict=True)
-    return all(a == b or np.array_equal(a.read_bytes(), b.read_bytes()) for a, b in pairs)
+    return first == second or all(np.array_equal(a.read_bytes(), b.read_bytes()) for a, b in pairs)
 
 
 def _strides(shape: Shape) -> Shape:

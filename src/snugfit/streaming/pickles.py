@@ -30,6 +30,8 @@ class Inert:
     def extend(self, values: Any) -> None:
         """So are its items."""
 
+    append = add = extend
+
 
 class _Ordered(dict[Any, Any]):
     def __setstate__(self, state: Any) -> None:
