@@ -28,7 +28,8 @@ _TRAINING = """--micro-batch-size 1 --seq-length 8 --use-cpu-initialization --no
 def run_megatron(jobs, folder):
     """A job has `args`, `ids` and an `output` folder, which gets logits.pt or error.txt.
 
-    With `save`, it also gets Megatron's own checkpoint in each of those formats.
+    With `save`, it also gets Megatron's own checkpoint in each of those formats. Without `ids`,
+    the arguments are only parsed and validated.
     """
     path = Path(folder) / "jobs.json"
     path.write_text(json.dumps(jobs, default=str))
@@ -51,7 +52,6 @@ def _import_megatron():
     import megatron.training.models.gpt  # noqa: F401
     from megatron.core import tensor_parallel
     from megatron.core.dist_checkpointing.strategies import filesystem_async
-    from megatron.training import arguments
 
     for name in names:
         del sys.modules[name]
@@ -60,7 +60,7 @@ def _import_megatron():
     torch.cuda.get_rng_state = torch.get_rng_state
     torch.Tensor.cuda = lambda self, *_, **__: self
     type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *_: contextlib.nullcontext()
-    arguments.get_device_arch_version = lambda: 9
+    torch.cuda.get_device_properties = lambda *_: mock.Mock(major=9)
     filesystem_async.get_write_results_queue = queue.Queue  # or each rank starts another Python
     _complete_latent_attention()
 
@@ -191,9 +191,10 @@ def main(path):
         Path(job["output"]).mkdir(parents=True)
         try:
             args = _parsed(job)
-            torch.multiprocessing.start_processes(
-                _rank, (args, job), args.world_size, start_method="fork"
-            )
+            if "ids" in job:
+                torch.multiprocessing.start_processes(
+                    _rank, (args, job), args.world_size, start_method="fork"
+                )
         except (Exception, SystemExit):
             (Path(job["output"]) / "error.txt").write_text(traceback.format_exc())
 

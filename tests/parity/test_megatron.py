@@ -88,6 +88,8 @@ def run_cases(folder):
         )
         job = {"args": made.megatron_args, "ids": IDS.tolist(), "output": folder / case / "theirs"}
         jobs.append(job | {"save": saved_formats(case)})
+        made = snugfit.convert(source, to="megatron", names="te", dry_run=True, **layout)
+        jobs.append({"args": made.megatron_args, "output": folder / case / "te"})
 
     # A control: the wrong key names load without an error, so the logits must tell.
     source, wrong = folder / "llama/hf", folder / "wrong"
@@ -107,6 +109,11 @@ def logit_error(source, theirs):
 @pytest.mark.parametrize("case", CASES)
 def test_megatron_computes_transformers_logits(folder, case):
     assert logit_error(folder / case / "hf", folder / case / "theirs") < 1e-4
+
+
+def test_its_parser_accepts_the_arguments_for_transformer_engine(folder):
+    assert len(list(folder.glob("*/te"))) == len(CASES)
+    assert [path.read_text() for path in folder.glob("*/te/error.txt")] == []
 
 
 def test_the_wrong_key_names_would_be_noticed(folder):
