@@ -1,18 +1,23 @@
 """Predicted against real `finetune` runs on this machine.
 
-    python benchmarks/plan_local.py TEXT PAIRS [--part times|budgets] [--model small|medium]
+    python benchmarks/plan_local.py TEXT PAIRS [--part times|cpu_times|budgets] [--model small|medium]
 
 TEXT is raw text, and PAIRS has prompts and answers of many lengths. `times` compares the step time
 and peak memory of each run with `finetune --dry-run`, and with `plan` given a profile and given
-none. `budgets` lets `finetune` choose its own passes within a `--memory`.
+none. `cpu_times` repeats the dry run's comparison on one thread and by the process's CPU clock,
+which other programs disturb far less. `budgets` lets `finetune` choose its own passes within a
+`--memory`.
 """
 
 import json
 import tempfile
+import time
 from collections import defaultdict
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import harness
 from harness import MEDIUM, SMALL, row, snugfit, table
@@ -61,13 +66,18 @@ BUDGETS = [
 ]
 
 
+def step_seconds(run):
+    """The median after the first."""
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    return median(json.loads(line)["seconds"] for line in lines[1:])
+
+
 def real_run(folder, *words):
-    """The median seconds of a step after the first, the peak, and how it was run."""
+    """The seconds of a step, the peak, and how it was run."""
     run = folder / "run"
     result = snugfit("finetune", *words, "-o", run, "--overwrite")
-    steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     execution = json.loads((run / "snugfit_run.json").read_text())["execution"]
-    return median(step["seconds"] for step in steps[1:]), result["peak_memory_bytes"], execution
+    return step_seconds(run), result["peak_memory_bytes"], execution
 
 
 def times(arguments, folder):
@@ -108,6 +118,30 @@ def times(arguments, folder):
         row(f"{title} error", "", "", *(f"{figure(errors[key]):.1%}" for key in names))
 
 
+def cpu_times(arguments, folder):
+    import torch
+
+    from snugfit import finetune
+
+    torch.set_num_threads(1)
+    table(["run", "step, CPU s", "dry run"])
+    errors = []
+    for name, method, length, micro_batch, batch, layers in RUNS:
+        options = {"recompute_layers": layers} if layers else {"recompute": False}
+        options |= {"method": method, "max_length": length, "micro_batch": micro_batch}
+        options |= {"batch_size": batch, "steps": 3, "limit": 32, "eval_fraction": 0, "samples": 0}
+        tune = partial(finetune, MODELS[name], arguments.text, folder / "run", **options)
+        with mock.patch("time.perf_counter", time.process_time):
+            predicted = tune(dry_run=True).predicted_step_seconds
+            tune(overwrite=True)
+        seconds = step_seconds(folder / "run")
+        errors.append(abs(predicted / seconds - 1))
+        title = f"{harness.short(MODELS[name])} {method}, {batch} x {length} by {micro_batch}"
+        row(f"{title}, {layers} recomputed", f"{seconds:.2f}", f"{predicted / seconds - 1:+.1%}")
+    for title, figure in ("median", median), ("worst", max):
+        row(f"{title} error", "", f"{figure(errors):.1%}")
+
+
 def budgets(arguments, folder):
     table(["run", "--memory, MiB", "pass, tokens", "recomputed", "predicted", "peak", "within"])
     for name, data, factor, flags in BUDGETS:
@@ -127,11 +161,11 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("text")
     parser.add_argument("pairs")
-    parser.add_argument("--part", choices=["times", "budgets"])
+    parser.add_argument("--part", choices=["times", "cpu_times", "budgets"])
     parser.add_argument("--model", choices=MODELS)
     arguments = parser.parse_args()
     harness.start(arguments)
-    for part in times, budgets:
+    for part in times, cpu_times, budgets:
         if arguments.part in (None, part.__name__):
             with tempfile.TemporaryDirectory() as folder:
                 part(arguments, Path(folder))

@@ -19,6 +19,7 @@ from statistics import median
 import harness
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from harness import row, table
 
 from snugfit.blocks import Setting
@@ -46,7 +47,10 @@ class Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, now):
         ctx.now = now
-        return reduced(x) if now else x.view_as(x)
+        if now:
+            dist.all_reduce(x)
+            ctx.mark_dirty(x)
+        return x if now else x.view_as(x)
 
     @staticmethod
     def backward(ctx, dy):
@@ -117,10 +121,13 @@ class Rank:
             return block(self.model, inputs)
         if block.kind == "head":
             hidden, targets = Summed.apply(inputs["hidden"], False), inputs["targets"]
-            logits = (hidden * self.model.lm_head.weight[targets % rows]).sum(1)
+            wanted = F.embedding(targets % rows, self.model.lm_head.weight, sparse=True)
+            logits = (hidden * wanted).sum(1)
             total = (self.model.head_losses(hidden, targets % rows) + logits).exp()
             own = logits * (targets // rows == self.rank)
-            return {"loss": (Summed.apply(total, True).log() - Summed.apply(own, True)).mean()}
+            return {
+                "loss": (Summed.apply(total.clone(), True).log() - Summed.apply(own, True)).mean()
+            }
         x = inputs["x"]  # each rank adds the residual stream, so it is taken off once
         both = block(self.model, inputs | {"x": Summed.apply(x, False)})["hidden"]
         return {"hidden": Summed.apply(both, True) - x}

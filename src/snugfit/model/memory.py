@@ -40,7 +40,14 @@ def estimate_memory(
     fused = ops.kernels(device) != "reference" and not amx
     weights = weight_bytes(outline, method)
     return estimate_footprint(
-        sizes, method, precision, weights, trained, fused=fused, dropout=dropout
+        sizes,
+        method,
+        precision,
+        weights,
+        trained,
+        fused=fused,
+        threads=torch.get_num_threads(),
+        dropout=dropout,
     )
 
 

@@ -17,9 +17,13 @@ class Device:
     bandwidth: float  # bytes a second, to its own memory
     link: float  # bytes a second each way, to the other devices of its node
     network: float  # the same to other nodes, in a usual cluster of these
-    is_cpu: bool = False
+    threads: int = 0  # of a CPU
     # How many times faster than those two rates other precisions run. A GPU's are for 16 bits.
     speeds: tuple[tuple[str, float], ...] = (("fp32", 1 / 16),)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.threads > 0
 
     def speed(self, precision: str) -> float:
         return dict(self.speeds).get(precision, 1)

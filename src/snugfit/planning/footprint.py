@@ -7,7 +7,8 @@ from snugfit.options import Method
 NF4_BYTES = 1 / 2 + 1 / 64 + 8 / (64 * 256)  # a code, a share of a scale, and of its group's
 
 _TRANSFORMERS_BYTES = 160 << 20  # what loading through it takes besides the weights (GPT-2: 153)
-_WORKSPACE_BYTES = 20 << 20  # panels of weights, chunks of logits, and library code first used
+_WORKSPACE_BYTES = 12 << 20  # chunks of logits, and library code first used
+_THREAD_BYTES = 2 << 20  # panels of weights
 _UNFUSED_WORKSPACE_BYTES = 96 << 20
 # PyTorch's own operations take memory from the C allocator, whose holes vary from run to run.
 _UNFUSED_HEADROOM = 1.1
@@ -36,9 +37,11 @@ class MemoryEstimate:
     loading_bytes: int  # the most while it loads
     training_bytes: int  # adapters, gradients and AdamW's two moments
     workspace_bytes: int
+    head_bytes: int  # a trained head's gradient is summed from pieces that are each as large
     layer_bytes: int  # what a layer keeps for the backward pass: copies of weights,
     layer_bytes_per_token: int  # and activations
-    boundary_bytes_per_token: int  # what a recomputed layer keeps instead
+    boundary_bytes: int  # what a recomputed layer takes instead
+    boundary_bytes_per_token: int
     working_bytes_per_token: int  # temporaries of the layer that is running
     cache_bytes_per_token: int  # keys and values of all layers, while answering
     headroom: float  # a budget must be so many times the estimate for the run to be sure of it
@@ -50,9 +53,10 @@ class MemoryEstimate:
         """
         again = recompute * (self.layers if layers is None else layers)
         kept = max(self.layers - again, 1)  # a layer that runs again takes a finished one's room
-        fixed = self.weight_bytes + self.training_bytes + self.workspace_bytes
+        fixed = self.weight_bytes + self.training_bytes + self.workspace_bytes + self.head_bytes
         each = kept * self.layer_bytes_per_token + again * self.boundary_bytes_per_token
-        varying = kept * self.layer_bytes + tokens * (each + self.working_bytes_per_token)
+        fixed += kept * self.layer_bytes + again * self.boundary_bytes
+        varying = tokens * (each + self.working_bytes_per_token)
         return max(fixed + varying, self.loading_bytes)
 
 
@@ -64,6 +68,7 @@ def estimate_footprint(
     trained: int,
     *,
     fused: bool,
+    threads: int,
     dropout: bool = False,
 ) -> MemoryEstimate:
     """`fused` tells whether the kernels fuse a frozen layer; what cannot use them is known here."""
@@ -88,9 +93,7 @@ def estimate_footprint(
         ) * width
         layer += 12 * inputs * dropout  # a mask and a masked copy for each adapter
 
-    workspace = _WORKSPACE_BYTES if fused else _UNFUSED_WORKSPACE_BYTES
-    # The head's gradient is summed from pieces that are each as large as the head.
-    workspace += 12 * sizes.vocabulary * width * full
+    workspace = (_WORKSPACE_BYTES if fused else _UNFUSED_WORKSPACE_BYTES) + threads * _THREAD_BYTES
     linear = sum(outputs * inputs for outputs, inputs in sizes.linears)
     checkpoint = sizes.parameters * sizes.stored_bytes
     if method == "lora" and sizes.architecture in ("gpt2", "openai-gpt"):
@@ -103,9 +106,11 @@ def estimate_footprint(
         loading_bytes=weight_bytes + (0 if sizes.native else checkpoint + _TRANSFORMERS_BYTES),
         training_bytes=(3 if full else 4) * 4 * trained,
         workspace_bytes=workspace,
+        head_bytes=3 * 4 * sizes.vocabulary * width * full,
         layer_bytes=2 * linear // sizes.layers if full and value == 2 else 0,
         layer_bytes_per_token=layer,
-        # Its input, and the hole that its gradient leaves in the C allocator's heap.
+        # Its input, and the holes that gradients leave in the C allocator's heap.
+        boundary_bytes=0 if full else 3 * trained // sizes.layers,
         boundary_bytes_per_token=(8 + 8 * (heads + branches)) * width
         + (0 if sizes.native else layer // 4),
         working_bytes_per_token=(3 if fused else 1) * layer,

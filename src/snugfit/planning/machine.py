@@ -44,7 +44,7 @@ def cpu_device(memory: int, threads: int | None = None) -> Device:
         bandwidth=min(threads * _CORE_BANDWIDTH, _MOST_BANDWIDTH),
         link=_LOOPBACK,
         network=_ETHERNET,
-        is_cpu=True,
+        threads=threads,
         speeds=(("bf16", 2 if "avx512_bf16" in features else 1), ("int8", 4 if has_dots else 2)),
     )
 

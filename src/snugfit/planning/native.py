@@ -59,7 +59,13 @@ class NativeCosts:
         costs = [self._weighed(part, Work(1, 1)) for part in parts + ["head"] * (not shape.tied)]
         weights = 4 * trained if job.method == "full" else sum(cost.frozen for cost in costs)
         self.footprint = estimate_footprint(
-            sizes, job.method, job.precision, int(weights), trained, fused=True
+            sizes,
+            job.method,
+            job.precision,
+            int(weights),
+            trained,
+            fused=True,
+            threads=job.cluster.device.threads,
         )
         process = _PROCESS_BYTES + (0 if self._native else _TRANSFORMERS_BYTES)
         self.resident = process + self.footprint.workspace_bytes
@@ -70,12 +76,17 @@ class NativeCosts:
         if isinstance(part, Attention | Mlp):
             share = (0.35 if isinstance(part, Attention) else 0.65) / work.tp
         layer = footprint.layer_bytes + work.tokens * footprint.layer_bytes_per_token
+        head = footprint.head_bytes / work.tp if part == "head" else 0
         return dataclasses.replace(
             self._weighed(part, work),
             saved=share * layer,
             core_saved=0.0,
-            transient=work.tokens * footprint.working_bytes_per_token,
+            transient=work.tokens * footprint.working_bytes_per_token + head,
         )
+
+    def boundary(self, work: Work) -> float:
+        footprint = self.footprint
+        return footprint.boundary_bytes + work.stream_tokens * footprint.boundary_bytes_per_token
 
     def _weighed(self, part: Part, work: Work) -> Cost:
         cost = block_cost(self._job, part, work)

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 
-from snugfit.planning.job import Choice, Job
+from snugfit.planning.job import Choice, Job, Work
 from snugfit.planning.loads import Loader
 from snugfit.planning.native import NativeCosts, calculated_costs
 from snugfit.planning.partition import Split, fastest_split
@@ -20,14 +20,15 @@ class Planner:
     def __init__(self, job: Job, pins: Pins, refusal: Refusal | None = None) -> None:
         self.job, self.pins, self._refusal = job, pins, refusal
         costs, self.headroom = calculated_costs(job), 1.0
-        self.room, boundary = Room(job.cluster.usable_memory), job.shape.width * job.value_bytes
+        self.room = Room(job.cluster.usable_memory)
+        boundary: Callable[[Work], float] = self._stream_bytes
         if isinstance(costs, NativeCosts):
             self.headroom = costs.footprint.headroom
             self.room = Room(self.room.capacity / self.headroom, costs.resident, costs.loading)
-            boundary = costs.footprint.boundary_bytes_per_token
+            boundary = costs.boundary
         if job.profile:
             costs = ProfiledCosts(job, job.profile, costs)
-        self._loader = Loader(job, costs, lambda work: work.stream_tokens * boundary)
+        self._loader = Loader(job, costs, boundary)
 
     def pipeline(self, choice: Choice) -> Pipeline:
         return Pipeline(self.job, choice, self._loader.loads(choice), self.room)
@@ -61,6 +62,9 @@ class Planner:
             assert split
             strategies.append(describe(self.job, pipeline, split.counts))
         return sorted(strategies, key=lambda strategy: strategy.peak_memory_bytes)
+
+    def _stream_bytes(self, work: Work) -> float:
+        return work.stream_tokens * self.job.shape.width * self.job.value_bytes
 
     def _layouts(self, pins: Pins) -> list[Choice]:
         return layouts(self.job, pins, self._refusal)

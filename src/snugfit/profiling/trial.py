@@ -14,6 +14,7 @@ from snugfit.training.adamw import AdamW
 Result = TypeVar("Result")
 
 _ENOUGH_SECONDS = 5.0  # past this, a slow block is not repeated more than twice
+_CACHE_BYTES = 64 << 20
 _MOST_ROUNDS = 8  # times as many as were asked for
 _OPTIMIZED_VALUES = 1 << 23  # the optimizer's time is proportional, so this much of a weight does
 
@@ -24,6 +25,11 @@ class Trial:
         self._parameters = list(block.parameters(model).values())
         self._trained = [each for each in self._parameters if each.requires_grad]
         self._seeds: list[Tensor] = []
+        # In a model, the other blocks push this one's weights and gradients out of the cache.
+        # Frozen weights are read too slowly for that to matter.
+        sweeps = device.type == "cpu" and len(self._trained) == len(self._parameters)
+        sweeps = sweeps and sum(each.nbytes for each in self._trained) > _CACHE_BYTES // 64
+        self._ballast = torch.zeros(_CACHE_BYTES * sweeps, dtype=torch.uint8)
 
     def memory(self, limit: float) -> Values:
         """Raises MemoryError if the block needs more than `limit` bytes besides its weights."""
@@ -111,6 +117,7 @@ class Trial:
 
     def _timed(self, work: Callable[..., Result], *arguments: Any) -> tuple[Result, float]:
         synchronize = torch.get_device_module(self._device).synchronize
+        self._ballast.add_(1)
         synchronize()
         started = time.perf_counter()
         result = work(*arguments)

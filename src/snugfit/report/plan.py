@@ -12,7 +12,7 @@ from snugfit.hardware import format_size
 from snugfit.planning.schedule import simulate
 from snugfit.planning.strategy import Strategy
 
-_MOST_EVENTS = 6000
+_MOST_EVENTS, _MOST_MICRO_BATCHES = 17_000, 32
 
 
 class Box(NamedTuple):
@@ -28,8 +28,10 @@ class Box(NamedTuple):
 def render_plan(plan: Any, best: Strategy) -> str:
     needs = [stage.peak_memory_bytes + stage.reserve_bytes for stage in best.stages]
     widest = max(*needs, plan.usable_memory_bytes)
-    rounds = max(_MOST_EVENTS // (2 * best.pp**2 * best.vpp), 1)
-    drawn = min(math.ceil(best.micro_batches), max(min(rounds * best.pp, 64), best.pp))
+    room = max(_MOST_EVENTS // (2 * best.pp * best.vpp), 1)
+    drawn = min(math.ceil(best.micro_batches), max(_MOST_MICRO_BATCHES, 2 * best.pp), room)
+    if best.vpp > 1 and drawn > best.pp:  # interleaving takes whole rounds
+        drawn -= drawn % best.pp
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -1,7 +1,9 @@
 """A checkpoint is a folder: tensors in safetensors, everything else in JSON."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from snugfit.files.run import read_versioned
 
 VERSION = 1
 _TENSORS = "tensors.safetensors"
+_PART_BYTES = 16 << 20
 _STATE = "state.json"
 
 
@@ -45,7 +48,13 @@ def read_into(folder: Path, tensors: Mapping[str, Tensor]) -> None:
                         f"The checkpoint {folder} is of another model: it has no {name} "
                         f"of shape {list(tensor.shape)}."
                     )
-            for name, tensor in tensors.items():
-                tensor.copy_(stored.get_tensor(name))
+        # What is read stays resident until the file is closed, so it is read in parts.
+        parts = defaultdict(list)
+        for name, end in zip(tensors, accumulate(t.nbytes for t in tensors.values()), strict=True):
+            parts[end // _PART_BYTES].append(name)
+        for names in parts.values():
+            with safe_open(folder / _TENSORS, "pt") as stored:
+                for name in names:
+                    tensors[name].copy_(stored.get_tensor(name))
     except (OSError, SafetensorError) as error:
         raise SnugfitError(f"The checkpoint {folder} is damaged: {error}.") from None
