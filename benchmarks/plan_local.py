@@ -1,6 +1,6 @@
 """Predicted against real `finetune` runs on this machine.
 
-    python benchmarks/plan_local.py TEXT PAIRS [--part times|cpu_times|budgets] [--model small|medium]
+    python benchmarks/plan_local.py TEXT PAIRS [--part times|cpu_times|budgets] [--model NAME]
 
 TEXT is raw text, and PAIRS has prompts and answers of many lengths. `times` compares the step time
 and peak memory of each run with `finetune --dry-run`, and with `plan` given a profile and given

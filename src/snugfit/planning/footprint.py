@@ -94,6 +94,7 @@ def estimate_footprint(
         layer += 12 * inputs * dropout  # a mask and a masked copy for each adapter
 
     workspace = (_WORKSPACE_BYTES if fused else _UNFUSED_WORKSPACE_BYTES) + threads * _THREAD_BYTES
+    workspace += weight_bytes // 100  # the holes between them
     linear = sum(outputs * inputs for outputs, inputs in sizes.linears)
     checkpoint = sizes.parameters * sizes.stored_bytes
     if method == "lora" and sizes.architecture in ("gpt2", "openai-gpt"):
