@@ -50,7 +50,7 @@ def test_pinning_a_listed_strategy_predicts_the_same(config, memory):
 
 
 def test_a_strategy_that_does_not_fit_is_listed_with_remedies_that_work(config):
-    model, pins = config(), {"tp": 1, "pp": 1, "cp": 1, "zero": 0, "micro_batch": 2}
+    model, pins = config(), {"tp": 1, "pp": 1, "cp": 1, "zero": 0, "micro_batch": 1}
     plan = snugfit.plan(model, **CLUSTER, **pins, recompute="none")
     [only] = plan.strategies
     assert not only.fits and only.peak_memory_bytes > 18 * 8e9

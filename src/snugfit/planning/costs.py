@@ -49,6 +49,8 @@ class _Tally:
     def __init__(self, job: Job, work: Work) -> None:
         self.job, self.work, self.cost = job, work, Cost()
         self.value, self.width, self.full = job.value_bytes, job.shape.width, job.method == "full"
+        # Adapters are mostly trained in plain PyTorch, which keeps what fused kernels do not.
+        self.plain = not self.full and not job.tight
         self.device, self.efficiency = job.cluster.device, job.cluster.efficiency
         self.bandwidth = self.device.bandwidth * self.efficiency.memory
         self.rate = self.device.sustained * self.efficiency.throttling**self.device.is_power_limited
@@ -73,7 +75,7 @@ class _Tally:
         logits = tokens * outputs
         self._move(logits * (self.value + 3 * _FP32))
         self.cost.saved += logits * _FP32
-        self.cost.transient += logits * self.value
+        self.cost.transient += logits * (self.value + self.plain * _FP32)
 
     def attention(self, part: Attention) -> None:
         work, cost = self.work, self.cost
@@ -141,13 +143,14 @@ class _Tally:
     def _norm(self) -> None:
         stream = self.work.stream_tokens * self.width * self.value
         self._move(2 * stream)
-        self.cost.saved += 2 * stream
+        self.cost.saved += stream * (2 + self.plain * 2 * _FP32 / self.value)
         self._hold(self.width, quantized=False)
 
     def _activation(self, matrices: tuple[Matrix, ...], tokens: float) -> None:
         if matrices:
             up, down = matrices
             self._move(tokens * (up.outputs + down.inputs) / self.work.tp * self.value)
+            self.cost.saved += self.plain * tokens * down.inputs / self.work.tp * self.value
 
     def _adapt(self, matrix: Matrix) -> None:
         """An adapter's products are thin, so what counts is their traffic."""
