@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from safetensors.torch import load, save
 from tiny_models import load_peer, save_tiny_model
 from torch import nn
 
@@ -92,9 +93,80 @@ def test_a_refusal_leaves_the_module_as_it_was(network):
         ({"group_size": 64}, "do not divide the 96 inputs of 5"),
         ({"method": "qat"}, "prepare_qat"),
         ({"data": [torch.full((2, 64), torch.nan)]}, "NaN"),
+        ({"data": {"input": torch.ones(2, 64)}}, "put one in a list"),
+        ({"data": torch.ones(2, 64)}, "put one in a list"),
+        ({"override": "5"}, "LAYERS=SCHEME"),
     ]:
         with pytest.raises(SnugfitError, match=message):
             snugfit.quantize_module(network, **options)
     assert type(network[0]) is nn.Linear
     with pytest.raises(SnugfitError, match="quantized or prepared already"):
         snugfit.quantize_module(snugfit.quantize_module(network))
+
+
+@pytest.mark.parametrize(
+    "options", [{"type": "int4"}, {"override": "0=int3/64/zero_point,3=int8/tensor"}]
+)
+def test_a_state_dict_brings_its_schemes(network, inputs, options):
+    saved = snugfit.quantize_module(copy.deepcopy(network), **options)
+    state = load(save(saved.state_dict()))
+    snugfit.quantize_module(network).load_state_dict(state)
+    assert torch.equal(network(inputs[0]), saved(inputs[0])) and repr(network) == repr(saved)
+    state["0.format"][0] += 1
+    with pytest.raises(SnugfitError, match="newer Snugfit"):
+        network.load_state_dict(state)
+
+
+class Conv1D(nn.Module):
+    """Named as GPT-2's linear layer is, which it is not."""
+
+
+class Unusual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.called, self.read, self.other = nn.Linear(64, 64), nn.Linear(64, 64), Conv1D()
+        self.called.register_forward_hook(lambda _layer, _x, y: -y)
+
+    def forward(self, x):
+        return self.called(input=x) + x @ self.read.weight.T
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_packed_layer_can_be_used_as_the_old_one_was(inputs, dtype):
+    module, x = Unusual().to(dtype), inputs[0].to(dtype)
+    wanted = module(x)
+    snugfit.quantize_module(module, data=[x], bits_per_weight=7)
+    assert module(x).dtype == dtype and (module(x) - wanted).norm() < 0.05 * wanted.norm()
+    assert module.double()(x[:0].double()).shape == (0, 32, 64)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, detached=False):
+        super().__init__()
+        self.first, self.second, self.detached = nn.Linear(64, 64), nn.Linear(64, 64), detached
+
+    def forward(self, x):
+        return self.first(x).detach() if self.detached else self.first(x), self.second(x)
+
+
+def test_a_layer_whose_sensitivity_is_unknown_is_not_starved(inputs, caplog):
+    small = snugfit.quantize_module(TwoHeads(), data=[inputs[0]], bits_per_weight=4.5)
+    assert small.second.linear.scheme.bits >= 4 and "such as second" in caplog.text
+    with pytest.raises(SnugfitError, match="No gradient flows"):
+        snugfit.quantize_module(TwoHeads(detached=True), data=[inputs[0]], bits_per_weight=4.5)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_an_encoder_is_calibrated_on_a_padded_batch(inputs):
+    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1).eval()
+    batch = {"src": inputs[0], "src_key_padding_mask": torch.arange(32).expand(8, -1) > 20}
+    with torch.no_grad():
+        wanted = encoder(**batch)
+        found = snugfit.quantize_module(encoder, data=[batch])(**batch)
+    assert 0 < (found - wanted).norm() < 0.05 * wanted.norm()
+
+
+def test_a_module_without_weights_is_refused(network):
+    with pytest.raises(SnugfitError, match="meta device"):
+        snugfit.quantize_module(network.to("meta"))

@@ -7,7 +7,15 @@ import signal
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import edit_json, load_peer, peer_logits, random_examples, save_tiny_model
+from tiny_models import (
+    edit_json,
+    load_peer,
+    peer_logits,
+    random_examples,
+    save_peft_adapter,
+    save_tiny_model,
+    save_tokenizer,
+)
 
 import snugfit
 from snugfit import SnugfitError, ops
@@ -124,7 +132,7 @@ def test_a_size_is_met_with_text_that_the_model_wrote(tiny_model, tmp_path):
     options = {"size": "160kB", "method": "gptq", "calibration_tokens": 600}
     result = snugfit.quantize(tiny_model, tmp_path / "out", **options)
     assert 120_000 < sum(each.stat().st_size for each in (tmp_path / "out").iterdir()) <= 160_000
-    assert result.calibration_tokens >= 600 and result.embeddings == "int8/32"
+    assert result.calibration_tokens >= 600 and result.embeddings == {"int8/32": 2}
 
 
 def test_overrides_apply_in_order_and_count_towards_the_budget(tiny_model, tmp_path, prose):
@@ -153,7 +161,7 @@ def test_a_default_group_that_does_not_divide_is_replaced_with_a_word(tmp_path, 
         ({"group_size": 48}, "multiple of 32"),
         ({"type": "nf4", "asymmetric": True}, "no asymmetric form"),
         ({"bits_per_weight": 1.5}, "cannot be reached.* the least is 2."),
-        ({"size": "10kB"}, "cannot be reached.* the least is 0.1"),
+        ({"size": "10kB"}, "cannot be reached.* the least is 0[.][01][0-9]?MB"),
         ({"size": "1MB", "type": "int8"}, "4-bit grid"),
         ({"data": [{"text": "hardly any"}]}, "too few to calibrate on"),
         ({"override": "w_proj=int8"}, "matches no layer"),
@@ -164,6 +172,9 @@ def test_a_default_group_that_does_not_divide_is_replaced_with_a_word(tmp_path, 
         ({"method": "dynamic", "type": "int4"}, "symmetric int8"),
         ({"steps": 5}, "--steps is for --method qat"),
         ({"method": "qat", "loss": "data"}, "needs --data"),
+        ({"bits_per_weight": 16}, "every linear layer stays in 16 bits"),
+        ({"size": "1GB", "method": "qat"}, "every linear layer stays in 16 bits"),
+        ({"method": "dynamic", "group_size": 32, "for_export": "compressed-tensors"}, "only as"),
     ],
 )
 def test_an_impossible_request_is_named_and_writes_nothing(tiny_model, tmp_path, options, message):
@@ -211,6 +222,9 @@ def test_nothing_is_replaced_unasked_or_left_half_written(tiny_model, tmp_path, 
         (lambda config: config.pop("tensors"), "is damaged"),
         (lambda config: config["tensors"].popitem(), "nothing uses"),
         (lambda config: next(iter(config["tensors"].values())).update(scheme="int5/32"), "damaged"),
+        (lambda config: config.update(columns={"other": 1}), "is damaged"),
+        (lambda config: config.update(max_length=-4), "is damaged"),
+        (lambda config: config.update(errors={"a": float("nan")}), "is damaged"),
     ],
 )
 def test_a_damaged_description_is_refused(tiny_model, tmp_path, change, message):
@@ -269,3 +283,91 @@ def test_the_command_prints_the_real_types_and_bits(tiny_model, tmp_path, capsys
     assert main([*command, "--overwrite", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["bytes"] == (tmp_path / "out" / "model.safetensors").stat().st_size
+
+
+def test_answers_that_qat_taught_are_asked_for_in_the_same_way(tiny_model, tmp_path):
+    rows = [{"ask": f"sky {n}", "say": "blue"} for n in range(10)]
+    options = {"method": "qat", "loss": "data", "steps": 30, "lr": 5e-3}
+    columns = {"prompt_column": "ask", "response_column": "say"}
+    snugfit.quantize(tiny_model, tmp_path / "out", data=rows, **options, **columns)
+    assert snugfit.generate(tmp_path / "out", "sky 3").outputs[0].text == "blue"
+    assert snugfit.eval(tmp_path / "out", rows, generate=True).models[0].accuracy == 1
+
+
+@pytest.mark.parametrize("mine", ["", "notes.txt", "checkpoints/best.pt", "checkpoints/step-5/a"])
+def test_qat_touches_no_file_that_lies_where_its_checkpoints_would(
+    tiny_model, prose, tmp_path, mine
+):
+    path = tmp_path / "out.qat" / mine
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("mine")
+    with pytest.raises(SnugfitError, match=r"out\.qat"):
+        snugfit.quantize(
+            tiny_model, tmp_path / "out", method="qat", steps=1, data=prose, overwrite=True
+        )
+    assert path.read_text() == "mine"
+
+
+def test_a_checkpoint_outlives_a_restart_that_is_refused(tiny_model, prose, tmp_path, monkeypatch):
+    options = {"method": "qat", "steps": 1, "save_minutes": 1e-9, "overwrite": True}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(writing, "packed_parts", lambda *_: 1 / 0)
+        snugfit.quantize(tiny_model, tmp_path / "out", data=prose[:2], **options)
+    with pytest.raises(SnugfitError, match="missing"):
+        snugfit.quantize(tiny_model, tmp_path / "out", data=tmp_path / "missing.txt", **options)
+    assert (tmp_path / "out.qat" / "checkpoints" / "step-1").is_dir()
+    snugfit.quantize(tiny_model, tmp_path / "out", data=prose[:3], **options)
+    assert [each.name for each in tmp_path.iterdir()] == ["out"]
+
+
+def test_qat_warns_of_what_may_spoil_it(tiny_model, prose, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("snugfit.hardware.free_memory", lambda: 1 << 20)
+    options = {"method": "qat", "steps": 3, "lr": 10, "resume": True}
+    snugfit.quantize(tiny_model, tmp_path / "out", data=prose[:3], **options)
+    assert all(each in caplog.text for each in ("starts afresh", "--rank 32", "lower --lr"))
+
+
+def test_a_mixture_for_vllm_gives_the_layers_it_joins_one_scheme(tiny_model, prose, tmp_path):
+    options = {"for_export": "compressed-tensors", "bits_per_weight": 6.5, "data": prose[:3]}
+    assert len(snugfit.quantize(tiny_model, tmp_path / "out", **options).schemes) > 1
+    packed = Checkpoint(tmp_path / "out").packed
+    for block in range(2):
+        for kinds in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]):
+            names = [f"model.layers.{block}.{kind}_proj.weight" for kind in kinds]
+            assert len({packed[name].scheme if name in packed else None for name in names}) == 1
+
+
+def test_an_export_that_would_be_refused_is_refused_first(tmp_path):
+    original = save_tiny_model(tmp_path / "original", "gpt2")
+    with pytest.raises(SnugfitError, match="gpt2 cannot be exported to gguf"):
+        snugfit.quantize(original, tmp_path / "out", for_export="gguf")
+
+
+def test_a_matrix_that_fp16_cannot_hold_is_refused(tmp_path):
+    original = save_tiny_model(tmp_path / "original")
+    weights = load_file(original / "model.safetensors")
+    weights["model.embed_tokens.weight"][5, 5] = 1e5
+    save_file(weights, original / "model.safetensors", {"format": "pt"})
+    with pytest.raises(SnugfitError, match="too large for fp16"):
+        snugfit.quantize(original, tmp_path / "out")
+
+
+def test_an_adapter_that_brought_a_chat_template_keeps_it(tmp_path):
+    original = save_tiny_model(tmp_path / "original")
+    weights = load_file(original / "model.safetensors")
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        weights[name][1:4] = 0  # the base never learnt the template's tokens
+    save_file(weights, original / "model.safetensors", {"format": "pt"})
+    save_peft_adapter(original, tmp_path / "adapter")
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
+    reply = "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
+    save_tokenizer(tmp_path / "adapter", turns + reply)
+    snugfit.quantize(tmp_path / "adapter", tmp_path / "out")
+    before, after = (open_model(tmp_path / each).codec().format for each in ("adapter", "out"))
+    assert before == after and after.kind == "chat"
+
+
+def test_eval_says_why_a_larger_vocabulary_has_no_kl(tiny_model, prose, tmp_path, caplog):
+    larger = save_tiny_model(tmp_path, vocab_size=264)
+    assert kl(tiny_model, larger, data=prose[:1]) == [None]
+    assert "vocabularies of different sizes" in caplog.text

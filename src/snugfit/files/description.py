@@ -13,6 +13,7 @@ from snugfit.formats.scheme import Scheme
 KEY = "quantization_config"
 VERSION = 1
 _OURS = "snugfit"
+_COLUMNS = {"prompt", "response", "text", "header"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def read_description(folder: Path) -> Description | None:
                 f"{path} has format version {stored['version']}, and this Snugfit reads up to "
                 f"{VERSION}; upgrade Snugfit."
             )
-        return Description(
+        description = Description(
             str(stored["method"]),
             {name: _tensor(each) for name, each in stored["tensors"].items()},
             bool(stored["dynamic"]),
@@ -68,6 +69,13 @@ def read_description(folder: Path) -> Description | None:
             None if stored["columns"] is None else dict(stored["columns"]),
             None if stored["max_length"] is None else int(stored["max_length"]),
         )
+        if not all(0 <= error < math.inf for error in description.errors.values()):
+            raise ValueError("errors")
+        if (description.columns or {}).keys() - _COLUMNS:
+            raise ValueError("columns")
+        if description.max_length is not None and description.max_length < 2:
+            raise ValueError("max_length")
+        return description
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise SnugfitError(f"{path} is damaged: its {KEY} is not valid ({error}).") from None
 

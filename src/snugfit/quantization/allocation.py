@@ -22,23 +22,39 @@ def choose_schemes(
     shapes: Mapping[str, Shape],
     budget: float,
     measure: Callable[[dict[str, list[Scheme]]], Mapping[str, Mapping[Scheme, float]]],
+    bundle_of: Callable[[str], str] = str,
 ) -> dict[str, Scheme]:
-    """For the layers that are not to stay in 16 bits. `budget` is in bytes, for all of them."""
-    largest = sum(max(size_of(each, shapes[name]) for each in choices[name]) for name in choices)
+    """For the layers that are not to stay in 16 bits. `budget` is in bytes, for all of them.
+
+    Layers of one bundle that have the same choices get the same scheme.
+    """
+    choices = settled(choices, shapes, budget)
     undecided = {name: list(filter(None, each)) for name, each in choices.items() if len(each) > 1}
-    if largest <= budget or not undecided:
-        return {name: last for name, (*_, last) in choices.items() if last}
+    if not undecided:
+        return {name: only for name, [only] in choices.items() if only}
     costs = measure(undecided)
+    bundles: dict[Hashable, list[str]] = {}
+    for name, own in choices.items():
+        bundles.setdefault((bundle_of(name), *own), []).append(name)
     offers = {
-        name: {
+        names[0]: {
             each: Offer(
-                size_of(each, shapes[name]), costs[name][each] if each and name in undecided else 0
+                sum(size_of(each, shapes[name]) for name in names),
+                sum(costs[name][each] for name in names if each and name in undecided),
             )
-            for each in own
+            for each in choices[names[0]]
         }
-        for name, own in choices.items()
+        for names in bundles.values()
     }
-    return {name: each for name, each in allocate(offers, int(budget)).items() if each}
+    chosen = allocate(offers, int(budget))
+    schemes = {name: chosen[names[0]] for names in bundles.values() for name in names}
+    return {name: each for name in choices if (each := schemes[name])}
+
+
+def settled(choices: Choices, shapes: Mapping[str, Shape], budget: float) -> Choices:
+    """Only each layer's best choice, if the budget covers them all."""
+    best = sum(size_of(own[-1], shapes[name]) for name, own in choices.items())
+    return {name: own[-1:] for name, own in choices.items()} if best <= budget else choices
 
 
 def least_bytes(choices: Choices, shapes: Mapping[str, Shape]) -> int:

@@ -1,8 +1,9 @@
 """Quantizing any `nn.Module` that has linear layers."""
 
 import math
+import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
@@ -14,16 +15,17 @@ from snugfit.errors import SnugfitError
 from snugfit.files.weights import check_finite
 from snugfit.formats.grouped import Grouped
 from snugfit.formats.scheme import Grid, Scheme
-from snugfit.model.swapped import SwappedLinear
 from snugfit.ops.specs import Precision
 from snugfit.progress import log
 from snugfit.quantization.allocation import budget_for_bits, choose_schemes
 from snugfit.quantization.fake import FakeQuantized, fake_quantize, fakes_in
-from snugfit.quantization.recipe import Recipe
+from snugfit.quantization.linear import QuantizedLinear
+from snugfit.quantization.recipe import Recipe, parse_overrides
 from snugfit.quantization.rounding import round_to_nearest
 from snugfit.quantization.watching import calibrated, matrix_of, watched_costs
 
 Module = TypeVar("Module", bound=nn.Module)
+Override = str | Sequence[str] | Mapping[str, str | int] | None
 
 
 def quantize_module(
@@ -35,7 +37,7 @@ def quantize_module(
     group_size: int | str | None = None,
     asymmetric: bool = False,
     bits_per_weight: float | None = None,
-    override: Mapping[str, str | int] | None = None,
+    override: Override = None,
 ) -> Module:
     """Replace the linear layers inside `module` with packed ones, and return it.
 
@@ -60,7 +62,7 @@ def prepare_qat(
     group_size: int | str | None = None,
     asymmetric: bool = False,
     bits_per_weight: float | None = None,
-    override: Mapping[str, str | int] | None = None,
+    override: Override = None,
     rank: int | None = None,
 ) -> Module:
     """Make the linear layers inside `module` compute with quantized weights that can be trained.
@@ -91,13 +93,17 @@ def _recipe(
     grid: Grid | None,
     group_size: int | str | None,
     asymmetric: bool,
-    override: Mapping[str, str | int] | None,
+    override: Override,
     bits: float | None,
     dynamic: bool,
 ) -> Recipe:
     if bits is not None and not 0 < bits <= 16:
         raise SnugfitError(f"bits_per_weight must be above 0 and at most 16, not {bits}.")
-    overrides = [(pattern, str(scheme)) for pattern, scheme in (override or {}).items()]
+    if isinstance(override, Mapping):
+        overrides = [(str(pattern), str(scheme)) for pattern, scheme in override.items()]
+    else:
+        text = override if isinstance(override, str) else " ".join(override or ())
+        overrides = parse_overrides(text.replace(",", " ").split())
     return Recipe(grid, group_size, asymmetric, overrides, dynamic, mixed=bits is not None)
 
 
@@ -105,12 +111,16 @@ def _packed(
     module: nn.Module, recipe: Recipe, bits: float | None, data: Iterable[Any] | None, gptq: bool
 ) -> dict[str, Grouped]:
     """The module itself is left as it is, so a failure changes nothing."""
+    if isinstance(data, Tensor | Mapping | str | os.PathLike):
+        raise SnugfitError("`data` must be batches to call the module with; put one in a list.")
     layers, batches = _linears(module), [] if data is None else list(data)
     shapes = {name: (len(w), w.shape[1]) for name in layers for w in [matrix_of(layers[name])]}
     choices = recipe.choices(shapes, {})
     if not batches and (gptq or bits):
         raise SnugfitError("gptq and bits_per_weight need `data`: batches to call the module with.")
     for name, layer in layers.items():
+        if matrix_of(layer).is_meta:
+            raise SnugfitError(f"{name} is on the meta device; load the weights first.")
         check_finite(matrix_of(layer), f"{name}.weight")
     generator = torch.Generator().manual_seed(0)
 
@@ -140,7 +150,8 @@ def _linears(module: nn.Module) -> dict[str, nn.Module]:
     owners = Counter(id(p) for each in module.modules() for p in each.parameters(recurse=False))
     layers = {}
     for name, layer in module.named_modules():
-        if name and (type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"):
+        is_gpt2s = type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+        if name and (type(layer) is nn.Linear or is_gpt2s) and matrix_of(layer).numel():
             if owners[id(layer.weight)] == 1:
                 layers[name] = layer
             else:
@@ -155,10 +166,9 @@ def _linears(module: nn.Module) -> dict[str, nn.Module]:
 def _swap(module: nn.Module, packed: Mapping[str, Grouped], precision: Precision) -> None:
     swapped = {}
     for name, weight in packed.items():
-        old: Any = module.get_submodule(name)
+        old = module.get_submodule(name)
         chosen = ops.choose_precision(precision, weight.codes.device, quantized=True)
-        bias = None if old.bias is None else old.bias.detach()
-        swapped[old] = SwappedLinear(name, weight, bias, False, chosen).train(old.training)
+        swapped[old] = QuantizedLinear(old, weight, chosen)
     for name, old in list(module.named_modules(remove_duplicate=False)):
         if old in swapped:
             module.set_submodule(name, swapped[old])

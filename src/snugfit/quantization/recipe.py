@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import cast
@@ -16,6 +17,7 @@ Shape = tuple[int, int]
 Choices = dict[str, list[Scheme | None]]
 
 _MIXED_GROUPS = (32, 64, 128)
+_W8A8 = Scheme("int8", "channel"), Scheme("int8", "tensor")
 _EXPORTED_GRIDS = {
     "gguf": ("iq4_nl", "int4", "int5", "int8"),
     "compressed-tensors": ("int4", "int8"),
@@ -40,7 +42,7 @@ class Recipe:
         table_scheme: str = "16",
         unmixed: Collection[str] = (),
     ) -> Choices:
-        """A layer's last choice is its largest."""
+        """A layer's last choice is its most exact."""
         base = self.base()
         named = dict.fromkeys(tables, table_scheme) | self._overridden([*linears, *tables])
         choices: Choices = {}
@@ -54,11 +56,17 @@ class Recipe:
                 )
         narrow = [name for name in linears if name not in named and not base.fits(linears[name])]
         if narrow:
+            instead = self._fitted(base, narrow[0], linears[narrow[0]], stated=False)
             log.warning(
                 f"Groups of {base.group} do not divide the width of {len(narrow)} layers, such as "
-                f"{narrow[0]}; these get {choices[narrow[0]][0] or '16 bits'}."
+                f"{narrow[0]}, which has {instead or '16 bits'} in place of {base}."
             )
         return choices
+
+    def bundle_of(self, name: str) -> str:
+        """vLLM joins some layers into one matrix, and cannot if their schemes differ."""
+        joins = self.for_export == "compressed-tensors"
+        return re.sub(r"\.(q|k|v|gate|up)_proj", "", name) if joins else name
 
     def base(self) -> Scheme:
         if self.dynamic and (self.mixed or self.asymmetric or self.grid not in (None, "int8")):
@@ -126,6 +134,8 @@ class Recipe:
             return True
         if scheme.grid not in _EXPORTED_GRIDS[self.for_export]:
             return False
+        if self.dynamic:
+            return self.for_export == "compressed-tensors" and scheme in _W8A8
         if self.for_export == "bitsandbytes":
             return scheme.group == 64
         if self.for_export == "compressed-tensors":
@@ -135,6 +145,11 @@ class Recipe:
 
     def _exportable(self, scheme: Scheme) -> Scheme:
         if self.for_export and not self._holds(scheme):
+            if self.dynamic:
+                raise SnugfitError(
+                    "--method dynamic can be exported only to compressed-tensors, and only as "
+                    "int8/channel or int8/tensor."
+                )
             groups = {"gguf": " in groups of 32", "bitsandbytes": " in groups of 64"}
             raise SnugfitError(
                 f"{self.for_export} cannot hold {scheme}; it takes "
@@ -153,6 +168,16 @@ class Recipe:
                 )
             named |= dict.fromkeys(found, scheme)
         return named
+
+
+def parse_overrides(texts: Iterable[str]) -> list[tuple[str, str]]:
+    overrides = []
+    for each in texts:
+        pattern, _, scheme = each.partition("=")
+        if not (pattern and scheme):
+            raise SnugfitError(f"--override takes LAYERS=SCHEME, as in v_proj=int8, not {each!r}.")
+        overrides.append((pattern, scheme))
+    return overrides
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -62,7 +62,7 @@ class Sensitivity:
 
 
 def _cost(weight: Tensor, scheme: Scheme, rows: Tensor, columns: Tensor) -> float:
-    energy = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
+    energy = torch.linalg.vector_norm(weight.float(), dim=1).square()
     step = 1 if scheme.group == "tensor" else max(1, weight.numel() // _SAMPLED_WEIGHTS)
     sample = weight[::step].float()
     errors = rounded(sample, *fit_scales(sample, scheme), scheme).values() - sample

@@ -1,5 +1,6 @@
 """Calibrating layers whose model we do not know, by hooks that watch them as it runs."""
 
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.errors import SnugfitError
 from snugfit.formats.grouped import Grouped, pack
 from snugfit.formats.scheme import Scheme
 from snugfit.progress import log
@@ -34,12 +36,13 @@ def calibrated(
     for names in _rounds({name: layers[name] for name in schemes}):
         seen = {name: _watcher(Moments, layers[name]) for name in names}
 
-        def take(moments: Moments, _layer: nn.Module, x: tuple[Tensor, ...]) -> None:
-            moments.add(x[0].reshape(-1, x[0].shape[-1]))
+        def take(moments: Moments, _layer: nn.Module, given: Any, named: Any) -> None:
+            moments.add(_input_rows(given, named))
 
         with ExitStack() as hooks, torch.no_grad():
             for name, moments in seen.items():
-                hooks.enter_context(layers[name].register_forward_pre_hook(partial(take, moments)))
+                hook = partial(take, moments)
+                hooks.enter_context(layers[name].register_forward_pre_hook(hook, with_kwargs=True))
             for batch in batches:
                 run(batch)
         for name in names:
@@ -66,27 +69,63 @@ def watched_costs(
         calls: list[tuple[Sensitivity, Tensor, Tensor]] = []
 
         def take(
-            into: Sensitivity, calls: list[Any], _layer: nn.Module, x: Any, y: Tensor
+            into: Sensitivity, calls: list[Any], _layer: nn.Module, given: Any, named: Any, y: Any
         ) -> Tensor:
-            calls.append(
-                (into, x[0].detach(), y if y.requires_grad else y.detach().requires_grad_())
-            )
-            return calls[-1][2].clone()  # the model may go on to change it in place
+            # Copies, since the model may go on to change either in place.
+            y = y if y.requires_grad else y.detach().requires_grad_()
+            calls.append((into, _input_rows(given, named).clone(), y))
+            return y.clone()
 
         with ExitStack() as hooks, torch.enable_grad():
             for name, into in seen.items():
-                hooks.enter_context(layers[name].register_forward_hook(partial(take, into, calls)))
+                hook = partial(take, into, calls)
+                hooks.enter_context(layers[name].register_forward_hook(hook, with_kwargs=True))
             for batch in batches:
                 total = loss(batch)
-                outputs = [y for *_, y in calls]
-                gradients = torch.autograd.grad(total, outputs, allow_unused=True) if calls else ()
-                for (into, x, y), dy in zip(calls, gradients, strict=True):
-                    if dy is not None:
-                        into.observe(x.reshape(-1, x.shape[-1]), dy.reshape(-1, y.shape[-1]))
+                if calls and total.requires_grad:
+                    outputs = [y for *_, y in calls]
+                    gradients = torch.autograd.grad(total, outputs, allow_unused=True)
+                    for (into, x, y), dy in zip(calls, gradients, strict=True):
+                        if dy is not None:
+                            into.observe(x, dy.reshape(-1, y.shape[-1]))
                 calls.clear()
         for name, into in seen.items():
             [costs[name]] = into.costs([matrix_of(layers[name])], [choices[name]], compensated)
-    return costs
+    return _with_guesses(costs, {name: matrix_of(layers[name]).numel() for name in costs})
+
+
+def _with_guesses(costs: Costs, sizes: Mapping[str, int]) -> Costs:
+    """A layer that no gradient reached counts as a typical one, or it would get the fewest bits."""
+    unseen = [name for name, own in costs.items() if not any(own.values())]
+    if not unseen:
+        return costs
+    if len(unseen) == len(costs):
+        raise SnugfitError(
+            "No gradient flows from the output to the linear layers, so their sensitivity cannot "
+            "be measured; quantize to one type rather than to a size."
+        )
+    log.warning(
+        f"The output does not depend on {len(unseen)} layers, such as {unseen[0]}, for this data; "
+        "they are given the bits of a typical layer."
+    )
+    # Each further bit leaves a quarter of the squared error.
+    typical = statistics.median(
+        cost * 4**scheme.bits / sizes[name]
+        for name, own in costs.items()
+        if name not in unseen
+        for scheme, cost in own.items()
+    )
+    return costs | {
+        name: {scheme: typical * sizes[name] / 4**scheme.bits for scheme in costs[name]}
+        for name in unseen
+    }
+
+
+def _input_rows(given: Sequence[Tensor], named: Mapping[str, Tensor]) -> Tensor:
+    x, *_ = *given, *named.values()
+    if x.is_nested:  # as `nn.TransformerEncoder` makes of a padded batch
+        x = torch.cat(x.unbind())
+    return x.detach().reshape(-1, x.shape[-1])
 
 
 def _watcher(kind: Any, layer: nn.Module) -> Any:

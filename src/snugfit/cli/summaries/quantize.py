@@ -23,7 +23,7 @@ def summary(result: QuantizeResult) -> Iterator[str]:
             ),
             ("bits per weight", f"{result.bits_per_weight:.3f}"),
             ("layers", ", ".join(schemes)),
-            ("embeddings", _named(result.embeddings)),
+            ("embeddings", ", ".join(map(_named, result.embeddings)) or "unchanged"),
             ("time", format_duration(result.seconds)),
             ("peak memory", format_size(result.peak_memory_bytes)),
             ("what it cost", "snugfit eval ORIGINAL OUTPUT --data FILE"),

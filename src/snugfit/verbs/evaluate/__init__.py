@@ -133,13 +133,13 @@ class _Comparison:
         if not (first := self.first):
             return True
         same_size = stored.outline.vocabulary == first.stored.outline.vocabulary
-        if same_size and examples.fingerprint == first.fingerprint:
+        same_tokens = examples.fingerprint == first.fingerprint
+        if same_size and same_tokens:
             return True
-        log.warning(
-            "%s and %s read the data as different tokens: only their bits per byte compare",
-            first.stored.name,
-            stored.name,
-        )
+        fault = "read the data as different tokens: only their bits per byte compare"
+        if same_tokens:
+            fault = "have vocabularies of different sizes: only their losses compare"
+        log.warning("%s and %s %s", first.stored.name, stored.name, fault)
         return False
 
 

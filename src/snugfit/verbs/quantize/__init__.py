@@ -3,8 +3,8 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 
 import torch
@@ -22,7 +22,7 @@ from snugfit.quantization.recipe import size_of
 from snugfit.quantization.rounding import round_to_nearest
 from snugfit.text import Examples
 from snugfit.verbs.quantize.job import Job, make_job
-from snugfit.verbs.quantize.text import calibration_batches, read_text
+from snugfit.verbs.quantize.text import calibration_batches, columns_of, length_of, read_text
 from snugfit.verbs.quantize.training import Checkpoints, settings_of, trained
 from snugfit.verbs.quantize.writing import write_model
 
@@ -37,7 +37,7 @@ class QuantizeResult:
     original_bytes: int
     bits_per_weight: float  # of the blocks' linear layers, scales counted
     schemes: dict[str, int]  # how many of those layers have each scheme
-    embeddings: str
+    embeddings: dict[str, int]  # the same for the embedding and head, where they can be packed
     calibration_tokens: int
     seconds: float
     peak_memory_bytes: int
@@ -49,17 +49,19 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
     source, method = job.source, options.chosen_method
     checkpoints = Checkpoints(job) if method == "qat" else None
     examples = Examples.of([])
-    if job.calibrates or any(len(each) > 1 for each in job.choices.values()):
+    if job.calibrates or job.mixes:
         examples = read_text(job)
     elif options.data is not None:
         log.warning("--method rtn does not use the data; gptq would give a better model.")
     batches = calibration_batches(job, examples)
+    if not job.calibrates:
+        batches = batches[:_SENSITIVITY_BATCHES]
 
     schemes = checkpoints.schemes(settings_of(job, examples)) if checkpoints else None
     if schemes is None:
         sample = batches[:_SENSITIVITY_BATCHES]
         measure = partial(source.costs, sample, compensated=job.calibrates, seed=options.seed)
-        schemes = choose_schemes(job.choices, job.shapes, job.budget, measure)
+        schemes = choose_schemes(job.choices, job.shapes, job.budget, measure, job.recipe.bundle_of)
     rounded = partial(_rounded, job, batches)
     packed = (
         trained(job, examples, schemes, rounded, checkpoints) if checkpoints else rounded(schemes)
@@ -69,7 +71,7 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
     # What is not packed is counted as 16 bits, so it must not stay in 32.
     narrowed = {name: torch.float16 for name in job.choices if source.layout[name].itemsize > 2}
     with job.output.writing() as folder:
-        description = _description(job, schemes)
+        description = _description(job, schemes, examples)
         write_model(folder, source, job.copied, description, packed, narrowed)
     if checkpoints:
         checkpoints.remove()
@@ -81,9 +83,8 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
         bytes=(job.output.path / WEIGHTS).stat().st_size,
         original_bytes=sum(tensor.nbytes for tensor in source.layout.values()),
         bits_per_weight=8 * linear_bytes / sum(map(math.prod, source.linears.values())),
-        schemes=dict(Counter(str(schemes.get(name, 16)) for name in source.linears).most_common()),
-        embeddings=", ".join({str(schemes.get(name, 16)): 0 for name in source.tables})
-        or "unchanged",
+        schemes=_counted(schemes, source.linears),
+        embeddings=_counted(schemes, source.tables),
         calibration_tokens=sum(batch.tokens for batch in batches),
         seconds=time.perf_counter() - started,
         peak_memory_bytes=hardware.peak_memory(),
@@ -102,15 +103,23 @@ def _rounded(
         yield name, round_to_nearest(job.source.matrix(name).to(job.device), scheme)
 
 
-def _description(job: Job, schemes: Mapping[str, Scheme]) -> Description:
-    usage, method = job.stored.usage, job.options.chosen_method
-    # Choosing a prompt format reads the embedding, so for a packed one the choice is stored.
-    stated = usage or schemes.keys() & job.source.tables.keys()
+def _counted(schemes: Mapping[str, Scheme], names: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(str(schemes.get(name, 16)) for name in names).most_common())
+
+
+def _description(job: Job, schemes: Mapping[str, Scheme], examples: Examples) -> Description:
+    usage, method, codec = job.stored.usage, job.options.chosen_method, job.codec
+    columns, length = (usage.columns, usage.max_length) if usage else (None, None)
+    # A model that has learnt answers must be prompted as it was for them, like a run.
+    if taught := job.options.loss == "data" and examples.kind == "chat":
+        codec, columns, length = codec.suited_to(examples), asdict(columns_of(job)), length_of(job)
+    # Choosing a prompt format looks at the adapter and the embedding, which may now be gone.
+    stated = usage or taught or job.stored.adapter or schemes.keys() & job.source.tables.keys()
     return Description(
         method,
         {name: job.source.packed_as(name, scheme) for name, scheme in schemes.items()},
         dynamic=method == "dynamic",
-        prompt_format=job.codec.format.to_json() if stated else None,
-        columns=usage.columns if usage else None,
-        max_length=usage.max_length if usage else None,
+        prompt_format=codec.format.to_json() if stated else None,
+        columns=columns,
+        max_length=length,
     )

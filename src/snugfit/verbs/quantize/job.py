@@ -14,8 +14,8 @@ from snugfit.model import choose_device
 from snugfit.model.opening import StoredModel, open_model
 from snugfit.options.quantize import QuantizeOptions
 from snugfit.progress import log
-from snugfit.quantization.allocation import budget_for_bits, least_bytes
-from snugfit.quantization.recipe import Choices, Recipe, Shape
+from snugfit.quantization.allocation import budget_for_bits, least_bytes, settled
+from snugfit.quantization.recipe import Choices, Recipe, Shape, parse_overrides
 from snugfit.quantization.sources import Source, open_source
 from snugfit.text import Codec
 from snugfit.verbs.quantize.writing import companions, is_quantized_model
@@ -32,12 +32,17 @@ class Job:
     source: Source
     output: Output
     device: torch.device
+    recipe: Recipe
     choices: Choices
     budget: float  # bytes, for all that has choices
 
     @property
     def shapes(self) -> dict[str, Shape]:
         return self.source.linears | self.source.tables
+
+    @property
+    def mixes(self) -> bool:
+        return _is_open(self.choices)
 
     @property
     def calibrates(self) -> bool:
@@ -57,6 +62,11 @@ def make_job(options: QuantizeOptions) -> Job:
             f"{options.model} is quantized already, and rounding twice adds up the errors; "
             "quantize the model that it was made from."
         )
+    if options.for_export and not stored.outline.native:
+        raise SnugfitError(
+            f"{stored.outline.architecture} cannot be exported to {options.for_export}, which "
+            "takes only the architectures of Snugfit's own decoder; leave out --for-export."
+        )
     source = open_source(stored, device)
     if not source.linears:
         raise SnugfitError(f"{options.model} has no linear layers to quantize.")
@@ -67,23 +77,19 @@ def make_job(options: QuantizeOptions) -> Job:
     rest += sum(path.stat().st_size for path in copied)
     rest += _DESCRIPTION_BYTES * (len(source.layout) + 4) + len(json.dumps(codec.format.to_json()))
     budget = _budget(options, source, choices, rest)
+    choices = settled(choices, source.linears | source.tables, budget)
+    _check_some_are_packed(options, source, choices)
     least = least_bytes(choices, source.linears | source.tables)
-    output.check([stored.base.folder], rest + (least if budget == math.inf else int(budget)))
-    return Job(options, stored, codec, copied, source, output, device, choices, budget)
+    output.check([stored.base.folder], rest + (int(budget) if _is_open(choices) else least))
+    return Job(options, stored, codec, copied, source, output, device, recipe, choices, budget)
 
 
 def _recipe(options: QuantizeOptions) -> Recipe:
-    overrides = []
-    for each in options.override or ():
-        pattern, _, scheme = each.partition("=")
-        if not (pattern and scheme):
-            raise SnugfitError(f"--override takes LAYERS=SCHEME, as in v_proj=int8, not {each!r}.")
-        overrides.append((pattern, scheme))
     return Recipe(
         options.type,
         options.group_size,
         options.asymmetric,
-        overrides,
+        parse_overrides(options.override or ()),
         dynamic=options.method == "dynamic",
         mixed=options.bits_per_weight is not None or options.size is not None,
         for_export=options.for_export,
@@ -103,6 +109,20 @@ def _choices(options: QuantizeOptions, recipe: Recipe, source: Source) -> Choice
     if stacks and (recipe.mixed or options.chosen_method == "gptq"):
         log.warning("The experts are neither calibrated nor mixed: they are rounded to nearest.")
     return recipe.choices(source.linears, source.tables, tables, unmixed=stacks)
+
+
+def _is_open(choices: Choices) -> bool:
+    return any(len(each) > 1 for each in choices.values())
+
+
+def _check_some_are_packed(options: QuantizeOptions, source: Source, choices: Choices) -> None:
+    packed = {name for name, each in choices.items() if any(each)}
+    if packed & source.linears.keys():
+        return
+    fault = "With these options every linear layer stays in 16 bits"
+    if not packed or options.chosen_method == "qat":
+        raise SnugfitError(f"{fault}; ask for a smaller size, or other schemes.")
+    log.warning(f"{fault}, and only the embedding or head is quantized.")
 
 
 def _budget(options: QuantizeOptions, source: Source, choices: Choices, rest: int) -> float:

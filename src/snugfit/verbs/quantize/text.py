@@ -1,5 +1,6 @@
 """The text to calibrate and train on: the user's, or what the model writes itself."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -20,19 +21,11 @@ _WRITTEN_LENGTH, _WRITTEN_AT_ONCE = 256, 64
 
 
 def read_text(job: Job) -> Examples:
-    options, usage, codec = job.options, job.stored.usage, job.codec
-    context = job.stored.outline.context_length or math.inf
-    if options.max_length and options.max_length > context:
-        raise SnugfitError(f"--max-length is past the context length of the model, {context:,}.")
-    length = options.max_length or int(min(CALIBRATION_LENGTH, context))
+    options, codec, length = job.options, job.codec, length_of(job)
     if options.data is None:
         return _written(job, codec, min(length, _WRITTEN_LENGTH))
-    columns = Columns(options.prompt_column, options.response_column, options.text_column)
-    kind = PreferredColumns if usage and usage.columns and columns == Columns() else Columns
-    fields = vars(columns) | (usage.columns or {} if usage and kind is PreferredColumns else {})
-    fields |= {} if options.header is None else {"header": options.header}
     examples = load_examples(
-        options.data, codec, kind(**fields), length, options.skip_bad_rows, options.limit
+        options.data, codec, columns_of(job), length, options.skip_bad_rows, options.limit
     )
     if examples.tokens < FEWEST_CALIBRATION_TOKENS:
         raise SnugfitError(
@@ -45,6 +38,22 @@ def read_text(job: Job) -> Examples:
             "would give a better model."
         )
     return examples
+
+
+def length_of(job: Job) -> int:
+    given, context = job.options.max_length, job.stored.outline.context_length or math.inf
+    if given and given > context:
+        raise SnugfitError(f"--max-length is past the context length of the model, {context:,}.")
+    return given or int(min(CALIBRATION_LENGTH, context))
+
+
+def columns_of(job: Job) -> Columns:
+    options, usage = job.options, job.stored.usage
+    columns = Columns(options.prompt_column, options.response_column, options.text_column)
+    if usage and usage.columns and columns == Columns():
+        columns = PreferredColumns(**usage.columns)
+    header = columns.header if options.header is None else options.header
+    return dataclasses.replace(columns, header=header)
 
 
 def calibration_batches(job: Job, examples: Examples) -> list[Batch]:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from snugfit import ops
+from snugfit import hardware, ops
 from snugfit.errors import SnugfitError
+from snugfit.files.atomic import PARTIAL
 from snugfit.files.hub import model_identity
 from snugfit.files.run_folder import RunFolder
 from snugfit.formats.grouped import Grouped, blank
@@ -31,6 +32,8 @@ Packed = Iterable[tuple[str, Grouped]]
 
 _TOKENS_AT_ONCE = 2048
 _WARMUP = 0.05
+_BYTES_A_WEIGHT = 20  # at least, without --rank
+_LAST_LOSSES = 5
 # These change neither the start nor the updates. The model and the data are known by content.
 _INERT = {"model", "output", "data", "config", "overwrite", "resume", "save_minutes"}
 _INERT |= {"micro_batch", "device"}
@@ -41,15 +44,21 @@ class Checkpoints:
         target = job.output.path.resolve()
         self.folder = RunFolder(target.with_name(f"{target.name}.qat"))
         saved = self.folder.saved_steps()
+        if not self._is_ours():
+            raise SnugfitError(
+                f"Checkpoints would go in {self.folder.path}, which holds something else; "
+                "move it, or choose another output."
+            )
         self.last = self.folder.checkpoint(saved[-1]) if saved else None
         if self.last and not (job.options.resume or job.options.overwrite):
             raise SnugfitError(
                 f"{self.folder.path} holds an unfinished training; add --resume to continue it, "
                 "or --overwrite to start again."
             )
-        if self.last and not job.options.resume:
-            self.folder.tidy()
+        if not job.options.resume:
             self.last = None
+        elif not self.last:
+            log.warning(f"{self.folder.path} has no checkpoint, so training starts afresh.")
 
     def schemes(self, settings: Mapping[str, Any]) -> dict[str, Scheme] | None:
         """Those of the training to resume, if there is one."""
@@ -67,6 +76,17 @@ class Checkpoints:
     def remove(self) -> None:
         self.folder.tidy()
         self.folder.remove_if_empty()
+
+    def _is_ours(self) -> bool:
+        """Whether `remove` would lose nothing but checkpoints of this kind."""
+        outer, inner = self.folder.path, self.folder.checkpoint(0).parent
+        saved = [self.folder.checkpoint(step) for step in self.folder.saved_steps()]
+        if any(each.exists() and not each.is_dir() for each in (outer, inner)):
+            return False
+        others = {*outer.glob("*"), *inner.glob("*")} - {inner, *saved}
+        if any(each.suffix != PARTIAL and each.name != ".DS_Store" for each in others):
+            return False
+        return all("schemes" in checkpoint.read_state(each).get("extra", ()) for each in saved)
 
 
 def settings_of(job: Job, examples: Examples) -> dict[str, Any]:
@@ -87,6 +107,12 @@ def trained(
     """`start` quantizes the layers that it is given, for training to begin from."""
     options, source = job.options, job.source
     linears = {name: scheme for name, scheme in schemes.items() if name in source.linears}
+    needed = _BYTES_A_WEIGHT * sum(math.prod(source.linears[name]) for name in linears)
+    if job.device.type == "cpu" and not options.rank and needed > (free := hardware.free_memory()):
+        log.warning(
+            f"Training needs over {hardware.format_size(needed)}, and {hardware.format_size(free)} "
+            "is free; --rank 32 takes far less."
+        )
     tables = dict(start({name: each for name, each in schemes.items() if name not in linears}))
     blanks = ((name, blank(source.linears[name], each)) for name, each in linears.items())
     starts = {}
@@ -138,8 +164,10 @@ def _train(
     if saved.last:
         trainer.load(saved.last)
         log.info("Resuming after step %d.", trainer.steps_done)
+    else:
+        saved.remove()  # of an earlier training, now that this one is sure to start
     log.info(f"Training for {options.steps:,} steps at a peak rate of {extra['lr']:.2g}.")
-    done, saved_at = trainer.steps_done, time.monotonic()
+    done, saved_at, losses = trainer.steps_done, time.monotonic(), []
     batches = shuffled_batches(len(examples), options.batch_size, options.seed, done)
     with deferred_signals() as signals, progress("Training", options.steps, "step", done) as bar:
         while trainer.steps_done < options.steps:
@@ -148,6 +176,7 @@ def _train(
             if options.micro_batch:
                 passes = passes_by_examples(len(batch), options.micro_batch)
             step = trainer.step(Batch.pack(batch.subset(each), job.device) for each in passes)
+            losses += [] if step.loss is None else [step.loss]
             bar(1, "step skipped" if step.loss is None else f"loss {step.loss:.4f}")
             if stop := list(signals) or time.monotonic() - saved_at >= 60 * options.save_minutes:
                 trainer.save(saved.folder.checkpoint(trainer.steps_done), extra)
@@ -161,3 +190,8 @@ def _train(
                 )
     if trainer.steps_skipped:
         log.warning(f"{trainer.steps_skipped} steps were not finite, and were skipped.")
+    if losses and (last := statistics.fmean(losses[-_LAST_LOSSES:])) > 2 * losses[0]:
+        log.warning(
+            f"The loss rose from {losses[0]:.3g} to {last:.3g}, so training may have harmed the "
+            "model; check it with `snugfit eval`, and try a lower --lr."
+        )

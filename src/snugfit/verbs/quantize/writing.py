@@ -1,6 +1,7 @@
 """The files of a quantized model."""
 
 import dataclasses
+import math
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from snugfit import ops
+from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.files.checkpoint import packed_layout, packed_parts
 from snugfit.files.description import KEY, Description, read_description
@@ -56,7 +58,10 @@ def write_model(
     folder.mkdir()
     with safetensors_writer(folder / WEIGHTS, layout) as write:
         for name, like in rest.items():
-            write(name, source.read(name).to(like.dtype))
+            dense = source.read(name).to(like.dtype)
+            if name in narrowed and not all(map(math.isfinite, torch.aminmax(dense))):
+                raise SnugfitError(f"{name} has values too large for fp16; use a bf16 copy.")
+            write(name, dense)
         with progress("Quantizing", len(description.tensors), "tensor") as advance:
             for name, weight in packed:
                 errors[name] = _error(weight, source.matrix(name))
