@@ -102,6 +102,7 @@ def test_a_run_keeps_its_answers_and_format_and_is_a_base_for_more(tiny_model, t
     snugfit.finetune(tiny_model, ROWS, tmp_path / "run", **settings)
     snugfit.quantize(tmp_path / "run", tmp_path / "small", type="int8", embeddings="int8")
     assert snugfit.generate(tmp_path / "small", "sky").outputs[0].text == "blue"
+    assert snugfit.info(tmp_path / "small").model.quantization == {"int8/32": 16}
     rows = [{"prompt": "sky", "response": "grey"}]
     snugfit.finetune(tmp_path / "small", rows, tmp_path / "more", **settings)
     assert snugfit.generate(tmp_path / "more", "sky").outputs[0].text == "grey"
@@ -274,6 +275,25 @@ def test_a_stopped_training_resumes_to_the_same_bytes(
     assert whole == resumed and sorted(each.name for each in tmp_path.iterdir()) == ["out", "whole"]
     before, after = snugfit.eval([tiny_model, tmp_path / "out"], prose).models
     assert after.loss < before.loss
+
+
+@pytest.mark.parametrize("rank", [None, 8])
+def test_the_default_rate_does_not_spoil_a_fine_grid(tiny_model, prose, tmp_path, rank):
+    shared = {"type": "int8", "data": prose[:20], "calibration_tokens": 1024}
+    snugfit.quantize(tiny_model, tmp_path / "start", **shared)
+    options = {"method": "qat", "steps": 10, "rank": rank, "precision": "fp32"}
+    snugfit.quantize(tiny_model, tmp_path / "qat", **shared, **options)
+    start, trained = kl(tiny_model, tmp_path / "start", tmp_path / "qat", data=prose[20:])
+    assert trained < 1.5 * start
+
+
+def test_a_quantized_run_remembers_its_prompt_column(tiny_model, tmp_path):
+    rows = [{"prompt": "unused", "mine": "sky", "response": "blue"}]
+    columns = {"prompt_column": "mine", "response_column": "response"}
+    snugfit.finetune(tiny_model, rows, tmp_path / "run", steps=1, samples=0, **columns)
+    snugfit.quantize(tmp_path / "run", tmp_path / "small")
+    [output] = snugfit.generate(tmp_path / "small", prompts=rows, max_new_tokens=1).outputs
+    assert output.prompt == "sky"
 
 
 def test_the_command_prints_the_real_types_and_bits(tiny_model, tmp_path, capsys):

@@ -34,6 +34,10 @@ TOKENIZER_FILES = (
 )
 # Downloaded in this order, so a cache that has the last two has all that the repository offers.
 SMALL_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -31,7 +31,10 @@ class Calibration:
     ) -> None:
         self._decoder, self._schemes = decoder, schemes
         self._streams = [(stream, stream.x.clone()) for stream in decoder.embed(batches)]
-        self._project = partial(ops.project, precision=decoder.model.precision)
+        # Rounding the text's activations to int8 would drown the errors of a fine grid.
+        coarse = any(scheme.bits < 6 for scheme in schemes.values())
+        self._precision = ops.choose_precision("auto", decoder.device, quantized=coarse)
+        self._project = partial(ops.project, precision=self._precision)
         self._packed: dict[str, Grouped] = {}
 
     @torch.no_grad()
@@ -40,7 +43,7 @@ class Calibration:
         self._packed = {}
         with self._decoder.loaded(block):
             qkv, output, gate_up, down = block.stages()
-            layer = block.layer(self._decoder.model.precision)
+            layer = block.layer(self._precision)
 
             def attend(y: Tensor, stream: Stream) -> Tensor:
                 return layer.mix(y, stream.rotations[block.rope], stream.spans)

@@ -10,8 +10,8 @@ from snugfit.formats.grouped import Grouped, Unpacked, from_levels, pack, unpack
 from snugfit.model.layers import Matrix, frozen
 from snugfit.quantization.rounding import grid_of, storable
 
-# The default learning rate, as a share of the typical distance between two levels.
-_RATE, _LOW_RANK_RATE = 0.02, 0.02
+# The default learning rate, as a share of the typical distance between two levels of a 4-bit grid.
+_RATE = 0.02
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -39,12 +39,15 @@ class FakeQuantized(nn.Module):
         for name, part in zip(start._fields[:3], start[:3], strict=True):
             self.register_buffer(name, part)
         plain = unpack(start)
+        # Parameters count for less on a finer grid, so one rate suits every layer of a mixture.
+        self.gain = 2.0 ** min(0, 4 - self.scheme.bits)
         self.growth = nn.Parameter(torch.zeros_like(plain.scales))  # of a group's lowest level
         if rank:
             self.down = nn.Parameter(torch.randn(rank, width).to(plain.scales) / rank**0.5)
             self.up = nn.Parameter(plain.scales.new_zeros(rows, rank))
         else:
-            self.latent = nn.Parameter(plain.values() if weight is None else weight.float().clone())
+            values = plain.values() if weight is None else weight.float()
+            self.latent = nn.Parameter(values / self.gain)
         self.rank = rank
 
     def forward(self, original: Tensor) -> Tensor:
@@ -61,9 +64,8 @@ class FakeQuantized(nn.Module):
 
     def usual_rate(self) -> float:
         grid = grid_of(self.scheme, self.growth.device)
-        # Levels finer than 4 bits have less to gain, but no less distance to cover.
         distance = self._start().scales.abs().median() * (grid.high - grid.low) / 15
-        return float(distance) * (_LOW_RANK_RATE if self.rank else _RATE)
+        return float(distance) * _RATE
 
     def _start(self) -> Unpacked:
         own: Any = self
@@ -74,9 +76,12 @@ class FakeQuantized(nn.Module):
         """Each weight in units of its first scale, so that a scale can grow without moving it."""
         start, grid = self._start(), grid_of(self.scheme, self.growth.device)
         with torch.autocast(self.growth.device.type, enabled=False):
-            latent = start.values().addmm(self.up, self.down) if self.rank else self.latent
+            if self.rank:
+                latent = start.values().addmm(self.up, self.down, alpha=self.gain)
+            else:
+                latent = self.latent if self.gain == 1 else self.latent * self.gain
         groups = latent.unflatten(1, (start.scales.shape[1], -1))
-        scales = start.scales + self.growth * (2 / (grid.high - grid.low))
+        scales = start.scales + self.growth * (2 * self.gain / (grid.high - grid.low))
         units = grid.units(groups, start.scales, start.offsets)
         return units, _StraightThrough.apply(scales, storable), start.offsets
 

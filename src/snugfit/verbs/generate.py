@@ -43,8 +43,8 @@ def generate(options: GenerateOptions, on_text: OnText | None = None) -> Generat
     codec = stored.codec()
     if options.prompts is not None:
         columns = Columns(options.prompt_column, header=options.header)
-        if stored.record and options.prompt_column is None:
-            columns = PreferredColumns(stored.record.columns.get("prompt"), header=options.header)
+        if (known := stored.usage and stored.usage.columns) and options.prompt_column is None:
+            columns = PreferredColumns(known.get("prompt"), header=options.header)
         conversations, on_text = read_prompts(options.prompts, columns, options.limit), None
     else:
         conversations = [Conversation([_user_turn(codec, options.prompt or "")])]

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -31,6 +32,7 @@ class ModelInfo:
     dtype: str
     targets: list[str]  # what `--targets` can name
     weight_bytes: dict[str, int]  # resident while training, by method
+    quantization: dict[str, int] | None = None  # of what `quantize` wrote: tensors by scheme
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,9 @@ def _describe(name: str) -> tuple[ModelInfo | None, AdapterInfo | None, RunInfo 
             return None, None, run
     stored = open_model(name, weights=False)
     outline, adapter = stored.outline, None
+    methods = ("qlora",) if stored.prequantized else get_args(Method)
+    packed = stored.description.tensors.values() if stored.description else ()
+    schemes = Counter(str(each.scheme) for each in packed)
     model = ModelInfo(
         name=stored.base.name,
         revision=stored.base.revision,
@@ -113,7 +118,8 @@ def _describe(name: str) -> tuple[ModelInfo | None, AdapterInfo | None, RunInfo 
         context_length=outline.context_length,
         dtype=str(outline.stored_dtype).removeprefix("torch."),
         targets=list(dict.fromkeys(each.rpartition(".")[2] for each in outline.linears)),
-        weight_bytes={each: weight_bytes(outline, each) for each in get_args(Method)},
+        weight_bytes={each: weight_bytes(outline, each) for each in methods},
+        quantization=dict(schemes.most_common()) or None,
     )
     if stored.adapter:
         settings, matrices = stored.adapter.settings, stored.adapter.matrices.values()

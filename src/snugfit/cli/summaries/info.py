@@ -27,6 +27,9 @@ def summary(result: InfoResult) -> Iterator[str]:
             ("targets", ", ".join(model.targets)),
             ("weights", ", ".join(sizes)),
         ]
+        if model.quantization:
+            schemes = (f"{count} in {scheme}" for scheme, count in model.quantization.items())
+            rows.append(("quantized", ", ".join(schemes)))
     if adapter := result.adapter:
         size = f"{adapter.parameters:,} parameters in {adapter.layers} layers"
         rows.append(("adapter", f"rank {adapter.rank}, alpha {adapter.alpha:g}, {size}"))
