@@ -77,6 +77,7 @@ def main() -> None:
         ("hf", "fp32"),
         ("hf", "auto"),
         ("pytorch", "fp32"),
+        ("bitsandbytes", "fp32"),
         ("bitsandbytes", "auto"),
     ):
         peer = load(export(arguments.run, kind, "--dtype", dtype))

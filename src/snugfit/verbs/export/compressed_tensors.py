@@ -51,6 +51,11 @@ class CompressedTensors(Folder):
             raise SnugfitError(f"No linear layer of {stored.name} is quantized; use --format hf.")
         for scheme in self._schemes.values():
             self._refuse_if_inexact(scheme)
+        if self._dynamic:
+            self.note(
+                "Readers round each token's activations to int8 with one scale. The check leaves "
+                "that out, and it can cost much in a model with outliers: score it where it runs."
+            )
         if self._dtype == torch.bfloat16:
             self.note("Loaded as bf16, the fp16 scales are rounded; the codes are unchanged.")
         if tensors.keys() - self._schemes.keys():
