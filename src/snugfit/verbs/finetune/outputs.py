@@ -33,6 +33,7 @@ def write_outputs(
 def update_sizes(adapter: Adapter) -> dict[str, float]:
     """Each layer's ‖ΔW‖. As ‖BA‖² = Σ (BᵀB ∘ AAᵀ), no full-size matrix is needed."""
     return {
-        name: adapter.settings.scale * ((b.T @ b) * (a @ a.T)).sum().clamp(min=0).sqrt().item()
+        name: adapter.settings.scale_of(name)
+        * ((b.T @ b) * (a @ a.T)).sum().clamp(min=0).sqrt().item()
         for name, (a, b) in adapter.matrices.items()
     }

@@ -118,6 +118,8 @@ def _digest(adapter: Adapter) -> str:
     for _, pair in sorted(adapter.matrices.items()):
         for matrix in pair:
             digest.update(matrix.numpy().tobytes())
+    for _, tensor in sorted(adapter.tensors.items()):
+        digest.update(tensor.float().numpy().tobytes())
     return digest.hexdigest()[:32]
 
 
