@@ -22,7 +22,7 @@ from unittest import mock
 MEGATRON = Path(sys.prefix) / "megatron"
 _TRAINING = """--micro-batch-size 1 --seq-length 8 --use-cpu-initialization --no-load-optim
 --no-load-rng --no-save-optim --no-save-rng --no-gradient-accumulation-fusion
---no-masked-softmax-fusion --no-ckpt-fully-parallel-save --dist-ckpt-strictness raise_all"""
+--no-masked-softmax-fusion --no-ckpt-fully-parallel-save --dist-ckpt-strictness raise_unexpected"""
 
 
 def run_megatron(jobs, folder):

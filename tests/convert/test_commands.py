@@ -11,7 +11,6 @@ from tiny_models import edit_json, save_tiny_model
 
 import snugfit
 from snugfit.cli import main
-from snugfit.files.plan import write_plan
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -64,7 +63,8 @@ def test_a_dry_run_of_the_way_back(model_of, converted, layout):
 def test_a_plan_sets_the_layout(model_of, converted, tmp_path):
     best = {"tp": 2, "pp": 2, "vpp": 1, "ep": 1, "fits": True}
     best |= {"layers_per_stage": [3, 1], "layers_per_chunk": [3, 1]}
-    write_plan(tmp_path / "plan.json", {"strategies": [best]})
+    plan = {"format": "snugfit-plan", "version": 1, "strategies": [best]}
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
     checkpoint = converted(model_of(), plan=tmp_path / "plan.json", layout="legacy")
     assert "decoder.layers.2.mlp.linear_fc1.layer_norm_weight" in load_rank(checkpoint, "01_000")
 

@@ -1,6 +1,7 @@
 """Each operator against a plain PyTorch statement of it, and undone, in memory and from disk."""
 
 import dataclasses
+import os
 import random
 import re
 from pathlib import Path
@@ -109,6 +110,16 @@ def examples(draw):
             {"x": table, "z": table.new_zeros(2, 3)},
         ),
         "tie": (Tie("x", "head"), {"x": table}, {"x": table, "head": table}),
+        "tie by pattern": (
+            Tie("{layer}.x", "{layer}.y"),
+            {"1.x": table},
+            {"1.x": table, "1.y": table},
+        ),
+        "a number after any text": (  # as Transformer Engine names grouped experts
+            Rename("e.{expert}.*", "grouped.*{expert}"),
+            {"e.12.fc1.weight": q, "e.100.fc2.bias": k},
+            {"grouped.fc1.weight12": q, "grouped.fc2.bias100": k},
+        ),
         "pad": (
             ResizeVocabulary("x", size, size + extra),
             {"x": table},
@@ -237,6 +248,9 @@ HEADS = {"heads": 2, "groups": 2}
         (lambda: AddZeros("b", "w").revert({"w": X, "b": X}), "'b' is no longer zero"),
         (lambda: Tie("x", "y").revert({"x": X, "y": -X}), "cannot be tied"),
         (lambda: Rename("a.*", "b.*").apply({"a.x": X, "b.y": X}), "'b.y' already has"),
+        (lambda: MergeGateUp("g*", "u*", "x*").apply({"g1": X, "u1": X, "x2": X}), "'x2' already"),
+        (lambda: MergeQKV("q*", "k*", "v*", "x*", **HEADS).apply({"x2": X}), "'x2' already"),
+        (lambda: Rename("{expert}.*", "x*{expert}").apply({"2.fc1": X}), "in two ways"),
         (lambda: Rename("a.{layer}", "b"), "need the same gaps"),
         (lambda: ResizeVocabulary("x", 6, 4), "can only grow"),
         (lambda: ResizeVocabulary("x", 4, 8).apply({"x": X}), "should number 4"),
@@ -246,6 +260,47 @@ HEADS = {"heads": 2, "groups": 2}
 def test_what_could_not_be_undone_is_refused(action, message):
     with pytest.raises(SnugfitError, match=message):
         action()
+
+
+def test_splits_are_immutable():
+    for split, *_ in split_examples(Draws(0)).values():
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            split.dim = 1
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x.transpose(-1, -2),
+        lambda x: x.narrow(-1, 1, 2),
+        lambda x: x.select(-1, 2),
+        lambda x: x.unsqueeze(-1),
+    ],
+)
+def test_a_tensor_on_disk_counts_dimensions_from_the_end_too(step, tmp_path):
+    write_tensors(tmp_path / "x.pt", {"x": (values := torch.rand(2, 3, 4))})
+    assert torch.equal(step(read_tensors(tmp_path / "x.pt")["x"]).read(), step(values))
+
+
+@pytest.mark.parametrize("name", ["x.pt", "x.safetensors"])
+def test_a_tensor_on_disk_is_never_read_from_another_file(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_tensors(name, {"x": X})
+    os.utime(name, (1, 1))  # a clock can tick more slowly than this test runs
+    tensors = read_tensors(name)
+    monkeypatch.chdir(tmp_path.parent)
+    assert torch.equal(tensors["x"].read(), X)
+    write_tensors(tmp_path / name, {"x": -X}, overwrite=True)
+    with pytest.raises(SnugfitError, match="changed while"):
+        tensors["x"].read()
+
+
+@pytest.mark.parametrize("name", ["x.pt", "x.safetensors"])
+@pytest.mark.parametrize("value", [object(), [X], X.to(torch.complex64)])
+def test_what_a_file_cannot_hold_is_refused(name, value, tmp_path):
+    with pytest.raises(SnugfitError):
+        write_tensors(tmp_path / name, {"x": value})
+    assert not list(tmp_path.iterdir())
 
 
 def test_every_public_operator_has_an_example():

@@ -183,6 +183,32 @@ def test_a_foreign_checkpoint_needs_the_right_config(model_of, converted, refuse
     assert "more than padding explains" in caplog.text
 
 
+def test_a_given_config_is_compared_with_the_checkpoints_own(model_of, converted, refused, caplog):
+    checkpoint = converted(model_of())
+    same_shapes = model_of(num_attention_heads=8, num_key_value_heads=4, head_dim=6)
+    refused(r"heads \[4\], but --hf-config has \[8\]", checkpoint, "hf", hf_config=same_shapes)
+    converted(converted(model_of(vocab_size=300)), "hf", hf_config=model_of())
+    assert "keeps only the first 100" in caplog.text
+
+
+def test_what_training_did_otherwise_than_the_config_is_said(model_of, converted, caplog):
+    checkpoint = converted(model_of("mixtral", dtype="bfloat16"), **LEGACY)
+    converted(checkpoint, "hf")
+    assert not caplog.text
+    args = argparse.Namespace(moe_router_topk=3, layernorm_epsilon=0.5)
+    edit_ranks(checkpoint, lambda x: x.update(args=args))
+    edit_json(checkpoint / "hf/config.json", dtype="float16")
+    converted(checkpoint, "hf")
+    for words in ("num_experts_per_tok 3", "rms_norm_eps 0.5", "the config says float16"):
+        assert words in caplog.text
+
+
+def test_a_missing_stage_is_not_taken_for_a_frozen_language_model(model_of, converted, refused):
+    checkpoint = converted(source := model_of("qwen2_vl"), pp=2, layers="0,4")
+    shutil.rmtree(checkpoint / "release/mp_rank_00_001")
+    refused("mp_rank_00_001 is missing", checkpoint, "hf", hf_config=source)
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = str(path)
@@ -274,9 +300,11 @@ def test_only_an_untouched_earlier_output_is_replaced(source, converted):
     with pytest.raises(SnugfitError, match="not an earlier output"):
         again(checkpoint, source, overwrite=True)
     again(source, checkpoint, overwrite=True)
-    (checkpoint / "iter_0000100").mkdir()  # training has saved here
-    with pytest.raises(SnugfitError, match="not an earlier output"):
-        again(source, checkpoint, overwrite=True)
+    for added in ("iter_0000100", ".git", "hf/notes", "release/mp_rank_00"):
+        (checkpoint / added).mkdir()
+        with pytest.raises(SnugfitError, match="not an earlier output"):
+            again(source, checkpoint, overwrite=True)
+        (checkpoint / added).rmdir()
 
 
 def test_a_failed_or_faulty_write_leaves_nothing(source, refused, monkeypatch):

@@ -1,6 +1,8 @@
 """Hugging Face to Megatron and back, for every family over a grid of layouts."""
 
+import argparse
 import json
+import shutil
 import tracemalloc
 
 import pytest
@@ -58,6 +60,58 @@ def test_a_new_layout_keeps_the_format_and_names(model_of, converted, tmp_path):
         first = converted(model_of(), layout=layout, names="te")
         result = snugfit.convert(first, tmp_path / layout, to="megatron", tp=2)
         assert (result.layout, result.names) == (layout, "te")
+
+
+def test_the_trainers_args_tell_which_names_a_distributed_checkpoint_has(model_of, converted):
+    checkpoint = converted(model_of(), names="local")
+    assert snugfit.convert(checkpoint, to="megatron", dry_run=True).names == "local"
+    args = argparse.Namespace(transformer_impl="transformer_engine")
+    torch.save({"args": args}, checkpoint / "release/common.pt")
+    assert snugfit.convert(checkpoint, to="megatron", dry_run=True).names == "te"
+
+
+def test_it_holds_the_states_that_transformer_engine_looks_for(model_of, converted):
+    from torch.distributed.checkpoint import FileSystemReader
+
+    local, te = (
+        FileSystemReader(converted(model_of(), names=names) / "release").read_metadata()
+        for names in ("local", "te")
+    )
+    for each in (local, te):
+        assert "decoder.final_layernorm._extra_state/shard_0_1" in each.state_dict_metadata
+    attention = "decoder.layers.self_attention.core_attention._extra_state/shard_3_4"
+    assert attention in te.state_dict_metadata
+
+
+def test_a_new_layout_keeps_what_training_left_in_the_padding(model_of, converted):
+    name, checkpoint = "output_layer.weight", converted(model_of(), **LEGACY)
+    edit_ranks(checkpoint, lambda x: x["model"][name][100:].fill_(-1))
+    trained, wider = load_rank(checkpoint, "00")[name], converted(checkpoint, tp=2)
+    assert torch.equal(load_rank(wider, "00")[name], trained)
+    assert not load_rank(wider, "01")[name].any()
+    assert torch.equal(load_rank(converted(wider, vocab_multiple=8), "00")[name], trained[:104])
+
+
+def test_a_given_config_needs_no_usable_weights_or_tokenizer(model_of, tmp_path, converted):
+    source, given = model_of(), tmp_path / "given"
+    given.mkdir()
+    shutil.copy(source / "config.json", given)
+    (given / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    back = converted(checkpoint := converted(source), "hf", hf_config=given)
+    assert (back / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+    edit_json(given / "config.json", quantization_config={"quant_method": "fp8"})
+    back = converted(checkpoint, "hf", hf_config=given)
+    assert_same_tensors(load_peer(back).state_dict(), load_tensors(source))
+
+
+def test_every_file_of_the_tokenizer_comes_back(model_of, tmp_path, converted):
+    source = shutil.copytree(model_of(), tmp_path / "model")
+    (source / "additional_chat_templates").mkdir()
+    names = ("additional_chat_templates/tool_use.jinja", "tokenizer.model.v3")
+    for name in names:
+        (source / name).write_text(name)
+    back = converted(converted(source), "hf")
+    assert tuple((back / name).read_text() for name in names) == names
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "deepseek_v3", "qwen2_vl"])

@@ -16,8 +16,9 @@ Tensors = dict[str, LazyTensor]
 
 _COMPANION = re.compile(
     r"(?!snugfit_|adapter_|.*\.index\.json$)(.*\.(json|txt|model|jinja|py|tiktoken|md)"
-    r"|LICEN[CS]E.*|NOTICE|spk_dict\.pt)"
+    r"|tokenizer\.model\..*|LICEN[CS]E.*|NOTICE|spk_dict\.pt)"
 )
+_NAMED_TEMPLATES = "additional_chat_templates"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Checkpoint:
     unconverted: Tensors = field(default_factory=dict)
     spellings: list[str] = field(default_factory=list)
     layout: Layout | None = None
+    padded: Tensors = field(default_factory=dict)  # Megatron's embedding and head, with all rows
 
     def as_hugging_face(self) -> Tensors:
         if self.layout is None or self.family is None:
@@ -73,3 +75,6 @@ def copy_companions(source: Path, target: Path) -> None:
     for path in source.iterdir():
         if path.is_file() and _COMPANION.fullmatch(path.name):
             shutil.copyfile(path, target / path.name)
+    for path in source.glob(f"{_NAMED_TEMPLATES}/*.jinja"):
+        (target / _NAMED_TEMPLATES).mkdir(exist_ok=True)
+        shutil.copyfile(path, target / _NAMED_TEMPLATES / path.name)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from snugfit.checkpoints.families.family import Family, matches
 from snugfit.checkpoints.hugging_face import set_aside, usual_spelling, write_config
 from snugfit.checkpoints.record import HF_FOLDER, UNCONVERTED, read_record
 from snugfit.errors import SnugfitError
-from snugfit.files.hub import CONFIG, find_model, read_json, weight_files
+from snugfit.files.description import KEY as QUANTIZATION
+from snugfit.files.hub import CONFIG, TOKENIZER_FILES, find_model, read_json, weight_files
 from snugfit.megatron import keys
 from snugfit.megatron.architecture import Architecture, read_architecture
 from snugfit.megatron.folder import read_args, read_iteration
@@ -44,15 +46,20 @@ def open_megatron(
     given = find_model(hf_config, weights=False).folder if hf_config else None
     write_companions: Callable[[Path], None]
     if folder := given or own:
-        model = read_architecture(read_json(folder / CONFIG), str(folder / CONFIG))
-        write_companions = functools.partial(copy_companions, folder)
+        model = _described_in(folder)
+        write_companions = functools.partial(_copy_companions, folder, own)
     else:
         model = fallback or _derived(args, iteration)
         write_companions = functools.partial(write_config, dict(model.outer_config.values))
     check_args(args, model, iteration)
+    if given and own:
+        _check_against_own(model, _described_in(own), iteration, has_args=bool(args))
     family = describe(model)
     shapes = family.megatron_shapes()
     stored, layout = read_iteration(iteration, model, shapes)
+    if layout.format == "torch_dist" and (spec := args.get("transformer_impl")):
+        # A dense model's keys are the same under either spec.
+        layout = replace(layout, names="local" if spec == "local" else "te")
     tensors = keys.unpadded(model, stored)
 
     record = read_record(own.parent) if own else None
@@ -73,6 +80,7 @@ def open_megatron(
         padding = (multiple if isinstance(multiple, int) else 128) * layout.tp
         if embedding.shape[0] != (record and record.padded_vocabulary):
             _warn_of_lost_tokens(iteration, embedding.shape[0], model.vocabulary, padding)
+    vocabularies = {keys.embedding_name(model), keys.head_name(model)}
     return Checkpoint(
         folders=[iteration, *filter(None, [own, given])],
         stored=tensors,
@@ -83,6 +91,7 @@ def open_megatron(
         unconverted=unconverted,
         spellings=record.spellings if record else spellings,
         layout=layout,
+        padded={name: stored[name] for name in vocabularies & stored.keys() & tensors.keys()},
     )
 
 
@@ -102,6 +111,38 @@ def check_unconverted(checkpoint: Checkpoint, model: Architecture, family: Famil
         )
 
 
+def _described_in(folder: Path) -> Architecture:
+    return read_architecture(read_json(folder / CONFIG), str(folder / CONFIG))
+
+
+def _check_against_own(
+    given: Architecture, own: Architecture, where: Path, *, has_args: bool
+) -> None:
+    """Other heads can give the same shapes and another interleave, which nothing else reveals."""
+    wanted, found = (
+        [model.heads, *(tower.heads for tower in model.towers.values())] for model in (own, given)
+    )
+    if wanted != found and not has_args:
+        raise SnugfitError(
+            f"{where} was written with the attention heads {wanted}, but --hf-config has {found}; "
+            "give this model's config, or none."
+        )
+    if given.vocabulary < own.vocabulary:
+        log.warning(
+            "%s was written for %d tokens, and --hf-config keeps only the first %d.",
+            *(where, own.vocabulary, given.vocabulary),
+        )
+
+
+def _copy_companions(folder: Path, own: Path | None, target: Path) -> None:
+    if own and not any((folder / name).is_file() for name in TOKENIZER_FILES):
+        copy_companions(own, target)
+    copy_companions(folder, target)
+    config = read_json(folder / CONFIG)
+    if config.pop(QUANTIZATION, None):  # Megatron's weights are dense
+        write_config(config, target)
+
+
 def _derived(args: dict[str, Any], iteration: Path) -> Architecture:
     if (config := config_from_args(args)) is None:
         raise SnugfitError(
@@ -116,10 +157,10 @@ def _derived(args: dict[str, Any], iteration: Path) -> Architecture:
 
 def _weights_in(folder: Path | None) -> Tensors:
     try:
-        paths = weight_files(folder) if folder else []
+        is_dense = folder and not read_json(folder / CONFIG).get(QUANTIZATION)
+        return read_safetensors(weight_files(folder)) if folder and is_dense else {}
     except SnugfitError:
-        return {}  # a config and a tokenizer are usually all that is needed
-    return read_safetensors(paths)
+        return {}  # they may be absent, or Git LFS pointers: usually nothing needs them
 
 
 def _borrowed(

@@ -17,7 +17,7 @@ UNCONVERTED = "unconverted.safetensors"
 
 @dataclass(frozen=True)
 class Record:
-    files: list[str]  # what was written at the top of the folder
+    files: list[str]  # all that was written, folders too
     spellings: list[str]  # how the Hugging Face checkpoint stored its tensors
     padded_vocabulary: int | None
 
@@ -38,5 +38,9 @@ def read_record(folder: Path) -> Record | None:
 def is_untouched_output(folder: Path) -> bool:
     """Not if anything was added since, such as the checkpoints of a training run."""
     record = read_record(folder)
-    names = {path.name for path in folder.iterdir() if path.name[0] != "."} if record else set()
-    return record is not None and names <= {RECORD, *record.files}
+    return record is not None and set(contents(folder)) <= {RECORD, *record.files}
+
+
+def contents(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if path.name != ".DS_Store")
+    return sorted(path.relative_to(folder).as_posix() for path in paths)

@@ -154,10 +154,12 @@ def extra_states(layout: Layout, stored_names: Iterable[str]) -> list[str]:
 
 
 def padded(model: Architecture, layout: Layout, whole: Mapping[str, LazyTensor]) -> Whole:
-    tensors = dict(whole)
-    for name in (embedding_name(model), head_name(model)):
-        grow = ResizeVocabulary(name, model.vocabulary, layout.padded_vocabulary(model))
-        tensors = grow.apply(tensors)
+    """Existing padding stays, as far as there is room: training has given it values."""
+    tensors, wanted = dict(whole), layout.padded_vocabulary(model)
+    for name in tensors.keys() & {embedding_name(model), head_name(model)}:
+        rows = min(tensors[name].shape[0], wanted)
+        tensors[name] = tensors[name].narrow(0, 0, rows)
+        tensors = ResizeVocabulary(name, rows, wanted).apply(tensors)
     return tensors
 
 

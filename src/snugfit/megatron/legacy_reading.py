@@ -135,6 +135,8 @@ def _survey(
     tensors = {name: x for file in files.values() for c in file.chunks for name, x in c.items()}
     if staged and ends[0] in tensors and ends[1] not in tensors:
         pp += _count_layers(files, model) < model.layers
+    elif staged and ends[1] not in tensors:
+        pp = max(pp, 2)  # a first stage that holds only a tower is not a model with a frozen rest
     experts = [int(match[2]) for match in map(keys.EXPERT.fullmatch, tensors) if match]
     if by_expert and model.experts and experts:
         ep = max(ep, model.experts.count // (max(experts) + 1))

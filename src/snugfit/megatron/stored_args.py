@@ -18,6 +18,9 @@ _FOREIGN = (
     "quick_geglu",
     "qk_l2_norm",
     "use_mup",
+    "glu_linear_offset",
+    "activation_func_clamp_value",
+    "moe_apply_probs_on_input",
     "moe_mlp_glu_interleave_size",
     "moe_shared_expert_glu_interleave_size",
 )
@@ -61,13 +64,23 @@ def check_args(args: Mapping[str, Any], model: Architecture, where: object) -> N
                 f"{where} was saved with {name} {args[name]!r:.20}, but the config has {size}; "
                 "give this model's config with --hf-config."
             )
+    eps = "layer_norm_epsilon" if model.family == "gpt2" else "rms_norm_eps"
+    settings = {eps: (_epsilon(args), model.config.get(eps))}
     if args.get("position_embedding_type") == "rope" and model.family != "gpt2":
         base = rope_settings(model.config).number("rope_theta")
-        if args.get("rotary_base", base) != base:
+        settings["rope_theta"] = args.get("rotary_base"), base
+    if model.experts:
+        active = "num_experts_per_tok"
+        settings[active] = args.get("moe_router_topk"), model.config.get(active)
+    for key, (trained, configured) in settings.items():
+        if isinstance(trained, int | float) and configured not in (None, trained):
             log.warning(
-                "%s was trained with the RoPE base %s, but the config's rope_theta is %s.",
-                *(where, args["rotary_base"], base),
+                "%s was trained with %s %s, but the config has %s.", where, key, trained, configured
             )
+
+
+def _epsilon(args: Mapping[str, Any]) -> Any:
+    return args.get("layernorm_epsilon", args.get("norm_epsilon"))
 
 
 def config_from_args(args: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -76,7 +89,7 @@ def config_from_args(args: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
     style = args.get("position_embedding_type"), args.get("normalization"), bool(args.get("swiglu"))
     heads, experts = args.get("num_attention_heads"), args.get("num_experts")
-    eps = args.get("layernorm_epsilon", args.get("norm_epsilon"))
+    eps = _epsilon(args)
     config: dict[str, Any] = {
         "vocab_size": args.get("padded_vocab_size"),
         "tie_word_embeddings": not args.get("untie_embeddings_and_output_weights"),

@@ -31,6 +31,8 @@ _BACKENDS = {
 _COMMON = "common.pt"
 _TRAINING_STATE = re.compile(r"(chained_\d+\.)*(optimizer|rng_state|rerun_state_machine).*")
 _LAYERS, _EXPERTS = "decoder.layers.", ".experts.experts."
+_ATTENTION_STATE = ".core_attention._extra_state/"
+_FINAL_STATE = "decoder.final_layernorm._extra_state/shard_0_1"
 _MOST_STACKED = 1 << 17
 
 
@@ -57,6 +59,12 @@ def plan_torch_dist(model: Architecture, layout: Layout, whole: keys.Whole) -> d
                 writer.add_chunk(f"__{rank}_0.distcp", key, stack + tensor.shape, corner, part)
         shard = "_".join(".".join(map(str, each)) for each in (index or (0,), stack or (1,)))
         states += [f"{state}/shard_{shard}" for state in keys.extra_states(layout, [key])]
+    # Megatron fails on a state that it lacks, and ignores one that it does not look for.
+    if layout.names == "te":  # older releases look for the attention's
+        beside = ".linear_proj._extra_state/"
+        states += [each.replace(beside, _ATTENTION_STATE) for each in states if beside in each]
+    elif not model.experts:  # its last norm is Transformer Engine's, wherever that is installed
+        states.append(_FINAL_STATE)
     writer.add_objects("__0_0.distcp", states, [None])
     common = FilePlan()
     add_torch_file(common, COMMON_STATE)
@@ -110,7 +118,7 @@ def read_torch_dist(folder: Path) -> tuple[keys.Whole, Layout]:
     for name, shape in shapes.items():
         if not _tiles(shape, parts[name]):
             raise SnugfitError(f"{folder}: the chunks of {name!r} leave a gap or overlap.")
-    te = reader.read("decoder.final_layernorm._extra_state/shard_0_1") is not None
+    te = reader.has_object(_ATTENTION_STATE)
     tp = len(parts.get("embedding.word_embeddings.weight", [None]))
     whole = {name: LazyTensor.assembled(shape, parts[name]) for name, shape in shapes.items()}
     return whole, Layout(tp, format="torch_dist", names="te" if te else "local")

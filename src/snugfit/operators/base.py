@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from snugfit.errors import SnugfitError
-from snugfit.operators.patterns import fill, matching
+from snugfit.operators.patterns import fill, fill_reversibly, matching
 from snugfit.streaming.lazy import LazyTensor, concatenated
 
 Value = Any  # a `torch.Tensor` or a `LazyTensor`
@@ -61,7 +61,11 @@ def rewritten(
                 raise SnugfitError(f"{absent!r} is missing, and {name!r} cannot do without it.")
             with naming(names):
                 values = change(*map(result.pop, names))
-                made.update(zip((fill(each, gaps) for each in targets), values, strict=True))
+            made.update(zip([fill_reversibly(each, gaps) for each in targets], values, strict=True))
+    # The way back would take such a tensor for one of those made here.
+    for target in targets:
+        for name, _ in matching(target, result.keys() - made.keys()):
+            raise SnugfitError(f"{name!r} already has a name like {target!r}.")
     return added(result, made)
 
 

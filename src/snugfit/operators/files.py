@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from snugfit.errors import SnugfitError
 from snugfit.files.hub import weight_files
 from snugfit.files.output import Output
@@ -36,9 +38,18 @@ def write_tensors(
     """
     output, plan = Output(Path(path), overwrite), FilePlan()
     if output.path.suffix == ".safetensors":
+        for name, each in tensors.items():
+            if not isinstance(each, Tensor | LazyTensor):
+                raise SnugfitError(f"{name!r} is not a tensor, and {path} can hold nothing else.")
         plan = plan_safetensors({name: LazyTensor.of(each) for name, each in tensors.items()})
     else:
-        add_torch_file(plan, dict(tensors))
+        try:
+            add_torch_file(plan, dict(tensors))
+        except TypeError:
+            raise SnugfitError(
+                f"{path} can hold only numbers, text, lists of them, and dicts of tensors; "
+                "leave out objects such as Megatron's args."
+            ) from None
     output.check(needed_bytes=plan.size)
     with output.writing() as partial:
         write_files({partial: plan})

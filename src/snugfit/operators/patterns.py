@@ -17,7 +17,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     words = _GAP.split(pattern)
     text = re.escape(words[0])
     for gap, literal in zip(words[1::2], words[2::2], strict=True):
-        text += f"(?P<{gap}>0|[1-9][0-9]{{0,8}})" if gap else f"(?P<{_STAR}>.+)"
+        text += f"(?P<{gap}>0|[1-9][0-9]{{0,8}})" if gap else f"(?P<{_STAR}>.+?)"
         text += re.escape(literal)
     try:
         return re.compile(text)
@@ -37,6 +37,14 @@ def matching(pattern: str, names: Iterable[str]) -> Iterator[tuple[str, Gaps]]:
 
 def fill(pattern: str, gaps: Gaps) -> str:
     return _GAP.sub(lambda gap: gaps[gap[1] or _STAR], pattern)
+
+
+def fill_reversibly(pattern: str, gaps: Gaps) -> str:
+    """Gaps that touch can run together: `*{expert}` makes "fc12" of both "fc1", 2 and "fc", 12."""
+    name = fill(pattern, gaps)
+    if match(pattern, name) != gaps:
+        raise SnugfitError(f"{name!r} fits {pattern!r} in two ways; put a dot between its gaps.")
+    return name
 
 
 def gaps_of(pattern: str) -> set[str]:

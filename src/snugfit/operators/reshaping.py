@@ -20,7 +20,7 @@ from snugfit.operators.base import (
     rewritten,
     size_of,
 )
-from snugfit.operators.patterns import fill, gaps_of, match, matching, require_same_gaps
+from snugfit.operators.patterns import fill, fill_reversibly, gaps_of, matching, require_same_gaps
 from snugfit.streaming.lazy import LazyTensor, same_bits
 
 
@@ -33,9 +33,6 @@ class Rename(Operator):
         require_same_gaps(self.old, self.new)
 
     def apply(self, tensors: Tensors) -> dict[str, Value]:
-        for name, _ in matching(self.new, tensors):
-            if match(self.old, name) is None:  # `revert` would take it for a renamed one
-                raise SnugfitError(f"{name!r} already has a name like {self.new!r}.")
         return rewritten(tensors, [self.old], [self.new], lambda tensor: [tensor])
 
     def revert(self, tensors: Tensors) -> dict[str, Value]:
@@ -65,12 +62,14 @@ class AddZeros(Operator):
 
     def __post_init__(self) -> None:
         require_same_gaps(self.name, self.like)
+        if self.shape is not None:
+            object.__setattr__(self, "shape", tuple(self.shape))
 
     def apply(self, tensors: Tensors) -> dict[str, Value]:
-        zeros = {
-            fill(self.name, gaps): tensors[name].new_zeros(self.shape or tensors[name].shape[:1])
-            for name, gaps in matching(self.like, tensors)
-        }
+        zeros = {}
+        for name, gaps in matching(self.like, tensors):
+            shape = tensors[name].shape[:1] if self.shape is None else self.shape
+            zeros[fill_reversibly(self.name, gaps)] = tensors[name].new_zeros(shape)
         return added(dict(tensors), zeros)
 
     def revert(self, tensors: Tensors) -> dict[str, Value]:
@@ -88,18 +87,21 @@ class Tie(Operator):
     source: str
     copy: str
 
+    def __post_init__(self) -> None:
+        require_same_gaps(self.source, self.copy)
+
     def apply(self, tensors: Tensors) -> dict[str, Value]:
-        new = {self.copy: tensors[self.source]} if self.source in tensors else {}
+        sources = matching(self.source, tensors)
+        new = {fill_reversibly(self.copy, gaps): tensors[name] for name, gaps in sources}
         return added(dict(tensors), new)
 
     def revert(self, tensors: Tensors) -> dict[str, Value]:
         result = dict(tensors)
-        if self.copy in result and self.source in result:
-            pair = LazyTensor.of(result.pop(self.copy)), LazyTensor.of(result[self.source])
-            if not same_bits(*pair):
-                raise SnugfitError(
-                    f"{self.copy!r} differs from {self.source!r}, so they cannot be tied."
-                )
+        for copy, gaps in matching(self.copy, tensors):
+            if (source := fill(self.source, gaps)) not in tensors:
+                continue
+            if not same_bits(LazyTensor.of(result.pop(copy)), LazyTensor.of(tensors[source])):
+                raise SnugfitError(f"{copy!r} differs from {source!r}, so they cannot be tied.")
         return result
 
 
@@ -166,9 +168,8 @@ class SplitExperts(Operator):
             with naming([name]):
                 stack = _transposed(result.pop(name)) if self.transposed else result.pop(name)
                 for expert in range(size_of(stack, 0)):
-                    result[fill(self.each, {**gaps, "expert": str(expert)})] = stack.select(
-                        0, expert
-                    )
+                    each = fill_reversibly(self.each, {**gaps, "expert": str(expert)})
+                    result[each] = stack.select(0, expert)
         return result
 
     def revert(self, tensors: Tensors) -> dict[str, Value]:

@@ -56,22 +56,26 @@ class Split:
         )
 
 
+@dataclass(frozen=True)
 class Rows(Split):
     """Equal parts of dimension 0, as Megatron's `ColumnParallelLinear` and embeddings hold."""
 
 
+@dataclass(frozen=True)
 class Columns(Split):
     """Equal parts of dimension 1, as Megatron's `RowParallelLinear` holds."""
 
     dim = 1
 
 
+@dataclass(frozen=True)
 class Gated(Split):
     """Each rank gets its rows of gate, then its rows of up."""
 
     sections = 2
 
 
+@dataclass(frozen=True)
 class UnevenRows(Split):
     """For an embedding of any size: the first ranks get one row more."""
 
@@ -87,12 +91,14 @@ class _ByHead(Split):
         return [count * divided(section, self.heads) for count in _dealt(self.heads, ranks)]
 
 
+@dataclass(frozen=True)
 class UnevenQKV(_ByHead):
     """For a concatenated QKV: each rank gets whole heads of all three, the first ranks one more."""
 
     sections = 3
 
 
+@dataclass(frozen=True)
 class UnevenColumns(_ByHead):
     """The columns of the same heads, for the projection that follows `UnevenQKV`."""
 

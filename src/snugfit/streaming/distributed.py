@@ -79,6 +79,9 @@ class Reader:
                 tensor.chunks[corner] = chunk
         return found
 
+    def has_object(self, part: str) -> bool:
+        return any(part in key for key, corner in self._places if corner is None)
+
     def read(self, key: str, corner: Shape | None = None) -> Any:
         """A chunk or an object; None if there is no such thing."""
         if (place := self._places.get((key, corner))) is None:

@@ -6,6 +6,7 @@ is thus worked out and checked first, and then copied in small blocks.
 
 import math
 import mmap
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,11 +28,18 @@ Bits = NDArray[Any]  # values as unsigned integers of their width, which no copy
 class InFile(NamedTuple):
     path: Path
     position: int
+    stamp: tuple[int, int]  # in a file that was rewritten since, other values lie there
+
+    @classmethod
+    def at(cls, path: Path, position: int) -> "InFile":
+        return cls(path if path.is_absolute() else path.absolute(), position, _stamp(path.stat()))
 
     def copy(self, piece: "Piece", target: Bits) -> None:
         start, size = self.position + piece.start * target.itemsize, piece.span * target.itemsize
         try:
             with self.path.open("rb", buffering=0) as file:
+                if _stamp(os.fstat(file.fileno())) != self.stamp:
+                    raise ValueError
                 if piece.is_contiguous and target.flags.c_contiguous:
                     file.seek(start)
                     rest = target.reshape(-1).view(np.uint8).data
@@ -137,6 +145,7 @@ class LazyTensor:
         return LazyTensor(tuple(shape), self.dtype)
 
     def narrow(self, dim: int, start: int, length: int) -> "LazyTensor":
+        dim = _axis(dim, len(self.shape))
         if not 0 <= start <= start + length <= self.shape[dim]:
             raise IndexError(f"{start}:{start + length} is outside {self.shape}")
         pieces = []
@@ -149,12 +158,15 @@ class LazyTensor:
         return LazyTensor(_with(self.shape, dim, length), self.dtype, tuple(pieces))
 
     def select(self, dim: int, index: int) -> "LazyTensor":
+        dim = _axis(dim, len(self.shape))
         return self.narrow(dim, index, 1)._axes(lambda sizes, _: sizes[:dim] + sizes[dim + 1 :])
 
     def unsqueeze(self, dim: int) -> "LazyTensor":
+        dim = _axis(dim, len(self.shape) + 1)
         return self._axes(lambda sizes, new: (*sizes[:dim], new, *sizes[dim:]))
 
     def transpose(self, first: int, second: int) -> "LazyTensor":
+        first, second = _axis(first, len(self.shape)), _axis(second, len(self.shape))
         return self._axes(
             lambda sizes, _: _with(_with(sizes, first, sizes[second]), second, sizes[first])
         )
@@ -211,6 +223,15 @@ def same_bits(first: LazyTensor, second: LazyTensor) -> bool:
         return False
     pairs = zip(first.blocks(), second.blocks(), strict=True)
     return first == second or all(np.array_equal(a.read_bytes(), b.read_bytes()) for a, b in pairs)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _axis(dim: int, dimensions: int) -> int:
+    """Negative ones count from the end."""
+    return range(dimensions)[dim]
 
 
 def _strides(shape: Shape) -> Shape:

@@ -34,7 +34,7 @@ def read_safetensors(paths: Iterable[Path]) -> dict[str, LazyTensor]:
     for name, entry in Weights(paths).entries.items():
         if entry.dtype not in _DTYPES:
             raise SnugfitError(f"{entry.path}: {name!r} has the unknown type {entry.dtype!r:.20}.")
-        storage = InFile(entry.path, entry.start)
+        storage = InFile.at(entry.path, entry.start)
         tensors[name] = LazyTensor.stored(storage, entry.shape, _DTYPES[entry.dtype])
         if tensors[name].nbytes != entry.end - entry.start:
             raise SnugfitError(f"{entry.path} is damaged: {name!r} is not the size of its shape.")
@@ -48,6 +48,8 @@ def plan_safetensors(tensors: Mapping[str, LazyTensor]) -> FilePlan:
     end = 0
     for name in names:
         tensor = tensors[name]
+        if tensor.dtype not in spellings:
+            raise SnugfitError(f"{name!r} has the type {tensor.dtype}, which cannot be written.")
         header[name] = {
             "dtype": spellings[tensor.dtype],
             "shape": tensor.shape,

@@ -125,7 +125,7 @@ class _Archive:
         if not all(type(n) is int and n >= 0 for n in (start, *shape, *strides)):
             raise ValueError(key)
         record, dtype = self._record(f"data/{key}"), _STORAGES[kind.path]
-        storage = InFile(self._path, self._window.start + self._position(record))
+        storage = InFile.at(self._path, self._window.start + self._position(record))
         tensor = LazyTensor.stored(storage, tuple(shape), dtype, start, tuple(strides))
         if any((start + p.span) * dtype.itemsize > record.file_size for p in tensor.pieces):
             raise ValueError(key)

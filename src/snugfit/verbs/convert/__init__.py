@@ -8,7 +8,7 @@ from snugfit.checkpoints.checkpoint import Checkpoint, Tensors
 from snugfit.checkpoints.families.family import Family
 from snugfit.checkpoints.hugging_face import open_hugging_face, original_spelling
 from snugfit.checkpoints.megatron import check_unconverted, open_megatron
-from snugfit.checkpoints.record import HF_FOLDER, UNCONVERTED, Record, is_untouched_output
+from snugfit.checkpoints.record import HF_FOLDER, UNCONVERTED, Record, contents, is_untouched_output
 from snugfit.errors import SnugfitError
 from snugfit.files.output import Output
 from snugfit.megatron.architecture import Architecture
@@ -84,11 +84,12 @@ def _plan(
     if layout is None:
         if source.layout:
             check_unconverted(source, model, family)
+            _warn_of_another_dtype(model, source.tensors)
         tensors = source.as_hugging_face() | source.unconverted
         tensors = original_spelling(family, tensors, source.spellings)
         return tensors, plan_shards(tensors)
     tensors = source.as_megatron()
-    files = plan_checkpoint(model, layout, tensors)
+    files = plan_checkpoint(model, layout, tensors | source.padded)
     if aside := source.unconverted:
         files[place := f"{HF_FOLDER}/{UNCONVERTED}"] = plan_safetensors(aside)
         log.info(
@@ -109,20 +110,32 @@ def _write(
     companions.mkdir(parents=True)
     source.write_companions(companions)
     write_files({folder / name: file for name, file in files.items()}, "Converting")
-    names = sorted(path.name for path in folder.iterdir())
-    Record(names, source.spellings, layout.padded_vocabulary(model) if layout else None).write(
-        folder
-    )
+    rows = layout.padded_vocabulary(model) if layout else None
+    Record(contents(folder), source.spellings, rows).write(folder)
     read_back(folder, source)
+
+
+def _main_dtype(tensors: Tensors) -> str:
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
+    return sizes.most_common(1)[0][0]
+
+
+def _warn_of_another_dtype(model: Architecture, tensors: Tensors) -> None:
+    stated = model.outer_config.get("dtype", model.outer_config.get("torch_dtype"))
+    if stated not in (None, "float32", dtype := _main_dtype(tensors)):
+        log.warning(
+            "The weights are %s, but the config says %s, to which Transformers would round them; "
+            "change its dtype.",
+            *(dtype, stated),
+        )
 
 
 def _with_layout(
     result: ConvertResult, model: Architecture, layout: Layout, tensors: Tensors
 ) -> ConvertResult:
-    sizes: Counter[str] = Counter()
-    for tensor in tensors.values():
-        sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
-    arguments = megatron_arguments(model, layout, sizes.most_common(1)[0][0])
+    arguments = megatron_arguments(model, layout, _main_dtype(tensors))
     for caveat in arguments.caveats:
         log.warning("%s", caveat)
     return replace(
