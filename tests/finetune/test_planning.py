@@ -68,3 +68,11 @@ def test_a_dry_run_adds_up_its_blocks_times(tune, deep, monkeypatch):
     assert dry.predicted_seconds == pytest.approx(4 * dry.predicted_step_seconds)
     short = tune(**job, memory="1MB")
     assert (dry.fits, short.fits, short.predicted_seconds) == (True, False, None)
+
+
+def test_a_dry_run_outlives_a_model_that_cannot_be_cut(tune, tmp_path, monkeypatch):
+    model = save_tiny_model(tmp_path / "opt", "opt", word_embed_proj_dim=32, ffn_dim=64)
+    assert tune(model=model, dry_run=True).predicted_seconds > 0
+    monkeypatch.setattr("snugfit.profiling.trial.Trial.forward", lambda _: [][0])
+    dry = tune(model=model, dry_run=True)
+    assert (dry.fits, dry.predicted_seconds) == (True, None)

@@ -36,6 +36,7 @@ MODELS = {
     "gpt_neox": {},
     "cohere": {"logit_scale": 0.5},
     "bloom": {},
+    "opt": {"word_embed_proj_dim": 32, "ffn_dim": 64, "dropout": 0.0},
 }
 
 

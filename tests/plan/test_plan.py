@@ -111,6 +111,7 @@ def test_a_hardware_file_says_what_flags_do(config, tmp_path):
         ("gpu: h100\ngpus: many", r"a\.yaml: gpus must be a whole number"),
         ("gpu: h100\ncolour: red", "unknown key 'colour'; the keys are gpu, "),
         ("gpu: h100\ngpus: 8\nnodes: 2", "2 nodes of 8 GPUs are not 8"),
+        ("gpu: h100\nmemory: 80", "give a unit, as in 80GiB"),
         ("gpu: [", "line 1"),
     ],
 )
@@ -121,7 +122,7 @@ def test_a_bad_hardware_file_is_explained(config, tmp_path, content, message):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="the stand-in is a shell script")
-def test_this_machines_gpus_are_found(config, tmp_path, monkeypatch):
+def test_this_machines_gpus_are_found(config, tmp_path, monkeypatch, caplog):
     program = tmp_path / "nvidia-smi"
     program.write_text("#!/bin/sh\n" + "echo 'NVIDIA A100-SXM4-40GB, 40960'\n" * 4)
     program.chmod(0o755)
@@ -131,6 +132,28 @@ def test_this_machines_gpus_are_found(config, tmp_path, monkeypatch):
     named = snugfit.plan(config(), gpu="a100-40gb", gpus=2, method="qlora")
     assert here.strategies == named.strategies
     assert snugfit.plan(config(), device="cpu").device == hardware.cpu_name()
+
+    program.write_text(
+        "#!/bin/sh\necho 'T4, 15360'\n" + "echo 'NVIDIA A100-PCIE-40GB, 40960'\n" * 3
+    )
+    cards = snugfit.plan(config(), gpu="a100-40gb", gpus=2, method="qlora", link_bandwidth=32)
+    assert snugfit.plan(config()).strategies == cards.strategies != named.strategies
+    assert "without NVLink" in caplog.text
+
+
+def test_precisions_are_those_of_the_gpu(config):
+    arguments = snugfit.plan(config(), **CLUSTER | {"gpu": "v100"}).megatron_arguments
+    assert "--fp16" in arguments and "--bf16" not in arguments
+    # By their data sheets, an RTX 4090 has four times an A100's rate in fp32, on slower memory.
+    job = {"precision": "fp32", "method": "qlora", "micro_batch": 1, "recompute": "full"}
+    slow, quick = (snugfit.plan(config(), gpu=gpu, **job).strategies[0] for gpu in ("a100", "4090"))
+    assert 2.5 < slow.step_seconds / quick.step_seconds < 4.3
+
+
+def test_a_pinned_zero_3_is_not_traded_for_a_pipeline(config):
+    plan = snugfit.plan(config(), **CLUSTER, zero=3, network_bandwidth=1)
+    assert {each.pp for each in plan.strategies} == {1}
+    assert "--use-megatron-fsdp" in plan.megatron_arguments
 
 
 @pytest.mark.parametrize(
@@ -150,6 +173,7 @@ def test_this_machines_gpus_are_found(config, tmp_path, monkeypatch):
         ({"cp": 2, "max_length": 4098}, "multiple of 4"),
         ({"method": "lora", "targets": "query"}, "this model has q_proj, "),
         ({"precision": "int8"}, "needs a CPU"),
+        ({"gpu": "v100", "precision": "bf16"}, "has no bf16"),
         ({"gpu": None, "device": "cpu"}, "name one with --gpu"),
         ({"profile": __file__}, "not a file that `snugfit profile` wrote"),
     ],

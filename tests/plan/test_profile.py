@@ -102,7 +102,8 @@ def test_a_plan_adds_up_the_profiles_times(config, tmp_path):
         seconds(config())
     with pytest.raises(SnugfitError, match="measured on a CPU"):
         seconds(model, gpu="h100")
-    for change in ({"forward_seconds": -1}, {"length": 0}, {"saved_bytes": None}, {"kind": []}):
+    times = {"forward_seconds": -1}, {"forward_seconds": 0}
+    for change in (*times, {"length": 0}, {"saved_bytes": None}, {"kind": []}):
         path.write_text(json.dumps(stored | {"blocks": [stored["blocks"][0] | change]}))
         with pytest.raises(SnugfitError, match="is damaged"):
             seconds(model)
@@ -130,6 +131,12 @@ def test_the_adapter_in_the_manual_works(config, tmp_path, pytestconfig):
 def test_a_bad_request_is_explained(config, options, message):
     with pytest.raises(SnugfitError, match=message):
         snugfit.profile(config(**SMALL), **QUICK | options)
+
+
+def test_a_model_that_does_not_run_in_blocks_is_explained(tmp_path, monkeypatch):
+    monkeypatch.setattr("snugfit.profiling.trial.Trial.forward", lambda _: [][0])
+    with pytest.raises(SnugfitError, match=r"IndexError.*give an --adapter"):
+        snugfit.profile(save_tiny_model(tmp_path, "bloom"), **QUICK)
 
 
 def test_under_torchrun_collectives_are_measured_and_planned_with(config, tmp_path):

@@ -91,6 +91,7 @@ def blocks(model: TransformersModel) -> list[Block]:
     parent = paths[layers[0]].rsplit(".", 2)[0]
     beside = dict(model.get_submodule(parent).named_children())
     norms = [f"{parent}.{name}" for name in _FINAL_NORMS if name in beside][:1]
+    norms += [f"{parent}.project_out"] * ("project_out" in beside)  # OPT-350M's head is narrower
     head = paths[inner.get_output_embeddings()]
     later = *norms, head, paths[layers[0]].rpartition(".")[0]
     early = tuple(f"{parent}.{name}" for name in beside if f"{parent}.{name}" not in later)

@@ -93,6 +93,7 @@ def read_profile(path: Path) -> Profile:
     sizes += [n for each in profile.collectives for n in (each.processes - 1, each.bytes)]
     sizes += [profile.machine.processes, profile.machine.processes_per_node, profile.rank]
     blank = any(each.fits and None in dataclasses.astuple(each) for each in profile.blocks)
+    blank = blank or any(each.fits and not each.forward_seconds for each in profile.blocks)
     if blank or min(sizes) < 1:
         raise SnugfitError(f"{path} is damaged: a size is 0, or a measurement is empty.")
     return profile

@@ -20,6 +20,7 @@ class Device:
     threads: int = 0  # of a CPU
     # How many times faster than those two rates other precisions run. A GPU's are for 16 bits.
     speeds: tuple[tuple[str, float], ...] = (("fp32", 1 / 16),)
+    has_bf16: bool = True
 
     @property
     def is_cpu(self) -> bool:
@@ -75,9 +76,13 @@ class Cluster:
         return (0, 1.0) if self.device.is_cpu else ((4 if self.devices > 1 else 1) * _GIB, 1.05)
 
 
-def _gpu(name: str, gib: float, peak: float, sustained: float, *gigabytes: float) -> Device:
+def _gpu(
+    name: str, gib: float, peak: float, sustained: float, fp32: float, *gigabytes: float
+) -> Device:
     bandwidth, link, network = (rate * 1e9 for rate in gigabytes)
-    return Device(name, int(gib * _GIB), peak * 1e12, sustained * 1e12, bandwidth, link, network)
+    rates = peak * 1e12, sustained * 1e12, bandwidth, link, network
+    has_bf16 = not name.startswith(("t4", "v100"))  # it came with Ampere
+    return Device(name, int(gib * _GIB), *rates, speeds=(("fp32", fp32 / peak),), has_bf16=has_bf16)
 
 
 # Dense 16-bit rates with fp32 sums. The sustained ones of A100, H100, H200 and B200 are measured
@@ -86,21 +91,21 @@ USUAL_SUSTAINED = 0.8
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        # name, GiB, peak and sustained TFLOP/s; GB/s of memory, link and network
-        _gpu("t4", 15, 65, 52, 320, 16, 3),
-        _gpu("v100-16gb", 16, 125, 100, 900, 150, 12.5),
-        _gpu("v100-32gb", 32, 125, 100, 900, 150, 12.5),
-        _gpu("l4", 22.5, 121, 97, 300, 32, 3),
-        _gpu("l40s", 45, 362, 290, 864, 32, 12.5),
-        _gpu("rtx-3090", 24, 71, 57, 936, 32, 1.25),
-        _gpu("rtx-4090", 24, 165, 132, 1008, 32, 1.25),
-        _gpu("rtx-a6000", 48, 155, 124, 768, 32, 3),
-        _gpu("a100-40gb", 40, 312, 258, 1555, 300, 25),
-        _gpu("a100-80gb", 80, 312, 258, 2039, 300, 25),
-        _gpu("h100-80gb", 79.6, 989, 786, 3350, 450, 50),
-        _gpu("h800-80gb", 79.6, 989, 786, 3350, 200, 50),
-        _gpu("h200-141gb", 140.4, 989, 755, 4800, 450, 50),
-        _gpu("b200-180gb", 179, 2250, 1439, 7700, 900, 50),
+        # name, GiB, peak, sustained and fp32 TFLOP/s; GB/s of memory, link and network
+        _gpu("t4", 15, 65, 52, 8.1, 320, 16, 3),
+        _gpu("v100-16gb", 16, 125, 100, 15.7, 900, 150, 12.5),
+        _gpu("v100-32gb", 32, 125, 100, 15.7, 900, 150, 12.5),
+        _gpu("l4", 22.5, 121, 97, 30.3, 300, 32, 3),
+        _gpu("l40s", 45, 362, 290, 91.6, 864, 32, 12.5),
+        _gpu("rtx-3090", 24, 71, 57, 35.6, 936, 32, 1.25),
+        _gpu("rtx-4090", 24, 165, 132, 82.6, 1008, 32, 1.25),
+        _gpu("rtx-a6000", 48, 155, 124, 38.7, 768, 32, 3),
+        _gpu("a100-40gb", 40, 312, 258, 19.5, 1555, 300, 25),
+        _gpu("a100-80gb", 80, 312, 258, 19.5, 2039, 300, 25),
+        _gpu("h100-80gb", 79.6, 989, 786, 67, 3350, 450, 50),
+        _gpu("h800-80gb", 79.6, 989, 786, 67, 3350, 200, 50),
+        _gpu("h200-141gb", 140.4, 989, 755, 67, 4800, 450, 50),
+        _gpu("b200-180gb", 179, 2250, 1439, 75, 7700, 900, 50),
     )
 }
 _SHORT_NAMES = {name.partition("-")[0]: name for name in GPUS if name.endswith("gb")} | {

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from snugfit.planning.footprint import NF4_BYTES
 from snugfit.planning.job import Job, Work
 from snugfit.planning.shape import Attention, Matrix, Mlp, Part, keys_seen
 
@@ -185,7 +184,7 @@ class _Tally:
         weights, idle = copies * inputs * outputs, self.efficiency.idle_outputs
         traffic = (rows * (inputs + outputs) + weights) * self.value
         if quantized and self.job.method == "qlora":
-            traffic += weights * (NF4_BYTES + self.value)
+            traffic += weights * (self.job.packed_bytes + self.value)
         moving = traffic / self.bandwidth
         self.cost.forward += 2 * (rows * outputs + idle) * inputs / self.rate + moving
         self.cost.backward += 2 * (rows * inputs + idle) * outputs / self.rate + moving
@@ -202,7 +201,7 @@ class _Tally:
         if self.full:
             self.cost.trained += weights
         elif quantized and self.job.method == "qlora":
-            self.cost.frozen += weights * NF4_BYTES
+            self.cost.frozen += weights * self.job.packed_bytes
         else:
             stored = self.job.shape.stored_bytes if self.device.is_cpu else self.value
             self.cost.frozen += weights * stored

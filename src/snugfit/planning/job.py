@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from snugfit.files.profile import Profile
 from snugfit.options import Method
 from snugfit.planning.cluster import Cluster
+from snugfit.planning.footprint import NF4_BYTES
 from snugfit.planning.shape import Shape
 
 Recompute = Literal["none", "selective", "partial", "full"]
@@ -24,6 +25,7 @@ class Job:
     flash_attention: bool = True
     tight: bool = False  # allow for no trainer less frugal than Megatron-LM
     profile: Profile | None = None
+    packed_bytes: float = NF4_BYTES  # of one quantized weight
 
     @property
     def value_bytes(self) -> int:

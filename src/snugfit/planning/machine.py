@@ -67,7 +67,10 @@ def local_gpus() -> list[tuple[str, int]]:
     except (OSError, subprocess.SubprocessError):
         return []
     found = [(name, int(mib) << 20) for name, mib in re.findall(r"^(.+), (\d+)$", text, re.M)]
-    return found[: len(visible.split(",")) if visible else None]
+    chosen = [each.strip() for each in visible.split(",")] if visible else []
+    if chosen and all(each.isdecimal() for each in chosen):
+        return [found[int(each)] for each in chosen if int(each) < len(found)]
+    return found[: len(chosen) or None]
 
 
 def known_gpu(name: str, memory: int) -> Device | None:

@@ -85,6 +85,10 @@ class Shape:
         return [matrix for layer in self.layers for part in layer for matrix in part.matrices]
 
     @property
+    def linear_names(self) -> list[str]:
+        return list(dict.fromkeys(name for matrix in self.matrices for name, _ in matrix.layers))
+
+    @property
     def experts(self) -> int:
         return max(mlp.experts for _, mlp in self.kinds)
 

@@ -53,6 +53,8 @@ def layouts(job: Job, pins: Pins, refusal: Refusal | None = None) -> list[Choice
         if not sound(_weights_fault(job, tp, ep) or (refusal and refusal(tp, ep))):
             continue
         stages = [n for n in sizes if n <= layers]
+        if (pins.zero or 0) > 1 and (pins.vpp or 1) == 1:  # a pipeline would make it ZeRO 1
+            stages = [1]
         for pp, cp in product(_open(pins.pp, stages), _open(pins.cp, contexts)):
             choice = Choice(tp=tp, pp=pp, dp=devices // (tp * pp * cp), cp=cp, ep=ep)
             if sound(_devices_fault(job, choice, pins)):

@@ -1,7 +1,8 @@
 """`profile`: the time and memory of each block, and under `torchrun` of the collectives."""
 
 import dataclasses
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -75,7 +76,7 @@ def profile(options: ProfileOptions) -> ProfileResult:
     blocks, collectives = [], []
     with process_group(device) if here.processes > 1 else nullcontext():
         # Every rank measures at once, so they compete for the machine as they would in training.
-        with progress("Profiling", unit="measurement") as advance:
+        with _explained(name), progress("Profiling", unit="measurement") as advance:
             for setting in settings:
                 for measurement in profiler.measure(setting, sizes):
                     blocks.append(measurement)
@@ -100,6 +101,19 @@ def profile(options: ProfileOptions) -> ProfileResult:
         with output.writing() as path:
             atomic.write_json(path, dataclasses.asdict(result))
     return result
+
+
+@contextmanager
+def _explained(adapter: str) -> Iterator[None]:
+    """The fallback guesses how a model is laid out. A user's own adapter keeps its traceback."""
+    try:
+        yield
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if adapter != "fallback" or isinstance(error, SnugfitError):
+            raise
+        raise SnugfitError(
+            f"This model does not run when cut into blocks ({error!r:.200}); give an --adapter."
+        ) from error
 
 
 def _shape(config: Path) -> Shape | None:

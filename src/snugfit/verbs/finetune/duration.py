@@ -31,7 +31,7 @@ def step_seconds(plan: Plan) -> float | None:
     size = Size(examples, length, train.trained_tokens / train.tokens)
     try:
         slices, blocks = _measure(plan, size)
-    except SnugfitError as error:
+    except Exception as error:  # Transformers' models fail in any way when cut, yet train whole
         log.info("The duration cannot be predicted: %s", error)
         return None
     if not all(block.fits for block in blocks):

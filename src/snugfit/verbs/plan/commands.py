@@ -48,12 +48,14 @@ class Launcher:
 
     def _finetune(self, strategy: Strategy) -> Launch:
         job, options, notes = self._job, self._request.options, []
+        if not self._request.start.is_loadable:
+            return Launch(notes=["There is no command: `finetune` cannot read this quantization."])
         made = Arguments(["snugfit", "finetune", str(options.model), "DATA", "-o", "RUN"])
         made.add(method=job.method, batch_size=job.batch_size, max_length=job.length)
         made.add(
             precision=None if options.precision == "auto" and not job.profile else job.precision
         )
-        if job.method != "full":
+        if job.method != "full" and not self._request.start.rank:
             made.add(rank=job.rank, targets=",".join(job.targets) or None)
         if job.cluster.device.is_cpu:
             made.add(
@@ -65,8 +67,8 @@ class Launcher:
             )
         else:
             notes.append(
-                "These figures are for fused GPU kernels. `finetune` runs plain PyTorch on a GPU, "
-                "which takes more time and memory, and so chooses its own passes."
+                "On a GPU `finetune` chooses its own passes, and may take more time and memory "
+                "than this; its --dry-run says how much."
             )
         if job.length > (job.shape.context_length or job.length):
             return Launch(notes=["There is no command: `finetune` keeps to the model's context."])

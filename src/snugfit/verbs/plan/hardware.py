@@ -16,6 +16,7 @@ from snugfit.progress import log
 _GIGA, _TERA = 1e9, 1e12
 _PCIE, _ETHERNET = 32e9, 12.5e9
 _USUAL_NODE = 8
+_LEAST_MEMORY = 10**6
 
 
 def read_cluster(options: PlanOptions, profile: Profile | None) -> Cluster:
@@ -46,6 +47,8 @@ def read_cluster(options: PlanOptions, profile: Profile | None) -> Cluster:
             f"This machine has no GPU to count {devices} of; name one with --gpu, or give a "
             "--profile that was made under torchrun."
         )
+    if given.memory and parse_size(given.memory) < _LEAST_MEMORY:
+        raise SnugfitError(f"A memory of {given.memory} is too small; give a unit, as in 80GiB.")
     device = dataclasses.replace(
         device,
         memory=parse_size(given.memory) if given.memory else device.memory,
@@ -118,4 +121,12 @@ def _local(options: PlanOptions) -> tuple[Device, int]:
             f"The planner does not know this machine's {name}; give --profile or --hardware, or "
             "--device cpu."
         )
+    if len(set(gpus)) > 1:
+        log.warning(f"This machine's GPUs differ, and all are taken for the first, {name}.")
+    if re.search(r"\b(pcie|nvl|laptop)\b", name.lower()):
+        log.warning(
+            f"{name} is taken for {known.name} without NVLink, and may be slower; "
+            "--profile or --hardware gives its own speed."
+        )
+        known = dataclasses.replace(known, link=min(known.link, _PCIE))
     return dataclasses.replace(known, name=name, memory=memory), len(gpus)

@@ -7,11 +7,11 @@ from typing import Any
 
 from snugfit.errors import SnugfitError
 from snugfit.files.base_model import find_config
-from snugfit.files.description import KEY
 from snugfit.files.hub import read_json
 from snugfit.files.profile import Profile, read_profile
 from snugfit.options import DEFAULT_MAX_LENGTH, Method
 from snugfit.options.plan import PlanOptions
+from snugfit.planning.cluster import Device
 from snugfit.planning.configs import read_shape
 from snugfit.planning.job import Job
 from snugfit.planning.machine import cpu_precision
@@ -19,12 +19,14 @@ from snugfit.planning.shape import Shape
 from snugfit.planning.space import Pins
 from snugfit.progress import log
 from snugfit.verbs.plan.hardware import read_cluster
+from snugfit.verbs.plan.start import Start, read_start
 
 
 @dataclass(frozen=True)
 class Request:
     options: PlanOptions
     config: dict[str, Any]
+    start: Start
     job: Job
     pins: Pins
     files: list[Path]  # that were read
@@ -41,24 +43,21 @@ def read_request(options: PlanOptions) -> Request:
             f"{options.model}; run `snugfit profile` on this model."
         )
     cluster = read_cluster(options, profile)
-    named = "full" if (options.gpu or options.hardware) and KEY not in config else "qlora"
-    method: Method = options.method or (profile.method if profile else named)  # type: ignore[assignment]
-    if config.get(KEY) and method != "qlora":
-        raise SnugfitError(f"{options.model} is quantized, so it trains only by --method qlora.")
-    if method == "full" and (options.rank or options.targets):
-        log.warning("--method full ignores --rank and --targets.")
+    start = read_start(options.model, path.parent, config, shape)
+    method = _method(options, start, profile)
     job = Job(
         shape=shape,
         cluster=cluster,
         batch_size=options.batch_size,
         length=_length(options, shape),
         method=method,
-        precision=_precision(options, method, cluster.device.is_cpu, profile),
-        rank=options.rank or (profile.rank if profile else Job.rank),
-        targets=_targets(options, shape, profile),
+        precision=_precision(options, method, cluster.device, profile),
+        rank=start.rank or options.rank or (profile.rank if profile else Job.rank),
+        targets=start.targets if start.rank else _targets(options, shape, profile),
         flash_attention=options.flash_attention is not False,
         tight=options.tight,
         profile=profile,
+        packed_bytes=start.packed_bytes or Job.packed_bytes,
     )
     if profile and (profile.method != method or job.precision not in profile.precisions):
         log.warning(
@@ -66,7 +65,23 @@ def read_request(options: PlanOptions) -> Request:
             f"times for {method} in {job.precision} are rough."
         )
     read = [path, *(Path(each) for each in (options.profile, options.hardware) if each)]
-    return Request(options, config, job, _pins(options), read)
+    return Request(options, config, start, job, _pins(options), read)
+
+
+def _method(options: PlanOptions, start: Start, profile: Profile | None) -> Method:
+    is_whole = not (start.packed_bytes or start.rank)
+    usual: Method = "full" if (options.gpu or options.hardware) and is_whole else "qlora"
+    method = options.method or (profile.method if profile else usual)
+    if start.packed_bytes and method != "qlora":
+        raise SnugfitError(f"{options.model} is quantized, so it trains only by --method qlora.")
+    if start.rank and (method == "full" or options.rank or options.targets):
+        raise SnugfitError(
+            f"{options.model} is an adapter, which keeps its rank and targets; for --rank, "
+            "--targets or --method full, name its base."
+        )
+    if method == "full" and (options.rank or options.targets):
+        log.warning("--method full ignores --rank and --targets.")
+    return method
 
 
 def _length(options: PlanOptions, shape: Shape) -> int:
@@ -76,20 +91,24 @@ def _length(options: PlanOptions, shape: Shape) -> int:
     return options.max_length or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
 
 
-def _precision(options: PlanOptions, method: Method, is_cpu: bool, profile: Profile | None) -> str:
-    if options.precision == "int8" and (method == "full" or not is_cpu):
+def _precision(
+    options: PlanOptions, method: Method, device: Device, profile: Profile | None
+) -> str:
+    if options.precision == "int8" and (method == "full" or not device.is_cpu):
         raise SnugfitError("--precision int8 needs a CPU and a frozen base; use bf16.")
+    if options.precision == "bf16" and not device.has_bf16:
+        raise SnugfitError(f"{device.name} has no bf16; use --precision fp16.")
     if options.precision != "auto":
         return options.precision
     if profile and profile.method == method and profile.precisions:
         return profile.precisions[0]
-    return cpu_precision(method) if is_cpu else "bf16"
+    return cpu_precision(method) if device.is_cpu else "bf16" if device.has_bf16 else "fp16"
 
 
 def _targets(options: PlanOptions, shape: Shape, profile: Profile | None) -> tuple[str, ...]:
     asked = options.targets or (profile.targets if profile else ())
     targets = () if "all-linear" in asked else tuple(name.rpartition(".")[2] for name in asked)
-    names = dict.fromkeys(name for matrix in shape.matrices for name, _ in matrix.layers)
+    names = shape.linear_names
     for target in targets:
         if target not in names:
             raise SnugfitError(
