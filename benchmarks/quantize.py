@@ -35,7 +35,7 @@ OURS = {
     "rtn iq4_nl": "",
     "gptq iq4_nl, own text": "--method gptq",
     "gptq int4": "--type int4 --data VALID",
-    "gptq iq4_nl": "--data VALID",
+    "gptq uniform iq4_nl": "--data VALID",
     "gptq mixed": "--bits-per-weight 4.5 --data VALID",
     "qat int4": "--method qat --type int4 --steps 60 --data VALID",
     "qat int4, rank 32": "--method qat --type int4 --steps 60 --rank 32 --data VALID",

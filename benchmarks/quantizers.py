@@ -7,11 +7,11 @@ Snugfit, since llm-compressor pins its own Transformers and so needs a venv of i
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import time
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
@@ -119,20 +119,21 @@ def llama_cpp(model, work, kind):
 
 def main():
     name, source, work, output, *settings = sys.argv[1:]
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # the peers log to stdout
     if name == "llm_compressor":
         import llmcompressor  # noqa: F401 (so that importing it is not timed)
     started = time.perf_counter()
-    with redirect_stdout(sys.stderr):
-        model = AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
-        weights, bits = globals()[name](model, Path(work), *settings)
-        seconds = time.perf_counter() - started
-        plain = AutoModelForCausalLM.from_pretrained(source)
-        for key, weight in weights.items():
-            plain.get_submodule(key).weight.data = weight.float()
-        plain.save_pretrained(output)
+    model = AutoModelForCausalLM.from_pretrained(source).requires_grad_(False)
+    weights, bits = globals()[name](model, Path(work), *settings)
+    seconds = time.perf_counter() - started
+    plain = AutoModelForCausalLM.from_pretrained(source)
+    for key, weight in weights.items():
+        plain.get_submodule(key).weight.data = weight.float()
+    plain.save_pretrained(output)
     for path in Path(source).glob("*token*"):
         shutil.copyfile(path, Path(output, path.name))
-    print(json.dumps({"bits_per_weight": bits, "seconds": seconds}))
+    print(json.dumps({"bits_per_weight": bits, "seconds": seconds}), file=answer, flush=True)
 
 
 if __name__ == "__main__":
