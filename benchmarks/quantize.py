@@ -76,7 +76,7 @@ def compare(model: str, arguments: Any) -> None:
     prepare(model, data, work)
     folders = {name: work / "-".join(name.replace(",", "").split()) for name in PEERS | OURS}
     notes = {name: folder.with_name(f"{folder.name}.json") for name, folder in folders.items()}
-    wanted = [name for name in folders if any(word in name for word in arguments.only)]
+    wanted = [name for name in folders if any(f"{name}$".count(word) for word in arguments.only)]
     for name in wanted:
         if not notes[name].exists():
             made = (
@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--models", nargs="+", default=[SMALL, "HuggingFaceTB/SmolLM2-360M"])
-    parser.add_argument("--only", nargs="+", default=[""], help="words in contestants' names")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of names; $ is the end")
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
     parser.add_argument("--no-scores", action="store_true", help="only make the models")
     arguments = parser.parse_args()
