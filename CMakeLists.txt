@@ -17,6 +17,9 @@ target_compile_options(kernels PRIVATE -ffp-contract=off -fno-math-errno)
 # Only these files get instruction-set flags, so one build runs on every CPU of its architecture.
 function(add_target name)
   target_sources(kernels PRIVATE csrc/targets/${name}.cpp)
+  if(name IN_LIST UNSANITIZED)  # a test spares itself the levels that its CPU cannot run
+    list(APPEND ARGN -fno-sanitize=all)
+  endif()
   set_source_files_properties(csrc/targets/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 

@@ -2,6 +2,11 @@ import pytest
 from tiny_models import save_tiny_model
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left to finish one alone."""
+    items.sort(key=lambda item: item.path.name not in ("test_builds.py", "test_simulated_gpu.py"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _session_cache(tmp_path_factory):
     """Keeps fixtures wider than one test out of the user's cache too."""

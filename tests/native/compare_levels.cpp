@@ -3,6 +3,7 @@
 // portable level with PyTorch. Every buffer has its exact size, so that an overrun shows.
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <random>
@@ -221,12 +222,13 @@ constexpr struct {
 
 }  // namespace
 
-// Prints the levels that it ran, and a line for each failure.
-int main() {
+// Takes the number of seeds. Prints the levels that it ran, and a line for each failure.
+int main(int count, char** arguments) {
+  const int seeds = count > 1 ? std::atoi(arguments[1]) : 12;
   use_threads(run_on_threads, [](std::uint32_t* count) { return *count = threads, 0; });
   const Level* levels = supported_levels();
   int failures = 0;
-  for (int seed = 0; seed < 12; ++seed)
+  for (int seed = 0; seed < seeds; ++seed)
     for (const auto& kernel : kKernels) {
       threads = 1;
       Case expected(*levels->kernels, Arithmetic::fp32, seed);

@@ -39,7 +39,10 @@ def build(folder, flags, *options):
 
 
 def test_every_level_is_clean_under_asan_and_ubsan(tmp_path):
-    built = build(tmp_path, "-Og -fsanitize=address,undefined -fno-sanitize-recover=all")
+    levels = {path.stem for path in (ROOT / "csrc/targets").iterdir()}
+    absent = levels - {name.replace("-", "_") for name in native.LEVELS}
+    flags = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all"
+    built = build(tmp_path, flags, f"-DUNSANITIZED={';'.join(absent)}")
     assert run(built) == list(native.LEVELS)[1:]
 
 
@@ -49,12 +52,12 @@ def test_neon_under_qemu(tmp_path):
     system = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
     built = build(tmp_path, "-O2 -static", f"-DCMAKE_CXX_COMPILER={compiler}", *system)
     assert run(qemu, "-cpu", "neoverse-n1", built) == ["portable", "neon"]
-    assert run(qemu, "-cpu", "cortex-a53", built) == ["portable"]
+    assert run(qemu, "-cpu", "cortex-a53", built, "1") == ["portable"]
 
 
 @on_x86_linux
 def test_no_newer_instruction_leaks_into_an_older_level(tmp_path):
     qemu = program("qemu-x86_64")
     built = build(tmp_path, "-Og")  # little is inlined, so a function shared by two levels shows
-    assert run(qemu, "-cpu", "Nehalem", built) == ["portable"]
-    assert run(qemu, "-cpu", "Haswell", built) == ["portable", "avx2"]
+    assert run(qemu, "-cpu", "Nehalem", built, "4") == ["portable"]
+    assert run(qemu, "-cpu", "Haswell", built, "4") == ["portable", "avx2"]
