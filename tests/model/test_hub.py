@@ -12,13 +12,14 @@ import huggingface_hub
 import pytest
 from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
-from tiny_models import edit_json, save_tiny_model
+from tiny_models import edit_json, save_peft_adapter, save_tiny_model, save_tokenizer
 
 import snugfit
 from snugfit.errors import SnugfitError
 from snugfit.files import hub as hub_module
 from snugfit.files.hub import find_model, model_identity
 from snugfit.files.run import read_record
+from snugfit.model.opening import open_model
 
 NAME, COMMIT = "maker/tiny", "c" * 40
 
@@ -166,3 +167,41 @@ def test_an_adapter_beside_a_quantized_base_is_fetched_with_it(hub):
         (hub.remote / name).touch()
     assert (find_model(NAME, weights=False).folder / "adapter_model.safetensors").exists()
     assert list(find_model(NAME).folder.glob("model-*.safetensors"))
+
+
+@pytest.fixture
+def hub_adapter(hub, tiny_model):
+    shutil.rmtree(hub.remote)
+    save_peft_adapter(tiny_model, hub.remote)
+    return hub
+
+
+@pytest.mark.parametrize("where", ["folder", "hub", "cache"])
+@pytest.mark.parametrize("kind", ["load_in_4bit", "load_in_8bit"])
+def test_an_adapter_saved_with_its_quantized_bases_config_is_not_that_base(
+    hub_adapter, tiny_model, kind, where
+):
+    hub, settings = hub_adapter, {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"}
+    config = shutil.copy(tiny_model / "config.json", hub.remote)
+    edit_json(config, quantization_config=settings | {kind: True})
+    for path in hub.remote.iterdir() if where == "cache" else ():
+        huggingface_hub.hf_hub_download(NAME, path.name, None)
+    for weights in (False, True):
+        stored = open_model(hub.remote if where == "folder" else NAME, weights=weights)
+        assert stored.adapter and stored.base.folder == tiny_model.resolve()
+        hub.error = ConnectionError()
+
+
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_an_adapter_that_peft_downloaded_gets_its_tokenizer(hub_adapter, caplog, has_tokenizer):
+    hub = hub_adapter
+    if has_tokenizer:
+        save_tokenizer(hub.remote)
+    for file in ("adapter_config.json", "adapter_model.safetensors"):
+        huggingface_hub.hf_hub_download(NAME, file, None)
+    for error, warns in ((ConnectionError(), True), (None, False), (ConnectionError(), False)):
+        hub.error = error
+        caplog.clear()
+        folder = find_model(NAME).folder
+        assert ("using its base's" in caplog.text) == warns
+    assert (folder / "tokenizer.json").exists() == has_tokenizer

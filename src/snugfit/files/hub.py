@@ -74,7 +74,21 @@ def find_model(
     if not _HUB_NAME.fullmatch(name):
         raise SnugfitError(f"model {name!r} not found: no such folder, and not a hub name")
     folder = _cached(name, revision, weights) or _download(name, revision, weights)
+    if _may_lack_tokenizer(folder):  # PEFT downloads an adapter without it
+        try:
+            _download(name, folder.name, weights)
+        except SnugfitError:
+            log.warning("Cannot ask the hub whether %s has a tokenizer: using its base's.", name)
     return ModelSource(name, folder, folder.name)
+
+
+def has_weights(source: ModelSource) -> bool:
+    """Those of a whole model, downloaded or not. Some trainers save a config beside an adapter."""
+    return any(
+        (source.folder / file).is_file()
+        or (source.revision and not _mark_of_absence(source.folder, file).exists())
+        for file in (WEIGHTS, WEIGHTS_INDEX)
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -167,7 +181,9 @@ def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
         return None
     folder = repository / "snapshots" / commit
     has_adapter = (folder / ADAPTER_CONFIG).is_file() and (folder / ADAPTER_WEIGHTS).is_file()
-    if has_adapter and not _is_quantized(folder):
+    if has_adapter and not (
+        _is_quantized(folder) and has_weights(ModelSource(name, folder, commit))
+    ):
         return folder
     if not all((folder / file).is_file() for file in SMALL_FILES[-2:]):
         return None
@@ -184,6 +200,16 @@ def _is_quantized(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and "quantization_config" in read_json(folder / CONFIG)
 
 
+def _may_lack_tokenizer(folder: Path) -> bool:
+    known = folder / RECORD, folder / "tokenizer.json", _mark_of_absence(folder, "tokenizer.json")
+    return (folder / ADAPTER_WEIGHTS).is_file() and not any(path.exists() for path in known)
+
+
+def _mark_of_absence(folder: Path, file: str) -> Path:
+    """The empty file by which the hub's cache remembers that a commit has no such file."""
+    return folder.parents[1] / ".no_exist" / folder.name / file
+
+
 def _download(name: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import HfApi, hf_hub_download
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
@@ -198,11 +224,17 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
         files = {sibling.rfilename for sibling in listing.siblings or ()}
         if RECORD in files:
             fetch(RECORD)
-        if CONFIG not in files and ADAPTER_WEIGHTS in files:
+        is_whole = CONFIG in files and files & {WEIGHTS, WEIGHTS_INDEX}
+        if ADAPTER_WEIGHTS in files and not is_whole:
             for file in (*SMALL_FILES, ADAPTER_WEIGHTS):
-                if file in files:
+                if file in files and file != CONFIG:
                     fetch(file)
-            return fetch(ADAPTER_CONFIG).parent
+            folder = fetch(ADAPTER_CONFIG).parent
+            for file in {WEIGHTS, WEIGHTS_INDEX, "tokenizer.json"} - files:
+                with suppress(OSError):  # without a writable cache, the hub is asked again
+                    _mark_of_absence(folder, file).parent.mkdir(parents=True, exist_ok=True)
+                    _mark_of_absence(folder, file).touch()
+            return folder
         if CONFIG not in files:
             raise SnugfitError(f"{name} is not a Hugging Face model: it has no {CONFIG}")
         if weights and not files & {WEIGHTS, WEIGHTS_INDEX}:

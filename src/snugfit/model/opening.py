@@ -15,6 +15,7 @@ from snugfit.files.hub import (
     CONFIG,
     ModelSource,
     find_model,
+    has_weights,
     model_identity,
     read_json,
 )
@@ -104,7 +105,8 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
         adapter = read_adapter(source.folder)
         named = record.base.name if record else adapter.base
         revision = record.base.revision if record else adapter.revision
-        if record or not _is_bitsandbytes(source.folder):  # which may hold its adapter
+        # A bitsandbytes checkpoint may hold its adapter.
+        if record or not (has_weights(source) and _is_bitsandbytes(source.folder)):
             base = _find_base(source, named, revision, weights)
         if record and weights and model_identity(base.folder) != record.base.identity:
             raise SnugfitError(
