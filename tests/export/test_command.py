@@ -55,6 +55,7 @@ def test_a_full_disk_is_refused_first(qlora, tmp_path, monkeypatch, kind):
 
 def test_overwrite_replaces_nothing_but_an_export(base, qlora, tmp_path):
     snugfit.export(qlora, tmp_path / "out")
+    (tmp_path / "out/.DS_Store").touch()  # from a look in the Finder
     with pytest.raises(SnugfitError, match="--overwrite"):
         snugfit.export(qlora, tmp_path / "out")
     with pytest.raises(SnugfitError, match="would replace the input"):
@@ -68,6 +69,19 @@ def test_overwrite_replaces_nothing_but_an_export(base, qlora, tmp_path):
     for path in (tmp_path / "out", tmp_path / "mine.gguf", base):
         with pytest.raises(SnugfitError, match="not an earlier output"):
             snugfit.export(qlora, path, overwrite=True)
+
+
+def test_a_place_that_cannot_take_the_export_is_refused_first(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SnugfitError, match="current folder"):
+        snugfit.export(base, ".")
+    with pytest.raises(SnugfitError, match="Cannot write"):
+        snugfit.export(base, "x" * 300)
+    (tmp_path / "volume").mkdir()
+    monkeypatch.setattr("os.path.ismount", lambda path: path.name == "volume")
+    with pytest.raises(SnugfitError, match="mount point"):
+        snugfit.export(base, "volume")
+    assert snugfit.export(base, "volume/output", verify=False).files
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -20,6 +20,10 @@ class Output:
     is_earlier: Callable[[Path], bool] = Path.is_file
 
     def check(self, inputs: Iterable[str | Path] = (), needed_bytes: int = 0) -> None:
+        with atomic.explaining_failure(self.path):
+            self._check(inputs, needed_bytes)
+
+    def _check(self, inputs: Iterable[str | Path], needed_bytes: int) -> None:
         target = self.path.resolve()
         for each in inputs:
             if Path(each).exists() and Path(each).resolve().is_relative_to(target):
@@ -31,6 +35,12 @@ class Output:
                 )
             if not self.overwrite:
                 raise SnugfitError(f"{self.path} exists; choose another path, or add --overwrite.")
+        # A mount point cannot be renamed, and a shell would be left in the deleted folder.
+        if target.is_dir() and (os.path.ismount(target) or target.samefile(".")):
+            raise SnugfitError(
+                f"{self.path} is the current folder or a mount point, which cannot be replaced; "
+                f"name a path inside it, such as {self.path / 'output'}."
+            )
         folder = next(parent for parent in target.parents or [target] if parent.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
             raise SnugfitError(f"Cannot write {self.path}: {folder} is not a writable folder.")

@@ -92,7 +92,7 @@ def _is_earlier(path: Path) -> bool:
         if path.is_file():
             with path.open("rb") as file:
                 return file.read(4) == b"GGUF"
-        written = {_MANIFEST, *json.loads((path / _MANIFEST).read_bytes())["files"]}
+        written = {_MANIFEST, ".DS_Store", *json.loads((path / _MANIFEST).read_bytes())["files"]}
         return all(file.name in written for file in path.iterdir())
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return False
