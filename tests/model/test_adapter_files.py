@@ -60,6 +60,7 @@ def test_rank_stabilized_lora_is_scaled_by_the_root_of_the_rank(adapter):
         {"peft_type": "IA3"},
         {"r": 0},
         {"lora_alpha": "8"},
+        {"lora_alpha": 10**400},
     ],
 )
 def test_an_option_that_we_do_not_know_is_refused(adapter, option):
@@ -74,3 +75,11 @@ def test_nan_in_an_adapter_is_refused(adapter):
     save_file(tensors | {B: tensors[B] + torch.nan}, path)
     with pytest.raises(SnugfitError, match="NaN"):
         read_adapter(adapter)
+
+
+def test_a_tokenizer_that_cannot_be_used_is_not_dropped_in_silence(adapter, caplog):
+    read_adapter(adapter)
+    assert not caplog.text
+    (adapter / "added_tokens.json").write_text('{"<|end|>": 260}')
+    read_adapter(adapter)
+    assert "added_tokens.json but no tokenizer.json" in caplog.text

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shutil
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from snugfit.errors import SnugfitError
 from snugfit.files.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_FILES, read_json
 from snugfit.files.weights import Weights, write_safetensors
+from snugfit.progress import log
 
 _PREFIX = "base_model.model."
 _MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -166,6 +168,13 @@ def read_adapter(folder: Path) -> Adapter:
             raise SnugfitError(f"{path}: {module!r} has a lora_{next(iter(pair))} with no partner")
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
     tokenizer = folder if (folder / "tokenizer.json").is_file() else None
+    if not tokenizer and (unread := [x for x in TOKENIZER_FILES if (folder / x).is_file()]):
+        log.warning(
+            "%s has %s but no tokenizer.json, so its base's tokens and chat template are used; "
+            "for its own, run AutoTokenizer.from_pretrained(folder).save_pretrained(folder).",
+            folder,
+            unread[0],
+        )
     return Adapter(
         dataclasses.replace(settings, replaced=tuple(whole), tokenizer=tokenizer),
         {module: (pair["A"], pair["B"]) for module, pair in halves.items()},
@@ -222,7 +231,7 @@ def _is_rank(value: object) -> bool:
 
 
 def _is_alpha(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
 
 
 def _are_patterns(value: object) -> bool:
