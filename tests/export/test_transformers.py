@@ -1,6 +1,7 @@
 """Each format that Transformers reads, read back by it."""
 
 import json
+import re
 import zipfile
 
 import pytest
@@ -236,3 +237,22 @@ def test_a_turns_end_that_is_not_eos_is_exported_as_a_stop_token(tmp_path):
         0,
         2,
     ]
+
+
+def test_the_card_of_an_adapter_that_added_tokens_loads_it(base, tmp_path):
+    save_peft_adapter(base, tmp_path / "a", vocabulary=264)
+    snugfit.export(tmp_path / "a", tmp_path / "out", format="peft")
+    card = (tmp_path / "out/README.md").read_text()
+    names = {"base": load_peer(base), "folder": tmp_path / "out"}
+    exec(re.search(r"```python\n(.*?)```", card, re.S)[1], names)
+    assert_same_logits(tmp_path / "a", names["model"])
+
+
+def test_a_head_that_bitsandbytes_quantized_is_read_and_said_to_be_written_out(tmp_path):
+    base = save_tiny_model(tmp_path / "base", intermediate_size=192)
+    peer = load_packed(base, quantization_config=nf4(llm_int8_skip_modules=["v_proj"]))
+    peer.save_pretrained(base)
+    assert_same_logits(base, peer)
+    [note] = snugfit.export(base, tmp_path / "out", format="bitsandbytes").notes
+    assert "head is written out" in note
+    assert_same_logits(base, load_packed(tmp_path / "out"))

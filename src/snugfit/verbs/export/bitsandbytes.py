@@ -14,7 +14,7 @@ from snugfit.files.adapter import Adapter, write_adapter
 from snugfit.files.bitsandbytes import quantization_config, stored_parts
 from snugfit.files.description import KEY
 from snugfit.formats import nf4
-from snugfit.model.saved_modules import HEAD
+from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.verbs.export.folder import Folder
 from snugfit.verbs.export.peft import adapter_tensors
 from snugfit.verbs.export.target import Source, Written
@@ -35,8 +35,8 @@ class Bitsandbytes(Folder):
         if not self._keeps_codes:
             self.is_faithful = False
             self.note(f"The weights are rounded to NF4{' a second time' * stored.quantized}.")
-        elif self.merged.checkpoint.packed.keys() - self.merged.modules.keys():
-            self.note("bitsandbytes has no quantized embedding or head: they are written out.")
+        elif any(map(self.merged.checkpoint.is_packed, (EMBEDDING, HEAD))):
+            self.note("The quantized embedding or head is written out: only the blocks stay NF4.")
 
     def pack(self, name: str) -> dict[str, Tensor]:
         weight = self.merged.unmerged(name) if self._keeps_codes else None

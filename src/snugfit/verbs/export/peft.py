@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from snugfit.files.adapter import Adapter, read_adapter, write_adapter
-from snugfit.model import Batch
+from snugfit.model import Batch, read_outline
 from snugfit.model.merging import narrowed
 from snugfit.text.portable import save_codec
 from snugfit.verbs.export.target import Source, Target, Written, logits_of
@@ -39,6 +39,9 @@ class Peft(Target):
 
     def usage(self) -> Iterator[str]:
         yield "```python\nfrom peft import PeftModel\nfrom transformers import AutoTokenizer\n"
+        stored = self.source.stored
+        if stored.outline.vocabulary != read_outline(stored.base.folder).vocabulary:
+            yield f"base.resize_token_embeddings({stored.outline.vocabulary})"
         yield "model = PeftModel.from_pretrained(base, folder)"
         yield "tokenizer = AutoTokenizer.from_pretrained(folder)\n```"
 
