@@ -241,3 +241,15 @@ def test_a_templates_text_stays_text_in_ollama(ollama, tmp_path):
     assert not snugfit.export(base, tmp_path / "out", format="gguf").notes
     assert_same_prompts(ollama(tmp_path / "out"), base)
     assert 'PARAMETER stop "<|im_end|>"' in (tmp_path / "out/Modelfile").read_text()
+
+
+def test_a_chat_that_opens_with_plain_text_keeps_its_first_space(tmp_path):
+    template = "{% for m in messages %}it {{ m.content }}</s>{% endfor %}done"  # like Zephyr's
+    base = save_with(tmp_path / "base", sentencepiece(**MISTRAL), chat_template=template)
+    snugfit.export(base, tmp_path / "out", format="gguf", verify=False)
+    file, port = tmp_path / "out/model.gguf", free_port()
+    command = [program("llama-server"), "-m", file, "-t", "1", "--port", str(port)]
+    with serving([*command, "--host", "127.0.0.1", "--jinja"], port, "/health") as post:
+        prompt = post("/apply-template", messages=QUESTION)["prompt"]
+    assert llama_ids(file, prompt) == open_model(base).codec().encode_prompt(QUESTION)
+    assert '{{ else }}{{ " it " }}' in (tmp_path / "out/Modelfile").read_text()

@@ -25,16 +25,24 @@ def portable_template(codec: Codec, *, for_llama_cpp: bool = False) -> str | Non
         value = str(thinking).lower()
         value = value if for_llama_cpp else f"enable_thinking | default({value})"
         template = f"{{% set enable_thinking = {value} %}}\n{template}"  # Jinja drops the break
-    text = codec.template.render(_PROBE, open_turn=True, thinking=thinking)
-    wanted = codec.encode_prompt(_PROBE)
-    if not for_llama_cpp and (bos := codec.decode(codec.tokenizer.bos)):
-        # SentencePiece puts a space before a text, and may not do so after a control token.
-        for opening in ("", bos, f"{bos} "):
-            if codec.tokenizer.encode([("", opening + text)])[0] == wanted:
-                return (
-                    opening and f"{{{{ {json.dumps(opening, ensure_ascii=False)} }}}}"
-                ) + template
-    return template
+    opening = space_for_llama_cpp(codec) if for_llama_cpp else _opening(codec)
+    return (opening and f"{{{{ {json.dumps(opening, ensure_ascii=False)} }}}}") + template
+
+
+def space_for_llama_cpp(codec: Codec) -> str:
+    """The space that a tokenizer puts before only the first text, if a chat opens with text."""
+    return " " * (codec.format.kind == "chat" and _opening(codec).endswith(" "))
+
+
+def _opening(codec: Codec) -> str:
+    """What Snugfit's prompts have before the template's text."""
+    text = codec.template.render(_PROBE, open_turn=True, thinking=codec.format.thinking)
+    wanted, bos = codec.encode_prompt(_PROBE), codec.decode(codec.tokenizer.bos)
+    # SentencePiece puts a space before a text, and may not do so after a control token.
+    for opening in ("", bos, f"{bos} ") if bos else ():
+        if codec.tokenizer.encode([("", opening + text)])[0] == wanted:
+            return opening
+    return ""
 
 
 def save_codec(codec: Codec, base: Path, folder: Path) -> None:

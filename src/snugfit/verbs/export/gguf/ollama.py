@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from snugfit.errors import SnugfitError
 from snugfit.text import Codec, Conversation
+from snugfit.text.portable import space_for_llama_cpp
 from snugfit.text.readers.records import BadRow
 
 _ROLES = {"s": "system", "u": "user", "a": "assistant"}
@@ -60,7 +61,8 @@ def _around(codec: Codec, roles: str) -> list[str]:
     text = "".join(piece.text for piece in rendered.threads[-1])
     if re.findall(rf"{_CONTENT}\d", text) != [message["content"] for message in messages]:
         raise BadRow("the template drops, repeats or moves a message")
-    return re.split(rf"{_CONTENT}\d", text.removeprefix(codec.decode(codec.tokenizer.bos)))
+    text = space_for_llama_cpp(codec) + text.removeprefix(codec.decode(codec.tokenizer.bos))
+    return re.split(rf"{_CONTENT}\d", text)
 
 
 def _text(text: str) -> str:
