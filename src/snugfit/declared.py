@@ -92,6 +92,18 @@ class Options:
             raise SnugfitError(f"Missing {' and '.join(missing)}; see --help.")
         return cls(**values)
 
+    def with_listed_rows(self) -> Self:
+        """Rows that come from an iterator are read now, so that several processes can have them."""
+        rows = {
+            each.name: getattr(self, each.name)
+            for each in declared(type(self))
+            if each.kind == "data"
+        }
+        lists: dict[str, Any] = {
+            name: list(each) for name, each in rows.items() if each is not None
+        }
+        return dataclasses.replace(self, **lists)
+
     def refuse_together(self, first: str, second: str) -> None:
         values = getattr(self, first), getattr(self, second)
         if all(value is not None and value is not False for value in values):

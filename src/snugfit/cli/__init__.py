@@ -3,14 +3,14 @@
 import os
 import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 from snugfit.cli.arguments import parse
 from snugfit.cli.terminal import command_output, one_line
 from snugfit.errors import SnugfitError
-from snugfit.training.signals import Interrupted
+from snugfit.parallel.place import place
+from snugfit.signals import interrupted_by_sigterm
 
 _FAILED, _BAD_ARGUMENTS = 1, 2
 _SIGNALLED = 128  # shells add the number of the signal
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     status = _BAD_ARGUMENTS
     try:
-        with command_output(), _interrupted_by_sigterm():
+        with command_output(), interrupted_by_sigterm():
             request = parse(sys.argv[1:] if arguments is None else arguments)
             status = _FAILED
             if isinstance(request, str):
@@ -34,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
         return outcome
     except KeyboardInterrupt as stop:
-        _tell(str(stop) or "Interrupted.")
+        if place().local_rank == 0:
+            _tell(str(stop) or "Interrupted.")
         return _SIGNALLED + getattr(stop, "signal_number", signal.SIGINT)
     except BrokenPipeError:
         # Python flushes stdout once more on its way out, and would complain again.
@@ -47,23 +48,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         _tell("error: Out of memory; close other programs, or lower --memory or --max-length.")
     return status
-
-
-@contextmanager
-def _interrupted_by_sigterm() -> Iterator[None]:
-    """So that a half-written output is removed, as after Ctrl-C."""
-
-    def stop(number: int, _frame: object) -> None:
-        raise Interrupted("Terminated.", number)
-
-    if threading.current_thread() is not threading.main_thread():
-        yield  # Python lets no other thread set a handler
-        return
-    previous = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

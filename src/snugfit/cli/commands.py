@@ -11,24 +11,30 @@ from importlib import import_module
 from snugfit.cli.arguments import Request
 from snugfit.cli.terminal import printable
 from snugfit.errors import SnugfitError
+from snugfit.options.evaluate import EvalOptions
+from snugfit.options.finetune import FinetuneOptions
 from snugfit.options.generate import GenerateOptions
+from snugfit.options.profile import ProfileOptions
+from snugfit.parallel.place import place
 from snugfit.progress import log
 
 
 def run(request: Request) -> int:
     """Returns the exit status, which a result may set by having an `exit_status`."""
-    options = request.options
+    options, here = request.options, place()
+    if isinstance(options, FinetuneOptions | EvalOptions) and options.processes is None:
+        options = dataclasses.replace(options, processes=here.processes)
     # A command's options, verb and summary lie in modules of one name.
     name = type(options).__module__.rpartition(".")[2]
-    with _uncollected():
+    with uncollected():
         verb = getattr(import_module(f"snugfit.verbs.{name}"), name)
     if isinstance(options, GenerateOptions) and options.prompts is None and not request.json:
         (_chat if options.prompt is None else _stream)(options)
         return 0
     with redirect_stdout(sys.stderr):  # whatever a dependency prints is not part of the result
         result = verb(options)
-    if getattr(result, "is_silent", False):
-        return 0
+    if here.rank and (isinstance(options, ProfileOptions) or getattr(options, "processes", 1) > 1):
+        return 0  # the first of torchrun's processes speaks for all
     if request.json:
         print(json.dumps(dataclasses.asdict(result), allow_nan=False))
     else:
@@ -37,7 +43,7 @@ def run(request: Request) -> int:
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
+def uncollected() -> Iterator[None]:
     """PyTorch's objects live to the end: sparing them the collector speeds start and exit."""
     if "torch" in sys.modules:
         yield

@@ -72,7 +72,9 @@ class RunFolder:
             try:
                 lock.acquire()
             except Timeout:
-                raise SnugfitError(f"Another process is writing the run in {self.path}.") from None
+                hint = " Under torchrun, pass `processes`." * ("WORLD_SIZE" in os.environ)
+                message = f"Another process is writing the run in {self.path}.{hint}"
+                raise SnugfitError(message) from None
         try:
             yield
         finally:

@@ -114,10 +114,13 @@ def refuse_mismatch(where: object, missing: Collection[str], unused: Collection[
         raise SnugfitError(f"{where} does not match the model's config: {'; '.join(faults)}")
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_safetensors(
+    path: Path, tensors: Mapping[str, Tensor], whole: Callable[[Tensor], Tensor] = Tensor.detach
+) -> None:
+    """`whole` gives a tensor's values, if other processes hold some of them."""
     with safetensors_writer(path, tensors) as write:
         for name, tensor in tensors.items():
-            write(name, tensor)
+            write(name, whole(tensor))
 
 
 @contextmanager

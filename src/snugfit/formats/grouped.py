@@ -4,6 +4,7 @@ A weight is `levels[code] * scale` with no offset, `(code - zero_point) * scale`
 and `code * scale + minimum` with a minimum. Scales may be negative. docs/formats.md has the bytes.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -48,7 +49,7 @@ class Unpacked(NamedTuple):
     scheme: Scheme
 
     def values(self) -> Tensor:
-        levels_ = levels(self.scheme).to(self.codes.device)[self.codes.int()]
+        levels_ = _levels_on(self.codes.device, self.scheme)[self.codes.int()]
         grouped = levels_.unflatten(1, (self.scales.shape[1], -1))
         return from_levels(grouped, self.scales, self.offsets, self.scheme).flatten(1)
 
@@ -59,6 +60,12 @@ def levels(scheme: Scheme) -> Tensor:
         middle = 1 << (scheme.bits - 1) if scheme.offset == "none" else 0
         return torch.arange(1 << scheme.bits, dtype=torch.float32, device="cpu") - middle
     return nf4.VALUES if scheme.grid == "nf4" else IQ4_NL
+
+
+@cache
+def _levels_on(device: torch.device, scheme: Scheme) -> Tensor:
+    """Sent once: each copy to a GPU would wait for it."""
+    return levels(scheme).to(device)
 
 
 def from_levels(grouped: Tensor, scales: Tensor, offsets: Tensor | None, scheme: Scheme) -> Tensor:

@@ -47,6 +47,8 @@ class Feed(NamedTuple):
 
 # Takes feeds and returns the hidden state of each one's last token.
 Reader = Callable[[Sequence[Feed]], Tensor]
+# Gives all of a parameter's values, of which other processes may hold some.
+Whole = Callable[[Tensor], Tensor]
 
 
 class LanguageModel(nn.Module, ABC):
@@ -79,7 +81,7 @@ class LanguageModel(nn.Module, ABC):
         """Start a cache for `lanes` sequences of up to `capacity` tokens each."""
 
     @abstractmethod
-    def save_weights(self, folder: Path) -> None: ...
+    def save_weights(self, folder: Path, whole: Whole) -> None: ...
 
     @property
     def device(self) -> torch.device:

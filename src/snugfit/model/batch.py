@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from snugfit.ops import send
 from snugfit.ops.specs import Span
 
 
@@ -23,7 +24,7 @@ class Example(Protocol):
 
 @dataclass(frozen=True)
 class Batch:
-    ids: Tensor  # [tokens]
+    ids: Tensor  # [tokens], on the host: checking them must not wait for a device
     spans: tuple[Span, ...]
     loss_rows: Tensor  # [trained tokens]: the rows whose next token carries loss
     targets: Tensor  # [trained tokens]: those next tokens
@@ -36,11 +37,15 @@ class Batch:
         predicts = np.concatenate([np.append(example.trained[1:], False) for example in examples])
         rows = np.flatnonzero(predicts)
         return cls(
-            torch.from_numpy(ids).to(device),
+            torch.from_numpy(ids),
             tuple(Span(len(example.ids)) for example in examples),
-            torch.from_numpy(rows).to(device),
-            torch.from_numpy(ids[rows + 1]).to(device),
+            send(torch.from_numpy(rows), device),
+            send(torch.from_numpy(ids[rows + 1]), device),
         )
+
+    @property
+    def device(self) -> torch.device:
+        return self.targets.device
 
     @property
     def tokens(self) -> int:

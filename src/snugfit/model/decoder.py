@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from snugfit import ops
 from snugfit.files.hub import WEIGHTS
 from snugfit.files.weights import write_safetensors
-from snugfit.model.base import Feed, LanguageModel, Outline, Reader
+from snugfit.model.base import Feed, LanguageModel, Outline, Reader, Whole
 from snugfit.model.batch import Batch
 from snugfit.model.config import DecoderConfig
 from snugfit.model.layers import Linear, RmsNorm, Table
@@ -133,8 +133,15 @@ class Block(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, precision: Precision, rotation: Rotation, spans: Sequence[Span]
+        self,
+        x: Tensor,
+        precision: Precision,
+        rotation: Rotation,
+        spans: Sequence[Span],
+        recompute: bool = False,
     ) -> Tensor:
+        if recompute:  # inside the call, so that a hook such as FSDP's sees one pass
+            return ops.recompute(self.forward, x, precision, rotation, spans)
         return self.layer(precision).run(x, rotation, spans)
 
 
@@ -171,11 +178,14 @@ class Decoder(LanguageModel):
             linears={name: linear.shape for name, linear in self.linears().items()},
         )
 
+    @property
+    def device(self) -> torch.device:
+        return self.model.norm.weight.device  # the embedding may stay in its file
+
     def hidden(self, batch: Batch) -> Tensor:
-        x, rotations = self.embed(batch.ids, batch.spans)
+        x, rotations = self.embed(batch.ids, batch.spans, self.device)
         for index, block in enumerate(self.model.blocks):
-            rest = self.precision, rotations[block.rope], batch.spans
-            x = ops.recompute(block, x, *rest) if self.recomputes(index) else block(x, *rest)
+            x = block(x, self.precision, rotations[block.rope], batch.spans, self.recomputes(index))
         return ops.rms_norm(x, self.model.norm.norm())
 
     def reader(self, lanes: int, capacity: int) -> Reader:
@@ -188,8 +198,8 @@ class Decoder(LanguageModel):
 
         def read(feeds: Sequence[Feed]) -> Tensor:
             spans = [Span(len(ids), past, lane * capacity) for lane, ids, past in feeds]
-            ids = torch.tensor([token for feed in feeds for token in feed.ids], device=device)
-            x, rotations = self.embed(ids, spans)
+            ids = torch.tensor([token for feed in feeds for token in feed.ids])
+            x, rotations = self.embed(ids, spans, device)
             for layer, rope, cache in layers:
                 x = layer.run(x, rotations[rope], spans, cache)
             if len(x) > len(spans):
@@ -197,6 +207,11 @@ class Decoder(LanguageModel):
             return ops.rms_norm(x, norm)
 
         return read
+
+    def is_mapped(self, parameter: Tensor) -> bool:
+        """Whether it stays in its file, and so takes no memory."""
+        table = self.model.embed_tokens
+        return parameter is table.weight and table.release is not None
 
     def head(self) -> Projection:
         return Projection((self.lm_head or self.model.embed_tokens).base_weight())
@@ -207,11 +222,13 @@ class Decoder(LanguageModel):
     def blocks(self) -> Sequence[nn.Module]:
         return self.model.blocks
 
-    def save_weights(self, folder: Path) -> None:
-        write_safetensors(folder / WEIGHTS, dict(self.named_parameters()))
+    def save_weights(self, folder: Path, whole: Whole) -> None:
+        write_safetensors(folder / WEIGHTS, dict(self.named_parameters()), whole)
 
-    def embed(self, ids: Tensor, spans: Sequence[Span]) -> tuple[Tensor, dict[Rope, Rotation]]:
-        x = self.model.embed_tokens.rows(ids)
+    def embed(
+        self, ids: Tensor, spans: Sequence[Span], device: torch.device | None = None
+    ) -> tuple[Tensor, dict[Rope, Rotation]]:
+        x = self.model.embed_tokens.rows(ids, device or ids.device)
         if self.embedding_scale:
             x = x * self.embedding_scale
         return x, {rope: rope.rotation(spans, x.device) for rope in self.ropes}

@@ -23,11 +23,12 @@ from snugfit.files.description import KEY
 from snugfit.files.hub import CONFIG, read_json
 from snugfit.files.weights import check_finite, refuse_mismatch
 from snugfit.formats.grouped import Grouped
-from snugfit.model.base import Feed, LanguageModel, Outline, Reader
+from snugfit.model.base import Feed, LanguageModel, Outline, Reader, Whole
 from snugfit.model.batch import Batch
 from snugfit.model.config import stored_dtype
 from snugfit.model.layers import Linear
 from snugfit.model.swapped import SwappedExperts, SwappedLinear, are_plain_experts
+from snugfit.ops import send
 from snugfit.ops.specs import ACTIVATION_DTYPES, Projection
 from snugfit.options import Method
 
@@ -63,7 +64,7 @@ class TransformersModel(LanguageModel):
         return self
 
     def hidden(self, batch: Batch) -> Tensor:
-        examples = batch.ids.split([span.length for span in batch.spans])
+        examples = send(batch.ids, self.device).split([span.length for span in batch.spans])
         return torch.cat([self._run(ids, use_cache=False)[0] for ids in examples])
 
     def reader(self, lanes: int, capacity: int) -> Reader:
@@ -95,7 +96,8 @@ class TransformersModel(LanguageModel):
     def blocks(self) -> Sequence[nn.Module]:
         return decoder_layers(self.inner)
 
-    def save_weights(self, folder: Path) -> None:
+    def save_weights(self, folder: Path, whole: Whole) -> None:
+        """These models are never sharded."""
         with _quiet():
             self.inner.save_pretrained(folder)
 

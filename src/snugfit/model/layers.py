@@ -90,12 +90,14 @@ class Table(Matrix):
         super().__init__(vocabulary, width)
         self.release: Callable[[], None] | None = None  # set if the weight is mapped from its file
 
-    def rows(self, ids: Tensor) -> Tensor:
+    def rows(self, ids: Tensor, device: torch.device) -> Tensor:
+        """In fp32 on `device`, wherever the table and the ids are."""
         weight = self.base_weight()
         if isinstance(weight, Grouped):
-            return unpack_rows(weight, ids).values()
+            return unpack_rows(weight, ops.send(ids, weight.codes.device)).values()
         assert isinstance(weight, Tensor)
-        rows = nn.functional.embedding(ids, weight).float()
+        rows = nn.functional.embedding(ops.send(ids, weight.device), weight)
+        rows = ops.send(rows, device).float()
         # The system maps far more than each row, so the whole table would soon be resident.
         if self.release and not weight.requires_grad and weight._version == 0:
             self.release()

@@ -4,7 +4,9 @@ import dataclasses
 import json
 import math
 import shutil
+from collections.abc import Callable
 from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -16,10 +18,10 @@ from snugfit.files.checkpoint import Checkpoint
 from snugfit.files.description import KEY, read_description
 from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, read_json
 from snugfit.files.weights import Weights, refuse_mismatch
-from snugfit.model.base import LanguageModel, Outline
+from snugfit.model.base import LanguageModel, Outline, Whole
 from snugfit.model.config import FAMILIES, DecoderConfig, read_config
 from snugfit.model.decoder import Decoder
-from snugfit.model.layers import Linear, Matrix
+from snugfit.model.layers import Linear, Matrix, frozen
 from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.ops.specs import Packed, Precision
 from snugfit.options import Method
@@ -60,12 +62,14 @@ def load_model(
     method: Method = "lora",
     precision: Precision = "fp32",
     device: torch.device | str = "cpu",
+    each_block: Callable[[str, nn.Module], None] | None = None,
 ) -> LanguageModel:
     """Load a model in eval mode, ready to be trained by `method`.
 
     `qlora` turns the blocks' linear layers into NF4 and `lora` keeps them as stored; both freeze
     everything. `full` makes every weight a trainable fp32 one. A model that is quantized already
-    stays as it is stored.
+    stays as it is stored. Our own decoder calls `each_block` with each block's name and module, as
+    soon as that is loaded.
     """
     config, checkpoint = decoder_config(folder), Checkpoint(folder)
     if checkpoint.quantized:
@@ -74,7 +78,7 @@ def load_model(
         method = "lora"
     model: LanguageModel
     if config:
-        model = _load_decoder(config, checkpoint, method, torch.device(device), folder)
+        model = _load_decoder(config, checkpoint, method, torch.device(device), folder, each_block)
     else:
         from snugfit.model import fallback
 
@@ -88,9 +92,11 @@ def load_model(
     return model.eval()
 
 
-def save_model(model: LanguageModel, base_folder: Path, folder: Path) -> None:
+def save_model(
+    model: LanguageModel, base_folder: Path, folder: Path, whole: Whole = torch.Tensor.detach
+) -> None:
     """Write a fully trained model into `folder`, which the caller then moves into place."""
-    model.save_weights(folder)
+    model.save_weights(folder, whole)
     for name in {*SMALL_FILES, *TOKENIZER_FILES}:
         if (base_folder / name).is_file():
             shutil.copyfile(base_folder / name, folder / name)
@@ -143,31 +149,40 @@ def _load_decoder(
     method: Method,
     device: torch.device,
     folder: Path,
+    each_block: Callable[[str, nn.Module], None] | None,
 ) -> Decoder:
-    model, weights = checked_skeleton(config, checkpoint, folder), checkpoint.weights
+    model = checked_skeleton(config, checkpoint, folder)
     names = [name for name, _ in model.named_parameters()]
     with progress("Loading", len(names), "tensor") as advance:
-        for name in names:
-            owner, _, attribute = name.rpartition(".")
-            module = model.get_submodule(owner)
-            advance()
-            if checkpoint.is_packed(name):
-                packed = checkpoint.read(name)
-                assert isinstance(module, Matrix) and isinstance(packed, Packed)
-                module.hold(packed, device)
-                continue
-            if method == "qlora" and isinstance(module, Linear) and attribute == "weight":
-                module.quantize(weights.map(name).to(device), name)
-                continue
-            if name == EMBEDDING and not model.outline.tied and method != "full":
-                weights.check(name)
-                tensor, model.model.embed_tokens.release = weights.map_releasably(name)
-            else:
-                tensor = weights.read(name)
-            if method == "full" or tensor.ndim == 1:
-                tensor = tensor.float()
-            setattr(module, attribute, nn.Parameter(tensor.to(device), method == "full"))
+        for prefix, own in groupby(names, lambda name: ".".join(name.split(".")[:3])):
+            for name in own:
+                _load_tensor(model, name, checkpoint, method, device)
+                advance()
+            if each_block and prefix.startswith("model.layers."):
+                each_block(prefix, model.get_submodule(prefix))
     return model
+
+
+def _load_tensor(
+    model: Decoder, name: str, checkpoint: Checkpoint, method: Method, device: torch.device
+) -> None:
+    owner, _, attribute = name.rpartition(".")
+    module, weights = model.get_submodule(owner), checkpoint.weights
+    if checkpoint.is_packed(name):
+        packed = checkpoint.read(name)
+        assert isinstance(module, Matrix) and isinstance(packed, Packed)
+        module.hold(packed, device)
+    elif method == "qlora" and isinstance(module, Linear) and attribute == "weight":
+        module.quantize(weights.map(name).to(device), name)
+    elif name == EMBEDDING and not model.outline.tied and method != "full":
+        weights.check(name)  # it stays in its file, whatever the device: a pass needs few rows
+        tensor, model.model.embed_tokens.release = weights.map_releasably(name)
+        module.weight = frozen(tensor)
+    else:
+        tensor = weights.read(name).to(device)
+        if method == "full" or tensor.ndim == 1:
+            tensor = tensor.float()
+        setattr(module, attribute, nn.Parameter(tensor, method == "full"))
 
 
 def _drop_tied_copy(weights: Weights) -> bool:

@@ -2,28 +2,34 @@
 
 import dataclasses
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
+from torch import nn
 
 from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, LoraSettings
 from snugfit.files.weights import refuse_mismatch
-from snugfit.model.base import LanguageModel, Outline
+from snugfit.model.base import LanguageModel, Outline, Whole
 from snugfit.model.decoder import Decoder
+from snugfit.model.layers import Linear
 from snugfit.model.saved_modules import check_saved_modules, read_saved_modules, replace_modules
 
 
 def add_lora(model: LanguageModel, settings: LoraSettings, seed: int = 0) -> None:
-    """Add trainable adapters that change nothing yet: B is zero, and A is drawn as in PEFT."""
+    apply_adapter(model, fresh_adapter(model.outline, settings, seed))
+
+
+def fresh_adapter(outline: Outline, settings: LoraSettings, seed: int) -> Adapter:
+    """One that changes nothing yet: B is zero, and A is drawn as in PEFT."""
     generator = torch.Generator().manual_seed(seed)
     matrices = {}
-    for name in choose_targets(model.outline.linears, settings.targets):
-        outputs, inputs = model.outline.linears[name]
+    for name in choose_targets(outline.linears, settings.targets):
+        outputs, inputs = outline.linears[name]
         a = torch.empty(settings.rank, inputs, dtype=torch.float32)
         a.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
         matrices[name] = a, a.new_zeros(outputs, settings.rank)
-    apply_adapter(model, Adapter(settings, matrices))
+    return Adapter(settings, matrices)
 
 
 def check_adapter(adapter: Adapter, outline: Outline) -> None:
@@ -53,23 +59,32 @@ def check_adapter(adapter: Adapter, outline: Outline) -> None:
 def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
     """Attach an adapter that fits exactly, or refuse it."""
     check_adapter(adapter, model.outline)
-    settings, device = adapter.settings, model.device
     if isinstance(model, Decoder):
-        replace_modules(model, check_saved_modules(adapter, model), settings)
-    linears = model.linears()
-    for name, (a, b) in adapter.matrices.items():
-        linears[name].adapt(a.to(device), b.to(device), settings.scale_of(name), settings.dropout)
-    model.lora = settings
+        replace_modules(model, check_saved_modules(adapter, model), adapter.settings)
+    adapt_layers(model.linears(), adapter, model.device)
+    model.lora = adapter.settings
+
+
+def adapt_layers(modules: Mapping[str, nn.Module], adapter: Adapter, device: torch.device) -> None:
+    """Give those of `modules` that the adapter names their matrices."""
+    settings = adapter.settings
+    for name, module in modules.items():
+        if isinstance(module, Linear) and name in adapter.matrices:
+            a, b = (matrix.to(device) for matrix in adapter.matrices[name])
+            module.adapt(a, b, settings.scale_of(name), settings.dropout)
 
 
 def extract_adapter(
-    model: LanguageModel, base: str | None = None, revision: str | None = None
+    model: LanguageModel,
+    base: str | None = None,
+    revision: str | None = None,
+    whole: Whole = torch.Tensor.detach,
 ) -> Adapter:
     """The model's adapter. On the CPU its matrices share memory with the model's."""
     if model.lora is None:
         raise ValueError("the model has no adapter")
     matrices = {
-        name: (linear.lora_A.detach().cpu(), linear.lora_B.detach().cpu())
+        name: (whole(linear.lora_A).cpu(), whole(linear.lora_B).cpu())
         for name, linear in model.linears().items()
         if linear.lora_A is not None and linear.lora_B is not None
     }

@@ -8,7 +8,7 @@ from snugfit.model.base import Outline
 from snugfit.model.lora import choose_targets
 from snugfit.ops.specs import Precision
 from snugfit.options import Method
-from snugfit.planning.footprint import NF4_BYTES, MemoryEstimate, Sizes, estimate_footprint
+from snugfit.planning.footprint import NF4_BYTES, MemoryEstimate, Sizes, estimate_footprint, sharded
 
 
 def estimate_memory(
@@ -17,6 +17,7 @@ def estimate_memory(
     precision: Precision,
     lora: LoraSettings | None = None,
     device: torch.device | str = "cpu",
+    shards: int = 1,
 ) -> MemoryEstimate:
     trained, dropout = outline.parameters, False
     if method != "full":
@@ -36,10 +37,11 @@ def estimate_memory(
         expert_outputs=outline.expert_outputs,
     )
     # With AMX, PyTorch multiplies bf16 faster than the fused kernels do, and so is used instead.
-    amx = precision == "bf16" and torch.cpu._is_amx_tile_supported()
+    is_cpu = torch.device(device).type == "cpu"
+    amx = is_cpu and precision == "bf16" and torch.cpu._is_amx_tile_supported()
     fused = ops.kernels(device) != "reference" and not amx
     weights = weight_bytes(outline, method)
-    return estimate_footprint(
+    estimate = estimate_footprint(
         sizes,
         method,
         precision,
@@ -48,7 +50,13 @@ def estimate_memory(
         fused=fused,
         threads=torch.get_num_threads(),
         dropout=dropout,
+        on_gpu=not is_cpu,
     )
+    if shards == 1:
+        return estimate
+    table = outline.vocabulary * outline.width
+    table *= 4 if method == "full" else outline.stored_dtype.itemsize
+    return sharded(estimate, shards, table, outline.tied, method == "full", on_gpu=not is_cpu)
 
 
 def weight_bytes(outline: Outline, method: Method) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from snugfit.model.settings import Settings
+from snugfit.ops import send
 from snugfit.ops.specs import Rotation, Span
 
 
@@ -26,7 +27,7 @@ class Rope:
             if self.long_speeds is not None and end > (self.switch or 0):
                 speeds = self.long_speeds
             parts.append(torch.arange(past, end, dtype=torch.float32)[:, None] * speeds)
-        angles = torch.cat(parts).to(device)
+        angles = send(torch.cat(parts), device)
         return Rotation(angles.cos() * self.gain, angles.sin() * self.gain)
 
 

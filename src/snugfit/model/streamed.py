@@ -30,7 +30,7 @@ def streamed_logits(
     config: DecoderConfig, tensors: Tensors, adapter: Adapter | None, batch: Batch
 ) -> Tensor:
     """In fp32, on the batch's device."""
-    model, device = Decoder(config).eval(), batch.ids.device
+    model, device = Decoder(config).eval(), batch.device
     model.check_ids(batch.ids)
     names = {module: name for name, module in model.named_modules()}
 
@@ -55,13 +55,13 @@ def streamed_logits(
                 setattr(module, attribute, placeholder(0))
 
     # The tables are the largest tensors, so not even they are held whole.
-    ids, places = batch.ids.cpu().unique(return_inverse=True)
+    ids, places = batch.ids.unique(return_inverse=True)
     rows, first = [], 0
     for panel in tensors.panels(EMBEDDING):
         rows.append(panel[ids[(ids >= first) & (ids < first + len(panel))] - first])
         first += len(panel)
     model.model.embed_tokens.weight = frozen(torch.cat(rows).to(device))
-    x, rotations = model.embed(places.to(device), batch.spans)
+    x, rotations = model.embed(places, batch.spans, device)
     for block in model.model.blocks:
         with filled(block):
             x = block(x, "fp32", rotations[block.rope], batch.spans)

@@ -30,6 +30,7 @@ from snugfit.ops.specs import (
     Rotation,
     Span,
 )
+from snugfit.ops.transfer import send
 
 __all__ = [
     "attention",
@@ -45,6 +46,7 @@ __all__ = [
     "releasing_buffers",
     "rms_norm",
     "round_in_turn",
+    "send",
     "token_losses",
 ]
 

@@ -27,6 +27,10 @@ Precision = Annotated[
     Option("number format of the products; auto is the fastest safe one for the device"),
 ]
 Device = Annotated[str, Option("auto, cpu, cuda, cuda:1, mps, ...")]
+Processes = Annotated[
+    int | None,
+    Option("processes that share the work, one to a GPU (default: 1, or torchrun's)", at_least=1),
+]
 Seed = Annotated[int, Option("seed of every random choice", at_least=0, below=2**63)]
 PromptColumn = Annotated[str | None, Option("column of prompts: a name, number or dotted path")]
 ResponseColumn = Annotated[str | None, Option("column of answers")]

@@ -16,6 +16,7 @@ from snugfit.options import (
     Limit,
     Overwrite,
     Precision,
+    Processes,
     PromptColumn,
     ResponseColumn,
     SkipBadRows,
@@ -52,6 +53,7 @@ class EvalOptions(Options):
     overwrite: Overwrite = False
     precision: Precision = "auto"
     device: Device = "auto"
+    processes: Processes = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

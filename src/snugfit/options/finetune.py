@@ -17,6 +17,7 @@ from snugfit.options import (
     Method,
     Model,
     Precision,
+    Processes,
     PromptColumn,
     ResponseColumn,
     Schedule,
@@ -83,9 +84,11 @@ class FinetuneOptions(Options):
 
     precision: Annotated[Precision, Option(section="speed and memory")] = "auto"
     device: Device = "auto"
+    processes: Processes = None
+    shard: Annotated[bool, Option("split the weights and optimizer among the processes")] = False
     memory: Annotated[
         int | str | None,
-        Option("memory to stay within, as in 6GiB (default: what is free)", kind="size"),
+        Option("memory for each process, as in 6GiB (default: what is free)", kind="size"),
     ] = None
     micro_batch: Annotated[
         int | None,

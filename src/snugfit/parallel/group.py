@@ -1,27 +1,19 @@
-"""The processes that `torchrun` started."""
+"""The processes that `torchrun`, or `--processes`, started."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from snugfit.parallel.place import RENDEZVOUS, place
 
-class Place(NamedTuple):
-    rank: int
-    processes: int
-    local_rank: int
-    processes_per_node: int
-
-
-def place() -> Place:
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        return Place(0, 1, 0, 1)
-    rank, processes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    local = int(os.environ.get("LOCAL_RANK", rank))
-    return Place(rank, processes, local, int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
+# Machines download and read a large model at different speeds. A process that dies is noticed
+# at once, by its closed connections.
+_PATIENCE = timedelta(hours=1)
 
 
 @contextmanager
@@ -30,14 +22,17 @@ def process_group(device: torch.device) -> Iterator[None]:
     if dist.is_initialized():
         yield
         return
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    # Beside NCCL, gloo carries what the hosts tell each other without waiting for their GPUs.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
-    if place().processes > 1:
-        dist.init_process_group(backend)
-    else:
+    rank, size, *_ = place()
+    store: Any = None  # torchrun's own
+    if size == 1:
         store = dist.HashStore()  # type: ignore[attr-defined]
-        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+    elif RENDEZVOUS in os.environ:
+        store = dist.FileStore(os.environ[RENDEZVOUS], size)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
     try:
         yield
     finally:

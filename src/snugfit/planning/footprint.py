@@ -1,6 +1,6 @@
 """The memory that Snugfit's own trainer takes, from a model's sizes alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snugfit.options import Method
 
@@ -12,6 +12,8 @@ _THREAD_BYTES = 2 << 20  # panels of weights
 _UNFUSED_WORKSPACE_BYTES = 96 << 20
 # PyTorch's own operations take memory from the C allocator, whose holes vary from run to run.
 _UNFUSED_HEADROOM = 1.1
+_GPU_WORKSPACE_BYTES = 640 << 20  # two panels of weights, a chunk of logits, and cuBLAS's own
+_FSDP_BYTES = 110 << 20  # of the modules that it imports
 _NARROWEST_RANK = 16  # the kernels pad a lower one
 _HEAD_NORMS, _BRANCH_NORMS = {"qwen3", "gemma3_text"}, {"gemma2", "gemma3_text"}
 
@@ -70,6 +72,7 @@ def estimate_footprint(
     fused: bool,
     threads: int,
     dropout: bool = False,
+    on_gpu: bool = False,
 ) -> MemoryEstimate:
     """`fused` tells whether the kernels fuse a frozen layer; what cannot use them is known here."""
     full, width = method == "full", sizes.width
@@ -94,6 +97,7 @@ def estimate_footprint(
         layer += 12 * inputs * dropout  # a mask and a masked copy for each adapter
 
     workspace = (_WORKSPACE_BYTES if fused else _UNFUSED_WORKSPACE_BYTES) + threads * _THREAD_BYTES
+    workspace = _GPU_WORKSPACE_BYTES if on_gpu else workspace
     workspace += weight_bytes // 100  # the holes between them
     linear = sum(outputs * inputs for outputs, inputs in sizes.linears)
     checkpoint = sizes.parameters * sizes.stored_bytes
@@ -104,7 +108,8 @@ def estimate_footprint(
         layers=sizes.layers,
         trained_parameters=trained,
         weight_bytes=weight_bytes,
-        loading_bytes=weight_bytes + (0 if sizes.native else checkpoint + _TRANSFORMERS_BYTES),
+        loading_bytes=weight_bytes
+        + (checkpoint + _TRANSFORMERS_BYTES) * (not (sizes.native or on_gpu)),
         training_bytes=(3 if full else 4) * 4 * trained,
         workspace_bytes=workspace,
         head_bytes=3 * 4 * sizes.vocabulary * width * full,
@@ -117,4 +122,26 @@ def estimate_footprint(
         working_bytes_per_token=(3 if fused else 1) * layer,
         cache_bytes_per_token=2 * 4 * sizes.layers * keys,
         headroom=1.0 if fused and not (heads or branches) else _UNFUSED_HEADROOM,
+    )
+
+
+def sharded(
+    whole: MemoryEstimate, shards: int, table_bytes: int, tied: bool, full: bool, *, on_gpu: bool
+) -> MemoryEstimate:
+    """For each of the processes that share out the weights, their gradients and the moments."""
+    tables = table_bytes * (2 if full and not tied else 1)  # a frozen embedding stays in its file
+    kept = 0 if full or tied else tables  # a frozen head of its own is not sharded
+    block = (whole.weight_bytes - tables) // whole.layers
+    adapters = 0 if full else 4 * whole.trained_parameters // whole.layers
+    # The running block, and the next one as it arrives and as it is laid out. Whole gradients are
+    # copied once more to be sent.
+    gathered = 3 * (block + adapters) + 2 * (block if full else adapters) + 2 * (tables - kept)
+    weights = (whole.weight_bytes - kept) // shards + kept
+    return replace(
+        whole,
+        weight_bytes=weights,
+        loading_bytes=weights + tables,
+        training_bytes=whole.training_bytes // shards,
+        workspace_bytes=whole.workspace_bytes + gathered + (0 if on_gpu else _FSDP_BYTES),
+        headroom=whole.headroom if on_gpu else _UNFUSED_HEADROOM,
     )

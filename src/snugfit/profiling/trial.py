@@ -106,11 +106,11 @@ class Trial:
         }
         gradients = {name: weight.clone() for name, weight in weights.items()}
         optimizer, listed = AdamW(weights, 0.01), list(gradients.values())
+        one = listed[0].new_ones(())
 
         def step() -> None:
             torch._foreach_norm(listed)
-            torch._foreach_mul_(listed, 1.0)
-            optimizer.step(gradients, 1e-6)
+            optimizer.step(gradients, one, one < 0, 1e-6)
 
         share = sum(map(len, listed)) / sum(each.numel() for each in self._trained)
         return median(self._timed(step)[1] for _ in range(3)) / share

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -61,4 +62,5 @@ class StreamedDecoder:
         with self.loaded(self.model.model.embed_tokens):
             for batch in batches:
                 self.model.check_ids(batch.ids)
-            return [Stream(*self.model.embed(each.ids, each.spans), each.spans) for each in batches]
+            embed = partial(self.model.embed, device=self.device)
+            return [Stream(*embed(each.ids, each.spans), each.spans) for each in batches]

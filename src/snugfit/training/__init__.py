@@ -1,1 +1,1 @@
-"""The trainer, and what a long run needs around it: batches, checkpoints and signals."""
+"""The trainer, and what a long run needs around it: batches, checkpoints and teams."""

@@ -20,15 +20,23 @@ class AdamW:
         self._squares = {name: torch.zeros_like(w) for name, w in weights.items()}
         self._steps = {name: w.new_zeros((), dtype=torch.float32) for name, w in weights.items()}
 
-    def step(self, gradients: Mapping[str, Tensor], lr: float) -> None:
-        """Update the weights that have a gradient."""
+    def step(
+        self, gradients: Mapping[str, Tensor], factor: Tensor, skip: Tensor, lr: float
+    ) -> None:
+        """Update the weights that have a gradient, by `factor` times it, unless `skip` is true.
+
+        Both are tensors, so that the host need not wait for their values.
+        """
+        if skip.is_mps and skip:  # only CUDA's kernel and the CPU's are known to read the flag
+            return
         groups = defaultdict(list)
         for name in gradients:
             weight = self._weights[name]
             groups[weight.device, weight.dtype, weight.ndim > 1].append(name)
-        for (_, _, decays), names in groups.items():
-            steps = [self._steps[name] for name in names]
-            torch._foreach_add_(steps, steps[0].new_ones(()), alpha=1)
+        for (device, dtype, decays), names in groups.items():
+            steps, skips = [self._steps[name] for name in names], skip.to(device, torch.float32)
+            torch._foreach_add_(steps, 1 - skips, alpha=1)
+            torch._foreach_mul_([gradients[name] for name in names], factor.to(device, dtype))
             torch._fused_adamw_(
                 [self._weights[name] for name in names],
                 [gradients[name] for name in names],
@@ -43,6 +51,7 @@ class AdamW:
                 eps=EPSILON,
                 amsgrad=False,
                 maximize=False,
+                found_inf=skips,
             )
 
     def state(self) -> dict[str, Tensor]:

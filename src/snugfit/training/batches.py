@@ -1,4 +1,4 @@
-"""Which examples each step trains on, and how a step is cut into passes."""
+"""Which examples each step trains on, and how a step is cut into shares and passes."""
 
 import heapq
 import itertools
@@ -26,6 +26,17 @@ def shuffled_batches(
         for start in range(skip * batch_size, examples, batch_size):
             yield order[start : start + batch_size].tolist()
         skip = 0
+
+
+def shares(lengths: Sequence[int], processes: int) -> list[list[int]]:
+    """Each process's positions, so that all have about as many tokens. A share may be empty."""
+    found: list[list[int]] = [[] for _ in range(processes)]
+    loads = [(0, rank) for rank in range(processes)]
+    for i in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        load, emptiest = loads[0]
+        found[emptiest].append(i)
+        heapq.heapreplace(loads, (load + lengths[i], emptiest))
+    return [sorted(share) for share in found]
 
 
 def passes_by_examples(count: int, most: int) -> list[list[int]]:

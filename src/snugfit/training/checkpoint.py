@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.files.run import read_versioned
+from snugfit.files.weights import write_safetensors
 
 VERSION = 1
 _TENSORS = "tensors.safetensors"
@@ -22,13 +23,21 @@ _PART_BYTES = 16 << 20
 _STATE = "state.json"
 
 
-def write(folder: Path, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
-    """Make `folder`, whole or not at all."""
+def write(
+    folder: Path,
+    tensors: Mapping[str, Tensor],
+    state: Mapping[str, Any],
+    whole: Callable[[Tensor], Tensor] | None = None,
+) -> None:
+    """Make `folder`, complete or not at all. `whole` gathers sharded tensors, one at a time."""
     if folder.exists():
         raise SnugfitError(f"{folder} exists; give each checkpoint a new folder.")
     with atomic.writing(folder) as partial:
         partial.mkdir(parents=True)
-        save_file({name: t.contiguous() for name, t in tensors.items()}, partial / _TENSORS)
+        if whole:
+            write_safetensors(partial / _TENSORS, tensors, whole)
+        else:  # any module's tensors, of types that our own writer need not know
+            save_file({name: t.contiguous() for name, t in tensors.items()}, partial / _TENSORS)
         (partial / _STATE).write_text(json.dumps({"version": VERSION, **state}, allow_nan=False))
 
 
@@ -37,11 +46,17 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def read_into(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+def read_into(folder: Path, tensors: Mapping[str, Tensor], optional: Collection[str] = ()) -> None:
     """Fill `tensors` from the stored ones of the same names, one at a time."""
     try:
         with safe_open(folder / _TENSORS, "pt") as stored:
-            shapes = {name: stored.get_slice(name).get_shape() for name in stored.keys()}  # noqa: SIM118
+            names = tensors.keys() & stored.keys()
+            shapes = {name: stored.get_slice(name).get_shape() for name in names}
+            tensors = {
+                name: tensor
+                for name, tensor in tensors.items()
+                if name not in optional or shapes.get(name) == list(tensor.shape)
+            }
             for name, tensor in tensors.items():
                 if shapes.get(name) != list(tensor.shape):
                     raise SnugfitError(
@@ -52,9 +67,9 @@ def read_into(folder: Path, tensors: Mapping[str, Tensor]) -> None:
         parts = defaultdict(list)
         for name, end in zip(tensors, accumulate(t.nbytes for t in tensors.values()), strict=True):
             parts[end // _PART_BYTES].append(name)
-        for names in parts.values():
+        for part in parts.values():
             with safe_open(folder / _TENSORS, "pt") as stored:
-                for name in names:
+                for name in part:
                     tensors[name].copy_(stored.get_tensor(name))
     except (OSError, SafetensorError) as error:
         raise SnugfitError(f"The checkpoint {folder} is damaged: {error}.") from None

@@ -87,7 +87,8 @@ class Trainer(Generic[Batch]):
             for name, p in self._parameters.items()
             if p.element_size() < 4 or not p.is_contiguous()
         }
-        self._masters = {name: p.detach() for name, p in self._parameters.items()} | self._copies
+        self._masters = {name: self._own(p.detach()) for name, p in self._parameters.items()}
+        self._masters |= self._copies
         self._optimizer = AdamW(self._masters, weight_decay)
         self.steps_done = 0
         self.steps_skipped = 0
@@ -96,19 +97,19 @@ class Trainer(Generic[Batch]):
     def step(self, micro_batches: Iterable[Batch]) -> Step:
         """Take one optimizer step. If the loss or a gradient is not finite, skip and count it."""
         scale = self._scaler.scale if self._scaler else 1.0
-        total, count, gradients = self._accumulate(micro_batches, scale)
-        loss = total / count
-        unscale = 1 / (scale * count)
-        norm = _norm(list(gradients.values())) * unscale
-        skipped = not math.isfinite(loss + norm)
-        lr = self._rate(self.steps_done)
-        if not skipped:
-            shrink = min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
-            torch._foreach_mul_(list(gradients.values()), unscale * shrink)
-            self._optimizer.step(gradients, lr)
-            self._publish()
+        total, count, gradients = self._pooled(*self._accumulate(micro_batches, scale))
+        if not count or not gradients:
+            raise SnugfitError("This step has no loss that depends on a trained parameter.")
+        unscale, lr = 1 / (scale * count), self._rate(self.steps_done)
+        norm = self._norm(list(gradients.values())) * unscale
+        shrink = (self._clip / (norm + 1e-6)).clamp(max=1) if self._clip else torch.ones_like(norm)
+        self._optimizer.step(gradients, unscale * shrink, ~(total + norm).isfinite(), lr)
+        self._publish()
+        # The step's one wait for the device, once all of its work is queued.
+        loss, size = torch.stack([total / count, norm]).tolist()
+        skipped = not math.isfinite(loss + size)
         self._count(skipped)
-        return Step(_finite(loss), _finite(norm), lr, skipped)
+        return Step(_finite(loss), _finite(size), lr, skipped)
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean loss over `batches`. Training goes on as if this had not been called."""
@@ -125,13 +126,13 @@ class Trainer(Generic[Batch]):
             for module, training in modes:
                 module.training = training
             self._set_random_state(random_state)
-        if not count:
+        if not (everywhere := self._sum(count)):
             raise SnugfitError("There is nothing to evaluate: the batches gave no loss.")
-        return total / count
+        return self._sum(total) / everywhere
 
     def save(self, folder: str | PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Write a new checkpoint folder. `extra` is any JSON, such as your place in the data."""
-        if not all(weight.isfinite().all() for weight in self._masters.values()):
+        if self._sum(not all(weight.isfinite().all() for weight in self._masters.values())):
             raise SnugfitError("The weights are no longer finite and were not saved; lower --lr.")
         state = {
             "steps_done": self.steps_done,
@@ -140,20 +141,46 @@ class Trainer(Generic[Batch]):
             "scaler": dataclasses.asdict(self._scaler) if self._scaler else None,
             "extra": dict(extra or {}),
         }
-        checkpoint.write(Path(folder), self._tensors() | self._random_state(), state)
+        self._write(Path(folder), self._tensors() | self._random_state(), state)
 
     def load(self, folder: str | PathLike[str]) -> dict[str, Any]:
         """Continue from a checkpoint of a trainer with the same arguments; return its `extra`."""
-        state = checkpoint.read_state(Path(folder))
-        random_state = self._random_state()
-        checkpoint.read_into(Path(folder), self._tensors() | random_state)
-        self._set_random_state(random_state)
+        state = self._read(Path(folder))
         self._publish()
         self.steps_done, self.steps_skipped = state["steps_done"], state["steps_skipped"]
         self._skips_in_a_row = state["skips_in_a_row"]
         if self._scaler and state["scaler"]:
             self._scaler = LossScaler(**state["scaler"])
         return state["extra"]
+
+    # A team of processes does these six in other ways.
+
+    @staticmethod
+    def _own(tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _pooled(
+        self, total: Tensor, count: int, gradients: dict[str, Tensor]
+    ) -> tuple[Tensor, int, dict[str, Tensor]]:
+        return total, count, gradients
+
+    def _sum(self, value: float) -> float:
+        return value
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        return torch.stack(
+            [each.to(self._device) for each in torch._foreach_norm(gradients)]
+        ).norm()
+
+    def _write(self, folder: Path, tensors: dict[str, Tensor], state: Mapping[str, Any]) -> None:
+        checkpoint.write(folder, tensors, state)
+
+    def _read(self, folder: Path) -> dict[str, Any]:
+        state, random_state = checkpoint.read_state(folder), self._random_state()
+        # The run may have begun on another kind of device.
+        checkpoint.read_into(folder, self._tensors() | random_state, optional=["random/device"])
+        self._set_random_state(random_state)
+        return state
 
     def _losses(self, batch: Batch) -> Tensor:
         if self._autocast_type is None:
@@ -163,30 +190,29 @@ class Trainer(Generic[Batch]):
 
     def _accumulate(
         self, micro_batches: Iterable[Batch], scale: float
-    ) -> tuple[float, int, dict[str, Tensor]]:
+    ) -> tuple[Tensor, int, dict[str, Tensor]]:
         """The sum of the losses, their number, and the gradients of `scale` times that sum."""
         if not self._model.training:
             self._model.train()
         for parameter in self._parameters.values():
             parameter.grad = None
-        total, count = 0.0, 0
+        total, count = torch.zeros((), dtype=torch.float32, device=self._device), 0
         gradients: dict[str, Tensor] = {}
         for batch in micro_batches:
             losses = self._losses(batch)
             summed = losses.sum()
             (summed * scale).backward()
-            total, count = total + summed.item(), count + losses.numel()
+            total, count = total + summed.detach().to(self._device), count + losses.numel()
             self._take_gradients(self._copies, gradients)  # so that they add up in fp32
         self._take_gradients(self._parameters, gradients)
-        if not count or not gradients:
-            raise SnugfitError("This step has no loss that depends on a trained parameter.")
         return total, count, gradients
 
     def _take_gradients(self, names: Iterable[str], sums: dict[str, Tensor]) -> None:
         for name in names:
             parameter = self._parameters[name]
             if parameter.grad is not None:
-                gradient = parameter.grad.to_dense().to(self._masters[name].dtype).contiguous()
+                gradient = self._own(parameter.grad).to_dense()
+                gradient = gradient.to(self._masters[name].dtype).contiguous()
                 sums[name] = sums[name].add_(gradient) if name in sums else gradient
                 parameter.grad = None
 
@@ -226,11 +252,6 @@ class Trainer(Generic[Batch]):
         if self._device.type != "cpu":
             module = torch.get_device_module(self._device)
             module.set_rng_state(state["random/device"], self._device)
-
-
-def _norm(tensors: list[Tensor]) -> float:
-    norms = torch._foreach_norm(tensors)
-    return torch.stack([norm.to(norms[0].device) for norm in norms]).norm().item()
 
 
 def _finite(value: float) -> float | None:

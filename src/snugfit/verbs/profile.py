@@ -24,7 +24,8 @@ from snugfit.model import choose_device
 from snugfit.options import DEFAULT_MAX_LENGTH, Method
 from snugfit.options.profile import ProfileOptions
 from snugfit.parallel.collectives import measure_collectives
-from snugfit.parallel.group import place, process_group
+from snugfit.parallel.group import process_group
+from snugfit.parallel.place import place
 from snugfit.planning.configs import read_shape
 from snugfit.planning.shape import Shape
 from snugfit.profiling.profiler import Profiler, Size
@@ -36,10 +37,7 @@ _SHARE_FOR_TENSORS = 0.7
 
 @dataclass(frozen=True)
 class ProfileResult(Profile):
-    @property
-    def is_silent(self) -> bool:
-        """Under `torchrun`, the first rank speaks for all."""
-        return place().rank > 0
+    """What the profile's file holds."""
 
 
 def profile(options: ProfileOptions) -> ProfileResult:

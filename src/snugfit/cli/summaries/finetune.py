@@ -24,6 +24,8 @@ def _run(result: FinetuneResult) -> Iterator[str]:
     steps += f"; kept step {result.best_step}, the best" * bool(result.best_step)
     held_out = f"{number(result.eval_loss_before)} -> {number(result.eval_loss_after)}"
     path = f"{result.precision}, {result.kernels} kernels"
+    several = result.processes > 1
+    path += f", {result.processes} processes" * several
     yield ""
     yield from table(
         [
@@ -31,7 +33,7 @@ def _run(result: FinetuneResult) -> Iterator[str]:
             ("training loss", number(result.train_loss)),
             ("steps", steps),
             ("speed", f"{result.tokens_per_second:,.0f} tokens/s ({path})"),
-            ("peak memory", format_size(result.peak_memory_bytes)),
+            ("peak memory", format_size(result.peak_memory_bytes) + " in a process" * several),
             ("report", str(Path(result.output) / "report.html")),
             ("try it", f"snugfit generate {shlex.quote(result.output)}"),
         ]

@@ -1,5 +1,6 @@
 """Which backend, and which precision, suit a device."""
 
+from functools import cache
 from types import ModuleType
 from typing import cast
 
@@ -7,26 +8,60 @@ import torch
 from torch import Tensor
 
 from snugfit.ops.backends import cpu, native, reference
-from snugfit.ops.specs import Precision
+from snugfit.ops.specs import Norm, Precision
 from snugfit.progress import log
+
+TRITON = "triton"
+
+
+def has_triton_target(device: torch.device) -> bool:
+    """PyTorch calls AMD's GPUs `cuda` too, but the kernels were built only for NVIDIA's."""
+    return device.type == "cuda" and torch.version.hip is None
+
+
+@cache
+def _load_gpu(device: torch.device) -> ModuleType | None:
+    """Tries a kernel, as Triton builds its launcher at first use and needs a C compiler for it."""
+    try:
+        from snugfit.ops.backends import gpu
+
+        ones = torch.ones(1, 32, device=device)
+        gpu.rms_norm(ones, Norm(ones[0], 1e-6))
+    except Exception as error:  # each of Triton's tools fails in a way of its own
+        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        if isinstance(error, ModuleNotFoundError):
+            reason += "; install snugfit[gpu]"
+        log.warning("Triton does not run here (%s), so the GPU takes a slower path.", reason)
+        return None
+    return gpu
 
 
 def _level(device: torch.device | str) -> str:
-    return native.level() if torch.device(device).type == "cpu" else native.REFERENCE
+    device = torch.device(device)
+    if device.type == "cpu":
+        return native.level()
+    is_wanted = has_triton_target(device) and not native.is_reference_forced()
+    if is_wanted and device.index is None:
+        device = torch.empty(0, device=device).device
+    return TRITON if is_wanted and _load_gpu(device) else native.REFERENCE
 
 
 def backend(x: Tensor) -> ModuleType:
-    """`cpu` or `reference`: modules with the same functions."""
-    return cpu if x.is_cpu and native.level() != native.REFERENCE else reference
+    """`cpu`, `gpu` or `reference`: modules with the same functions."""
+    if x.is_cpu:
+        return cpu if native.level() != native.REFERENCE else reference
+    return cast(ModuleType, _load_gpu(x.device)) if _level(x.device) == TRITON else reference
 
 
 def kernels(device: torch.device | str) -> str:
-    """The family of kernels in use: `avx512`, `avx2`, `neon`, `portable` or `reference`."""
+    """The family of kernels: `avx512`, `avx2`, `neon`, `portable`, `triton` or `reference`."""
     return _level(device).partition("-")[0]
 
 
 def describe_kernels(device: torch.device | str) -> str:
     level = _level(device)
+    if level == TRITON:
+        return f"Triton kernels on {device}"
     if level != native.REFERENCE:
         threads = torch.get_num_threads()
         return f"native {level} kernels on {threads} thread{'s' * (threads > 1)}"
@@ -40,7 +75,7 @@ def choose_precision(
 ) -> Precision:
     """Resolve `auto` to the fastest precision that is safe for this device and base."""
     level = _level(device)
-    has_int8 = level != native.REFERENCE and not trains_base
+    has_int8 = level not in (native.REFERENCE, TRITON) and not trains_base
     if requested == "int8" and not has_int8:
         log.warning("int8 needs the native CPU kernels and a frozen base: using auto instead")
     elif requested != "auto":

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from snugfit.formats import nf4
 from snugfit.ops.backends import native, reference
 from snugfit.ops.backends.buffers import empty
+from snugfit.ops.backends.reference import learns
 from snugfit.ops.specs import (
     ACTIVATION_DTYPES,
     Gate,
@@ -34,10 +35,6 @@ def _rows(x: Tensor) -> Tensor:
 
 def _like(x: Tensor) -> Tensor:
     return empty(x.shape[0], x.shape[1], x.dtype)
-
-
-def _learns(*parts: object) -> bool:
-    return torch.is_grad_enabled() and any(getattr(part, "requires_grad", False) for part in parts)
 
 
 def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,7 +108,7 @@ def _has_amx() -> bool:
 
 
 def _product(x: Tensor, weight: Tensor | Packed, precision: Precision) -> Tensor:
-    if _learns(weight):
+    if learns(weight):
         return reference.product(x, weight)
     return project(x, [Projection(weight)], precision, None, None)
 
@@ -129,14 +126,11 @@ def project(
         return unfused(partial(reference.product, unpack=dequantize))  # oneDNN multiplies
     if rows == 0:
         return unfused()
-    base = [part for layer in layers for part in layer[:2]]
-    loras = [layer.lora for layer in layers if layer.lora]
-    # The fused backward knows neither dropout nor the gradients of the base.
-    if any(lora.dropout for lora in loras) or _learns(*base, getattr(before, "weight", None)):
+    if not reference.is_fusable(layers, before):
         return unfused(partial(_product, precision=precision))
     x, residual = _rows(x), None if residual is None else _rows(residual)
-    factors = [factor for lora in loras for factor in lora[:2]]
-    if _learns(x, residual, *factors):
+    factors = [factor for layer in layers if layer.lora for factor in layer.lora[:2]]
+    if learns(x, residual, *factors):
         return _Project.apply((layers, precision, before), x, residual, *factors)
     return _project(x, residual, layers, precision, before)[0]
 
@@ -183,10 +177,10 @@ class _Norm(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    if _learns(norm.weight):
+    if learns(norm.weight):
         return reference.rms_norm(x, norm)
     rows = _rows(x.reshape(-1, x.shape[-1]))
-    return (_Norm.apply if _learns(x) else _norm)(rows, norm).view(x.shape)
+    return (_Norm.apply if learns(x) else _norm)(rows, norm).view(x.shape)
 
 
 def _attend(
@@ -219,7 +213,7 @@ class _Attention(torch.autograd.Function):
 def attention(
     qkv: Tensor, heads: Heads, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None
 ) -> Tensor:
-    if cache is None and _learns(qkv):
+    if cache is None and learns(qkv):
         return _Attention.apply(_rows(qkv), heads, rotation, spans)
     return _attend(_rows(qkv), heads, rotation, spans, cache)[0]
 
@@ -228,10 +222,10 @@ class _Losses(torch.autograd.Function):
     """The forward's sweep over the vocabulary yields the gradient too."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, learns: bool, *spec: Any) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, is_learning: bool, *spec: Any) -> Tensor:
         rows, width = hidden.shape
         losses = hidden.new_empty(rows, dtype=torch.float32)
-        gradient = empty(rows, width, torch.float32) if learns else None
+        gradient = empty(rows, width, torch.float32) if is_learning else None
         native.kernels().loss(hidden, *spec, losses, gradient)
         ctx.save_for_backward(gradient)
         return losses
@@ -247,7 +241,7 @@ class _Losses(torch.autograd.Function):
 def token_losses(
     hidden: Tensor, head: Tensor | Packed, targets: Tensor, precision: Precision, softcap: float
 ) -> Tensor:
-    if _learns(head):
+    if learns(head):
         return reference.token_losses(hidden, head, targets, precision, softcap)
     targets = targets.long().contiguous()
-    return _Losses.apply(_rows(hidden), _learns(hidden), head, targets, precision, softcap)
+    return _Losses.apply(_rows(hidden), learns(hidden), head, targets, precision, softcap)

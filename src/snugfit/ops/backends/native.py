@@ -53,12 +53,20 @@ _CAPPED = {
 }
 
 
-def level() -> str:
-    """The fastest instruction set that the CPU has and `SNUGFIT_ISA` allows."""
+def _cap() -> str:
     cap = os.environ.get("SNUGFIT_ISA", "").strip().lower() or _RANKS[-1]
     if cap not in _CAPPED:
         raise SnugfitError(f"SNUGFIT_ISA={cap!r} is unknown: use one of {', '.join(_RANKS)}")
-    return _CAPPED[cap]
+    return cap
+
+
+def level() -> str:
+    """The fastest instruction set that the CPU has and `SNUGFIT_ISA` allows."""
+    return _CAPPED[_cap()]
+
+
+def is_reference_forced() -> bool:
+    return _cap() == REFERENCE
 
 
 def uncapped() -> bool:

@@ -27,6 +27,17 @@ _PANEL = 1 << 22
 Dequantize = Callable[[Packed, int, int, torch.dtype], Tensor]
 
 
+def learns(*parts: object) -> bool:
+    return torch.is_grad_enabled() and any(getattr(part, "requires_grad", False) for part in parts)
+
+
+def is_fusable(layers: Sequence[Projection], before: Norm | Gate | None) -> bool:
+    """The fused backward passes know neither dropout nor the gradients of the base."""
+    base = [part for layer in layers for part in layer[:2]]
+    drops = any(layer.lora and layer.lora.dropout for layer in layers)
+    return not (drops or learns(*base, getattr(before, "weight", None)))
+
+
 def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
     codes, scales = [], []
     for part in weight.flatten().split(_PANEL):
@@ -167,8 +178,13 @@ def attention(
 ) -> Tensor:
     by_head = qkv.unflatten(1, (-1, heads.size)).transpose(0, 1)
     q, k, v = by_head.split([heads.query, heads.key_value, heads.key_value])
-    lengths = [span.length for span in spans]
-    parts = (t.split(lengths, dim=1) for t in (_rotated(q, rotation), _rotated(k, rotation), v))
+    q, k = _rotated(q, rotation), _rotated(k, rotation)
+    return attend_spans(q, k, v, heads=heads, spans=spans, cache=cache)
+
+
+def attend_spans(*qkv: Tensor, heads: Heads, spans: Sequence[Span], cache: Tensor | None) -> Tensor:
+    """Of queries and keys that are turned already, and values: `[heads, tokens, size]` each."""
+    parts = (each.split([span.length for span in spans], dim=1) for each in qkv)
     outputs = []
     for (length, past, slot), q, k, v in zip(spans, *parts, strict=True):
         if cache is not None:
@@ -176,7 +192,7 @@ def attention(
             held[:, :, past:] = torch.stack([k, v])
             k, v = held.to(q.dtype)
         outputs.append(_attend(q, k, v, heads))
-    return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1).to(qkv.dtype)
+    return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1).to(qkv[0].dtype)
 
 
 def token_losses(

@@ -14,12 +14,14 @@ import torch
 from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.files.output import Output
-from snugfit.model import LanguageModel, Sampling, choose_device
+from snugfit.model import Batch, LanguageModel, Sampling, choose_device
 from snugfit.model.comparison import Reference, block_errors, block_outputs
 from snugfit.model.generation import complete_with_progress
 from snugfit.model.opening import StoredModel, open_model
 from snugfit.options import DEFAULT_MAX_LENGTH
 from snugfit.options.evaluate import EvalOptions
+from snugfit.parallel.launch import launch, needs_launching
+from snugfit.parallel.team import Team, expected_team, joined
 from snugfit.progress import log
 from snugfit.report.comparison import render_comparison
 from snugfit.text import Codec, Columns, Examples, load_examples
@@ -29,25 +31,39 @@ from snugfit.verbs.evaluate.results import EvalResult, Score
 from snugfit.verbs.evaluate.scoring import Sums, batches, score, scored_bytes
 
 _SPARE_ANSWER_TOKENS = 8
+_REMEDY = "try again, with fewer processes if memory was short"
 
 __all__ = ["EvalResult", "evaluate"]
 
 
 @ops.releasing_buffers()
 def evaluate(options: EvalOptions) -> EvalResult:
+    device = choose_device(options.device)
+    team = expected_team(options.processes, device)
+    if needs_launching(team):
+        return launch(team, evaluate, options.with_listed_rows(), _REMEDY)
+    with joined(team, device, _REMEDY):
+        return team.share(_evaluate(options, team))
+
+
+def _evaluate(options: EvalOptions, team: Team) -> EvalResult:
     names = [options.models] if isinstance(options.models, str | os.PathLike) else options.models
     files = (
         [each for each in options.data if isinstance(each, str)]
         if isinstance(options.data, tuple)
         else []
     )
-    report = Output(Path(options.report), options.overwrite) if options.report else None
+    report = (
+        Output(Path(options.report), options.overwrite) if options.report and team.leads else None
+    )
     if report:
         report.check(files)
     stored = [open_model(name) for name in names]
     data = _read_data(options, stored)  # every fault in the input shows before any work is done
+    if len(set(team.gather(tuple(examples.fingerprint for _, examples in data)))) > 1:
+        raise SnugfitError("The processes read different data; give every machine the same files.")
     with tempfile.TemporaryFile() as file, torch.no_grad():
-        comparison = _Comparison(options, file if len(stored) > 1 else None)
+        comparison = _Comparison(options, team, file if len(stored) > 1 else None)
         scores = [comparison.add(each, *own) for each, own in zip(stored, data, strict=True)]
     if report:
         rows, descriptions = list(map(dataclasses.asdict, scores)), [e.description for e in stored]
@@ -68,9 +84,10 @@ class _First(NamedTuple):
 
 
 class _Comparison:
-    def __init__(self, options: EvalOptions, file: IO[bytes] | None) -> None:
+    def __init__(self, options: EvalOptions, team: Team, file: IO[bytes] | None) -> None:
         """`file` takes the first model's predictions, if there are others."""
         self.options, self.file, self.device = options, file, choose_device(options.device)
+        self.team = team
         self.idle_bytes = resources.memory_in_use(self.device)
         self.first: _First | None = None
 
@@ -78,14 +95,14 @@ class _Comparison:
         # What is kept of the first model is no part of a later one's memory.
         kept = resources.memory_in_use(self.device) - self.idle_bytes
         model = stored.load(self.options.precision, self.options.device)
-        _, sample = next(batches(examples, model.device))
+        sample = Batch.pack(examples[next(batches(examples))], model.device)
         memory = resources.memory_at_work(model, sample) - kept
         comparable = self._is_comparable(stored, examples)
         if self.first:
             reference = self.first.reference if comparable else None
         else:
             reference = Reference(model, self.file) if self.file else None
-        scored = score(stored.name, model, examples, reference, first=self.first is None)
+        scored = score(stored.name, model, examples, reference, self.first is None, self.team)
         outputs = block_outputs(model, sample) if reference else []
         first = self.first or _First(
             stored, examples.fingerprint, reference, scored.losses, outputs
@@ -126,7 +143,7 @@ class _Comparison:
         self.first = first
         if not self.options.generate:
             return result
-        accuracy, stopped = _match_answers(model, codec, examples, self.options)
+        accuracy, stopped = _match_answers(model, codec, examples, self.options, self.team)
         return dataclasses.replace(result, accuracy=accuracy, stopped=stopped)
 
     def _is_comparable(self, stored: StoredModel, examples: Examples) -> bool:
@@ -179,17 +196,19 @@ def _read_data(options: EvalOptions, stored: list[StoredModel]) -> list[tuple[Co
 
 
 def _match_answers(
-    model: LanguageModel, codec: Codec, examples: Examples, options: EvalOptions
+    model: LanguageModel, codec: Codec, examples: Examples, options: EvalOptions, team: Team
 ) -> tuple[float, float]:
     """Answer each example's last prompt greedily; space around an answer does not count."""
     prompts, answers = zip(*map(codec.prompt_and_answer, examples), strict=True)
     longest = max(n - len(prompt) for n, prompt in zip(examples.lengths, prompts, strict=True))
     sampling = Sampling(options.max_new_tokens or int(longest) + _SPARE_ANSWER_TOKENS)
+    own = slice(team.rank, None, team.size)
     completions = complete_with_progress(
-        model, prompts, codec.stop_ids, sampling, options.batch_size
+        model, prompts[own], codec.stop_ids, sampling, options.batch_size
     )
     matches = sum(
         codec.decode(completion.ids).strip() == answer.strip()
-        for completion, answer in zip(completions, answers, strict=True)
+        for completion, answer in zip(completions, answers[own], strict=True)
     )
-    return matches / len(prompts), sum(each.stopped for each in completions) / len(prompts)
+    stopped = sum(each.stopped for each in completions)
+    return sum(team.gather(matches)) / len(prompts), sum(team.gather(stopped)) / len(prompts)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from snugfit.errors import SnugfitError
 from snugfit.model import Batch, LanguageModel
 from snugfit.model.comparison import Reference
+from snugfit.parallel.team import Team
 from snugfit.progress import progress
 from snugfit.text import Codec, Examples
 
@@ -51,15 +51,22 @@ class Scored:
 
 
 def score(
-    name: str, model: LanguageModel, examples: Examples, reference: Reference | None, first: bool
+    name: str,
+    model: LanguageModel,
+    examples: Examples,
+    reference: Reference | None,
+    first: bool,
+    team: Team,
 ) -> Scored:
+    """Processes take turns with the batches, each against its own part of the reference."""
     losses, divergences = np.zeros((2, len(examples)))
     total, count, agreed, seconds = 0.0, 0, 0, 0.0
     if reference:
         reference.rewind()
-    with progress("Scoring", examples.tokens, "token") as advance:
-        for own, batch in batches(examples, model.device):
-            started = time.perf_counter()
+    turns = list(batches(examples))[team.rank :: team.size]
+    with progress("Scoring", sum(examples[own].tokens for own in turns), "token") as advance:
+        for own in turns:
+            batch, started = Batch.pack(examples[own], model.device), time.perf_counter()
             model.check_ids(batch.ids)
             hidden = model.hidden(batch)[batch.loss_rows]
             losses[own] = _by_example(model.head_losses(hidden, batch.targets), examples[own])
@@ -75,16 +82,19 @@ def score(
             advance(batch.tokens, f"loss {total / max(count, 1):.4f}")
     tokens = examples.trained_lengths
     return Scored(
-        Sums(losses, tokens), Sums(divergences, tokens), count if first else agreed, seconds
+        Sums(np.sum(team.gather(losses), axis=0), tokens),
+        Sums(np.sum(team.gather(divergences), axis=0), tokens),
+        sum(team.gather(count if first else agreed)),
+        max(team.gather(seconds)),
     )
 
 
-def batches(examples: Examples, device: torch.device) -> Iterator[tuple[slice, Batch]]:
+def batches(examples: Examples) -> Iterator[slice]:
     start = tokens = 0
     for end, length in enumerate(examples.lengths, 1):
         tokens += length
         if end == len(examples) or tokens + examples.lengths[end] > _TOKENS_AT_ONCE:
-            yield slice(start, end), Batch.pack(examples[start:end], device)
+            yield slice(start, end)
             start, tokens = end, 0
 
 

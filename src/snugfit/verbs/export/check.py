@@ -75,8 +75,9 @@ def _prompts(source: Source, device: torch.device) -> Batch:
     for prompt, answer in pairs:
         ids = codec.encode_prompt(prompt)[-(3 * most // 4) :]
         sequences.append((ids + codec.tokenizer.encode([(prompt, answer)])[0])[:most])
-    flat = torch.tensor([token for ids in sequences for token in ids], device=device)
-    return Batch(flat, tuple(Span(len(ids)) for ids in sequences), flat[:0], flat[:0])
+    flat = torch.tensor([token for ids in sequences for token in ids])
+    none = flat[:0].to(device)
+    return Batch(flat, tuple(Span(len(ids)) for ids in sequences), none, none)
 
 
 def _divergence(wanted: Tensor, found: Tensor) -> float:

@@ -49,9 +49,9 @@ class StateDict(HuggingFace):
             return logits_from(self.merged, tensors, None, batch)
         from snugfit.model.fallback import load_inner
 
-        model = load_inner(path, torch.float32, map_state_dict(file)).to(batch.ids.device).eval()
+        model = load_inner(path, torch.float32, map_state_dict(file)).to(batch.device).eval()
         with torch.no_grad():
-            examples = batch.ids.split([span.length for span in batch.spans])
+            examples = batch.ids.to(batch.device).split([span.length for span in batch.spans])
             return torch.cat([model(input_ids=ids[None]).logits[0] for ids in examples])
 
     def usage(self) -> Iterator[str]:

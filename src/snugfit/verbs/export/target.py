@@ -119,7 +119,7 @@ def logits_of(stored: StoredModel, batch: Batch) -> Tensor:
         merged = Merged(stored)
         return logits_from(merged, Tensors(merged.unmerged, merged.panels), stored.adapter, batch)
     with torch.no_grad():
-        return stored.load("fp32", str(batch.ids.device)).logits(batch)
+        return stored.load("fp32", str(batch.device)).logits(batch)
 
 
 def logits_from(merged: Merged, tensors: Tensors, adapter: Adapter | None, batch: Batch) -> Tensor:

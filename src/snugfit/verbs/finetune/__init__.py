@@ -1,43 +1,72 @@
 """`finetune`: check everything that can be checked, then load the weights and train."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 from snugfit import ops
+from snugfit.files.run import RunRecord
 from snugfit.files.run_folder import RunFolder
+from snugfit.model import choose_device
 from snugfit.options.finetune import FinetuneOptions
+from snugfit.parallel.launch import launch, needs_launching
+from snugfit.parallel.team import Team, expected_team, joined
 from snugfit.progress import log
 from snugfit.report.events import require_tensorboard
-from snugfit.verbs.finetune.plan import make_plan
+from snugfit.verbs.finetune.plan import make_plan, with_leanest_passes
 from snugfit.verbs.finetune.preview import preview
-from snugfit.verbs.finetune.record import make_record, refuse_differences, warn_of_new_machine
+from snugfit.verbs.finetune.record import (
+    make_record,
+    refuse_differences,
+    refuse_other_jobs,
+    warn_of_new_machine,
+)
 from snugfit.verbs.finetune.results import DryRun, FinetuneResult
 from snugfit.verbs.finetune.training import Training
+
+_REMEDY = "repeat the command with --resume to go on from the last checkpoint"
 
 
 @ops.releasing_buffers()
 def finetune(options: FinetuneOptions) -> FinetuneResult | DryRun:
+    device = choose_device(options.device)
+    team = expected_team(options.processes, device)
     if options.dry_run:
-        return preview(make_plan(options))
+        return preview(make_plan(options, team))
     if options.log == "tensorboard":
         require_tensorboard()
+    if needs_launching(team):
+        return launch(team, finetune, options.with_listed_rows(), _REMEDY)
+    with joined(team, device, _REMEDY), ExitStack() as lock:
+        return _run(options, team, lock)
+
+
+def _run(options: FinetuneOptions, team: Team, lock: ExitStack) -> FinetuneResult:
     assert options.output is not None
     folder = RunFolder(Path(options.output))
+    previous = team.share(_claim(folder, options, lock) if team.leads else None)
+    plan = with_leanest_passes(make_plan(options, team, previous))
+    record = make_record(plan)
+    refuse_other_jobs(team.gather(record))
+    if previous:
+        refuse_differences(previous, record, folder.path)
+        if previous.results is not None:
+            log.info("The run in %s has already finished.", folder.path)
+            if team.leads:
+                folder.tidy()
+            return FinetuneResult.from_json({**previous.results, "output": str(folder.path)})
+        warn_of_new_machine(previous, record)
+    elif options.resume:
+        log.info("There is no run in %s yet, so it starts from the beginning.", folder.path)
+    return Training(plan, record, folder).run(resume=previous is not None)
+
+
+def _claim(folder: RunFolder, options: FinetuneOptions, lock: ExitStack) -> RunRecord | None:
+    """Lock the folder, and return the run to resume."""
     folder.existing(options.resume, options.overwrite)  # before a lock file is put there
     folder.refuse_to_lie_in(options.files)
-    with folder.locked():
-        previous = folder.existing(options.resume, options.overwrite)
-        if previous and options.overwrite:
-            folder.refuse_to_replace([str(options.model), *options.files])
-            previous = None
-        plan = make_plan(options, previous)
-        record = make_record(plan)
-        if previous:
-            refuse_differences(previous, record, folder.path)
-            if previous.results is not None:
-                log.info("The run in %s has already finished.", folder.path)
-                folder.tidy()
-                return FinetuneResult.from_json({**previous.results, "output": str(folder.path)})
-            warn_of_new_machine(previous, record)
-        elif options.resume:
-            log.info("There is no run in %s yet, so it starts from the beginning.", folder.path)
-        return Training(plan, record, folder).run(resume=previous is not None)
+    lock.enter_context(folder.locked())
+    previous = folder.existing(options.resume, options.overwrite)
+    if previous and options.overwrite:
+        folder.refuse_to_replace([str(options.model), *options.files])
+        return None
+    return previous

@@ -4,10 +4,13 @@ import dataclasses
 import math
 from statistics import fmean
 
+import torch
+
 from snugfit.blocks import Setting
 from snugfit.blocks.choosing import choose_adapter
 from snugfit.errors import SnugfitError
 from snugfit.files.profile import Measurement
+from snugfit.parallel.launch import threads_of_each
 from snugfit.profiling.profiler import Profiler, Size
 from snugfit.progress import log
 from snugfit.verbs.finetune.plan import Plan
@@ -19,9 +22,18 @@ _MOST_TOKENS = 2048
 
 
 def step_seconds(plan: Plan) -> float | None:
-    """None if the run does not fit, or its blocks cannot be built alone."""
-    if not plan.fits:
+    """None if the run does not fit, is sharded, or its blocks cannot be built alone."""
+    if not plan.fits or plan.is_sharded:
         return None
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads_of_each(plan.team) if plan.team.size > 1 else threads)
+    try:
+        return _step_seconds(plan)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _step_seconds(plan: Plan) -> float | None:
     work, train = plan.workload, plan.train
     passes = work.sizes(plan.passes)
     lengths = [length for step in work.steps for length in step]

@@ -8,6 +8,7 @@ from snugfit.files.adapter import Adapter, write_adapter
 from snugfit.files.run import RunRecord
 from snugfit.files.run_folder import REPORT
 from snugfit.model import LanguageModel, extract_adapter, save_model
+from snugfit.model.base import Whole
 from snugfit.report.page import render_report
 
 
@@ -18,12 +19,13 @@ def write_outputs(
     record: RunRecord,
     results: Mapping[str, Any],
     metrics: Sequence[Mapping[str, Any]],
+    whole: Whole,
 ) -> None:
     sizes = {}
     if record.method == "full":
-        save_model(model, base_folder, folder)
+        save_model(model, base_folder, folder, whole)
     else:
-        adapter = extract_adapter(model, record.base.name, record.base.revision)
+        adapter = extract_adapter(model, record.base.name, record.base.revision, whole)
         write_adapter(folder, adapter)
         sizes = update_sizes(adapter)
     page = render_report(record, results, metrics, sizes)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -14,8 +14,9 @@ from snugfit.errors import SnugfitError
 from snugfit.hardware import format_size
 from snugfit.model import MemoryEstimate
 from snugfit.options.finetune import FinetuneOptions
+from snugfit.parallel.team import Team
 from snugfit.progress import log
-from snugfit.training.batches import passes_by_examples, passes_by_tokens, shuffled_batches
+from snugfit.training.batches import passes_by_examples, passes_by_tokens, shares, shuffled_batches
 
 _CPU_TOKENS = 1024  # longer passes gain a CPU no speed
 _ACCELERATOR_TOKENS = 8192
@@ -40,6 +41,15 @@ class Passes:
     def recomputed(self, layers: int) -> int:
         return self.recompute * (self.recompute_layers or layers)
 
+    def leaner(self, lengths: Sequence[int]) -> "Passes | None":
+        """Half the size for a step of these examples, or at the least size, all recomputed."""
+        if several := [part for part in self.split(lengths) if len(part) > 1]:
+            tokens = max(sum(lengths[i] for i in part) for part in several)
+            examples = self.micro_batch and max(map(len, several)) // 2
+            return replace(self, micro_batch=examples, pass_tokens=tokens // 2)
+        recomputing = replace(self, recompute=True, recompute_layers=None)
+        return None if recomputing == self else recomputing
+
     def describe(self) -> str:
         size = (
             f"{self.micro_batch} examples" if self.micro_batch else f"{self.pass_tokens:,} tokens"
@@ -49,11 +59,12 @@ class Passes:
 
 
 class Workload:
-    """The lengths of the examples that each step will take."""
+    """The lengths of the examples that each process will take in each step."""
 
     def __init__(
         self,
         options: FinetuneOptions,
+        team: Team,
         steps: int,
         train: NDArray[np.int64],
         held_out: NDArray[np.int64],
@@ -63,9 +74,21 @@ class Workload:
         batches = itertools.islice(
             shuffled_batches(len(train), size, options.seed), min(steps, _STEPS_READ)
         )
-        self.steps: list[list[int]] = [train[batch].tolist() for batch in batches]
+
+        def shared(lengths: NDArray[np.int64]) -> list[list[int]]:
+            return [
+                lengths[share].tolist() for share in shares(lengths.tolist(), team.size) if share
+            ]
+
+        self.team, divided = team, [shared(train[batch]) for batch in batches]
+        self._shares = [share for step in divided for share in step]
+        self.steps = [max(step, key=sum) for step in divided]  # the shares that the others wait for
         self._unread = np.sort(train)[::-1][:size] if steps > _STEPS_READ else None
-        self._held_out = [held_out[at : at + size].tolist() for at in range(0, len(held_out), size)]
+        self._held_out = [
+            share
+            for at in range(0, len(held_out), size)
+            for share in shared(held_out[at : at + size])
+        ]
         self.sample_tokens = sample_tokens  # of the answers before and after, with their prompts
 
     def sizes(self, passes: Passes) -> list[int]:
@@ -74,7 +97,7 @@ class Workload:
 
     def largest(self, passes: Passes) -> tuple[int, int]:
         """The most tokens in a pass of training, and in one of evaluation."""
-        tokens = max(self.sizes(passes))
+        tokens = max(_sizes(passes, self._shares))
         if (longest := self._unread) is not None:
             tokens = int(longest[: passes.micro_batch].sum())
             if not passes.micro_batch:
@@ -90,7 +113,7 @@ def choose_passes(
     recorded: Passes | None,
 ) -> tuple[Passes, int, bool]:
     """The fastest passes that fit, or a resumed run's; their peak; and whether they do fit."""
-    held, free = _memory(device)
+    held, free = _memory(device, work.team)
     largest = cache(lambda size, tokens: work.largest(Passes(size, tokens, False)))
     sizes = cache(lambda size, tokens: work.sizes(Passes(size, tokens, False)))
     # Answers are written while the buffers of training are still held.
@@ -116,7 +139,7 @@ def choose_passes(
         fastest = min(fitting, key=cost)
         return fastest, peak(fastest), True
     leanest = min(candidates, key=peak)
-    problem = _shortfall(options, int(peak(leanest) * estimate.headroom), budget)
+    problem = _shortfall(options, work.team, int(peak(leanest) * estimate.headroom), budget)
     if not options.dry_run:
         raise SnugfitError(problem)
     log.warning("%s", problem)
@@ -143,17 +166,18 @@ def _candidates(options: FinetuneOptions, most_tokens: int, layers: int) -> Iter
         yield Passes(options.micro_batch, most_tokens >> halving, depth > 0, some)
 
 
-def _memory(device: torch.device) -> tuple[int, int]:
-    """Bytes of the device's memory that this process holds already, and that are free."""
+def _memory(device: torch.device, team: Team) -> tuple[int, int]:
+    """Bytes of the device's memory that this process holds already, and that it may yet take."""
     if device.type == "cuda":
         return torch.cuda.memory_reserved(device), torch.cuda.mem_get_info(device)[0]
-    return hardware.resident_memory(), hardware.free_memory()
+    return hardware.resident_memory(), hardware.free_memory() // team.per_node
 
 
-def _shortfall(options: FinetuneOptions, needed: int, budget: int) -> str:
+def _shortfall(options: FinetuneOptions, team: Team, needed: int, budget: int) -> str:
     remedies = {
         "a smaller --micro-batch": (options.micro_batch or 1) > 1,
         "--recompute": options.recompute is False or options.recompute_layers is not None,
+        "--shard": team.size > 1 and not options.shard,
         "--method qlora": options.method != "qlora",
         "a lower --max-length": True,
         "a smaller model": True,
@@ -162,6 +186,7 @@ def _shortfall(options: FinetuneOptions, needed: int, budget: int) -> str:
     limit = "only {} is free" if options.memory is None else "--memory allows {}"
     *first, last = (remedy for remedy, applies in remedies.items() if applies)
     return (
-        f"This run needs about {format_size(needed)} of memory, and "
+        f"{'Each process' if team.size > 1 else 'This run'} needs about {format_size(needed)} "
+        f"of memory, and "
         f"{limit.format(format_size(budget))}; try {', '.join(first)} or {last}."
     )

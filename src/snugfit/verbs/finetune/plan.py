@@ -16,6 +16,7 @@ from snugfit.model.opening import StoredModel, open_model
 from snugfit.ops.specs import Precision
 from snugfit.options import DEFAULT_MAX_LENGTH, Data
 from snugfit.options.finetune import FinetuneOptions
+from snugfit.parallel.team import Team
 from snugfit.progress import log
 from snugfit.text import Codec, Columns, Examples, hold_out, load_examples, overlap
 from snugfit.training.batches import steps_per_epoch
@@ -48,6 +49,8 @@ class Plan:
     lr: float
     eval_every: int | None
     keep_best: bool
+    team: Team
+    is_sharded: bool
     device: torch.device
     precision: Precision
     workload: Workload
@@ -56,7 +59,7 @@ class Plan:
     fits: bool  # only a dry run goes on without
 
 
-def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Plan:
+def make_plan(options: FinetuneOptions, team: Team, resumed: RunRecord | None = None) -> Plan:
     device = choose_device(options.device)
     precision = _precision(options, device, resumed)
     start = _open(options, resumed)
@@ -65,9 +68,12 @@ def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Pla
             f"{options.model} is quantized; use --method qlora, or the model that it was made from."
         )
     lora = _lora(options, start.adapter)
-    estimate = estimate_memory(start.outline, options.method, precision, lora, device)
+    shards = team.size if options.shard else 1
+    if shards > 1:
+        _check_sharding(start)
+    estimate = estimate_memory(start.outline, options.method, precision, lora, device, shards)
     if start.adapter:
-        estimate = _with_saved_modules(estimate, start.adapter)
+        estimate = _with_saved_modules(estimate, start.adapter, shards)
     max_length = _max_length(options, start.outline.context_length)
 
     codec = start.codec(download=not options.dry_run)
@@ -101,9 +107,12 @@ def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Pla
     warmup = math.ceil(round(options.warmup * (steps if options.warmup < 1 else 1), 6))
     if warmup > steps:
         log.warning(f"--warmup {warmup} outlasts the run's {steps} steps, so --lr is not reached.")
-    answered = _sample_tokens(options, codec, held_out or train)
-    work = Workload(options, steps, train.lengths, held_out.lengths, answered)
-    passes, peak, fits = choose_passes(options, estimate, work, device, _passes(options, resumed))
+    if team.size > options.batch_size:
+        log.warning(f"--batch-size {options.batch_size} leaves some of {team.size} processes idle.")
+    answered = 0 if shards > 1 else _sample_tokens(options, codec, held_out or train)
+    work = Workload(options, team, steps, train.lengths, held_out.lengths, answered)
+    recorded = _passes(options, team, resumed)
+    passes, peak, fits = choose_passes(options, estimate, work, device, recorded)
     return Plan(
         options=options,
         source=start.base,
@@ -122,6 +131,8 @@ def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Pla
         lr=options.lr or (_ADAPTER_LR if lora else _FULL_LR),
         eval_every=options.eval_every or (math.ceil(steps / 10) if keep_best else None),
         keep_best=keep_best,
+        team=team,
+        is_sharded=shards > 1,
         device=device,
         precision=precision,
         workload=work,
@@ -129,6 +140,26 @@ def make_plan(options: FinetuneOptions, resumed: RunRecord | None = None) -> Pla
         predicted_peak_bytes=peak,
         fits=fits,
     )
+
+
+def with_leanest_passes(plan: Plan) -> Plan:
+    """Machines may differ in their free memory, and all must cut a step in the same way."""
+    chosen = plan.team.gather((plan.predicted_peak_bytes, plan.passes))
+    peak, passes = min(chosen, key=lambda each: each[0])
+    return dataclasses.replace(plan, predicted_peak_bytes=peak, passes=passes)
+
+
+def _check_sharding(start: StoredModel) -> None:
+    if not start.outline.native:
+        raise SnugfitError(
+            f"--shard needs Snugfit's own decoder, and {start.outline.architecture} runs through "
+            "Transformers, which loads it whole; leave --shard out."
+        )
+    if start.adapter and start.adapter.tensors:
+        raise SnugfitError(
+            f"--shard cannot train {start.name}, which holds all of {min(start.adapter.tensors)}; "
+            "merge it with `snugfit export`, or leave --shard out."
+        )
 
 
 def _precision(
@@ -171,7 +202,7 @@ def _lora(options: FinetuneOptions, adapter: Adapter | None) -> LoraSettings | N
     return kept
 
 
-def _with_saved_modules(estimate: MemoryEstimate, adapter: Adapter) -> MemoryEstimate:
+def _with_saved_modules(estimate: MemoryEstimate, adapter: Adapter, shards: int) -> MemoryEstimate:
     """Count what the adapter really trains: its own ranks, and the modules that it holds whole."""
     whole = [each for name, each in adapter.tensors.items() if adapter.settings.trains_whole(name)]
     matrices = [matrix for pair in adapter.matrices.values() for matrix in pair]
@@ -179,7 +210,7 @@ def _with_saved_modules(estimate: MemoryEstimate, adapter: Adapter) -> MemoryEst
     # A head's gradient is summed from pieces that are each as large as the head.
     pieces = 3 * max((tensor.numel() for tensor in whole), default=0)
     return dataclasses.replace(
-        estimate, trained_parameters=trained, training_bytes=4 * (4 * trained + pieces)
+        estimate, trained_parameters=trained, training_bytes=4 * (4 * trained // shards + pieces)
     )
 
 
@@ -211,12 +242,14 @@ def _sample_tokens(options: FinetuneOptions, codec: Codec, pool: Examples) -> in
     return min(options.samples, len(pool)) * (len(prompt) + _ANSWER_TOKENS)
 
 
-def _passes(options: FinetuneOptions, resumed: RunRecord | None) -> Passes | None:
+def _passes(options: FinetuneOptions, team: Team, resumed: RunRecord | None) -> Passes | None:
     """The recorded passes, unless new ones are asked for: the run may have died for memory."""
     if resumed is None:
         return None
     was = dict(resumed.execution)
     was.setdefault("recompute_layers", None)  # the first release recomputed all layers or none
+    if (was.get("processes", 1), was.get("shard", False)) != (team.size, options.shard):
+        return None
     if any(
         getattr(options, key) not in (None, was[key])
         for key in ("micro_batch", "recompute", "recompute_layers", "memory")

@@ -16,7 +16,7 @@ from snugfit.progress import log
 from snugfit.verbs.finetune.plan import Plan
 
 # A change in any of these changes how sums are rounded.
-_ROUNDING = ("kernels", "threads", "micro_batch", "pass_tokens", "torch", "snugfit")
+_ROUNDING = ("kernels", "threads", "processes", "micro_batch", "pass_tokens", "torch", "snugfit")
 
 
 def make_record(plan: Plan) -> RunRecord:
@@ -67,6 +67,8 @@ def make_record(plan: Plan) -> RunRecord:
             "cpu": hardware.cpu_name(),
             "kernels": ops.describe_kernels(plan.device),
             "threads": torch.get_num_threads(),
+            "processes": plan.team.size,
+            "shard": options.shard,
             **dataclasses.asdict(plan.passes),
             "memory": options.memory_bytes,
             "predicted_peak_bytes": plan.predicted_peak_bytes,
@@ -77,6 +79,28 @@ def make_record(plan: Plan) -> RunRecord:
 
 
 def refuse_differences(was: RunRecord, now: RunRecord, folder: Path) -> None:
+    if differences := _differences(was, now):
+        raise SnugfitError(
+            f"Cannot resume {folder}: {'; '.join(differences)}. Repeat its first command, or "
+            "start a new run in another folder."
+        )
+
+
+def refuse_other_jobs(records: list[RunRecord]) -> None:
+    """`records` are those of all processes, whose machines may hold other files by one name."""
+    for rank, record in enumerate(records):
+        differences = _differences(records[0], record)
+        differences += ["--shard differs"] * (
+            records[0].execution["shard"] != record.execution["shard"]
+        )
+        if differences:
+            raise SnugfitError(
+                f"Process {rank} was given another job than process 0: {'; '.join(differences)}. "
+                "Give every machine the same command and files."
+            )
+
+
+def _differences(was: RunRecord, now: RunRecord) -> list[str]:
     differences = [
         f"{flag(key)} was {_shown(was.settings.get(key))}, now {_shown(value)}"
         for key, value in now.settings.items()
@@ -93,18 +117,15 @@ def refuse_differences(was: RunRecord, now: RunRecord, folder: Path) -> None:
         was.data[key] != now.data[key] for key in ("held_out_fingerprint", "training_examples")
     ):
         differences.append("the held-out data differs")
-    if differences:
-        raise SnugfitError(
-            f"Cannot resume {folder}: {'; '.join(differences)}. Repeat its first command, or "
-            "start a new run in another folder."
-        )
+    return differences
 
 
 def warn_of_new_machine(was: RunRecord, now: RunRecord) -> None:
+    before = {"processes": 1} | was.execution  # the first release had only one
     changes = [
-        f"{key.replace('_', ' ')}: {_shown(was.execution[key])}, now {_shown(now.execution[key])}"
+        f"{key.replace('_', ' ')}: {_shown(before[key])}, now {_shown(now.execution[key])}"
         for key in _ROUNDING
-        if was.execution[key] != now.execution[key]
+        if before[key] != now.execution[key]
     ]
     if changes:
         log.warning(

@@ -30,10 +30,12 @@ class FinetuneResult:
     kernels: str
     precision: str
     samples: list[Sample]
+    processes: int = 1
+    base_bytes: int | None = None  # the most that one process holds of the model, between passes
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        values = {field.name: stored[field.name] for field in fields(cls)}
+        values = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
         return cls(**{**values, "samples": [Sample(**sample) for sample in stored["samples"]]})
 
 

@@ -3,9 +3,8 @@
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +14,13 @@ from snugfit.errors import SnugfitError
 from snugfit.files.run import RunRecord
 from snugfit.files.run_folder import EVENTS, RunFolder
 from snugfit.hardware import format_size
-from snugfit.model import Batch, add_lora, apply_adapter, load_model
+from snugfit.model import Batch
+from snugfit.model.base import Whole
 from snugfit.progress import log, progress
 from snugfit.report.events import EventLog
-from snugfit.text import Examples
+from snugfit.signals import Interrupted, deferred_signals
 from snugfit.training.batches import shuffled_batches, steps_per_epoch
-from snugfit.training.signals import Interrupted, deferred_signals
-from snugfit.training.trainer import Trainer
+from snugfit.verbs.finetune.learner import Learner
 from snugfit.verbs.finetune.outputs import write_outputs
 from snugfit.verbs.finetune.plan import Plan
 from snugfit.verbs.finetune.results import FinetuneResult
@@ -45,43 +44,46 @@ class Tally:
 
 
 class Training:
+    """Every process runs this. All see the same losses, and the leader alone keeps the folder."""
+
     def __init__(self, plan: Plan, record: RunRecord, folder: RunFolder) -> None:
-        self.plan, self.record, self.folder = plan, record, folder
-        options = plan.options
-        log.info("Using %s, in %s.", ops.describe_kernels(plan.device), plan.precision)
-        self.model = load_model(plan.source.folder, options.method, plan.precision, plan.device)
-        if plan.lora and plan.adapter:
-            apply_adapter(self.model, dataclasses.replace(plan.adapter, settings=plan.lora))
-        elif plan.lora:
-            add_lora(self.model, plan.lora, seed=options.seed)
-        self.model.recompute = plan.passes.recompute
-        self.model.recomputed_layers = plan.passes.recompute_layers
-        self.trainer = Trainer(
-            self.model,
-            self.model.token_losses,
-            lr=plan.lr,
-            steps=plan.steps,
-            schedule=options.schedule,
-            warmup=plan.warmup,
-            weight_decay=options.weight_decay,
-            clip=options.clip,
-            precision=plan.precision,
-        )
-        self.samples = Samples(plan, options.samples)
+        self.plan, self.record, self.folder, self.team = plan, record, folder, plan.team
+        each = f" in each of {self.team.size} processes" * (self.team.size > 1)
+        log.info("Using %s%s, in %s.", ops.describe_kernels(plan.device), each, plan.precision)
+        if plan.is_sharded:
+            from snugfit.verbs.finetune.sharded import ShardedLearner
+
+        self.learner = ShardedLearner(plan) if plan.is_sharded else Learner(plan)
+        self.model, self.trainer = self.learner.model, self.learner.trainer
+        self.events: EventLog | None = None
         self.tally = Tally()
 
     def run(self, resume: bool) -> FinetuneResult:
         self._announce()
         torch.manual_seed(self.plan.options.seed)
-        if resume and (saved := self.folder.saved_steps()):
+        if saved := self.team.share(resume and self.folder.saved_steps()):
             self.tally = Tally(**self.trainer.load(self.folder.checkpoint(saved[-1])))
-            self.samples = Samples(self.plan, len(self.tally.answers_before))
+            samples = self._samples(len(self.tally.answers_before))
             log.info("Resuming after step %d.", saved[-1])
         else:
-            self.tally = Tally(self._held_out_loss(), self.samples.answers(self.model))
-        self.folder.begin(self.record, resume)
+            samples = self._samples(self.plan.options.samples)
+            self.tally = Tally(self._held_out_loss(), samples.answers(self.model))
+        if self.team.leads:
+            self._begin(resume)
         self._train()
-        return self._finish()
+        return self._finish(samples)
+
+    def _samples(self, count: int) -> Samples:
+        """A sharded model would have to be gathered for every token of an answer."""
+        return Samples(self.plan, count if self.team.leads and not self.plan.is_sharded else 0)
+
+    def _begin(self, resume: bool) -> None:
+        self.folder.begin(self.record, resume)
+        history = self.folder.rewind_metrics(self.trainer.steps_done)
+        if self.plan.options.log:
+            self.events = EventLog(self.folder.path / EVENTS)
+            for row in [{"step": 0, "eval_loss": self.tally.loss_before}, *history]:
+                self.events.add(row)
 
     def _announce(self) -> None:
         plan = self.plan
@@ -91,41 +93,42 @@ class Training:
             f"{len(plan.train):,} examples, with {len(plan.held_out):,} held out."
         )
         peak = format_size(plan.predicted_peak_bytes)
+        peak += " in each process" * (self.team.size > 1)
         log.info(f"Memory should peak near {peak}, in {plan.passes.describe()}.")
 
     def _train(self) -> None:
         plan, options, trainer = self.plan, self.plan.options, self.trainer
-        history = self.folder.rewind_metrics(trainer.steps_done)
-        events = EventLog(self.folder.path / EVENTS) if options.log else None
-        if events:
-            for row in [{"step": 0, "eval_loss": self.tally.loss_before}, *history]:
-                events.add(row)
         done = trainer.steps_done
         batches = shuffled_batches(len(plan.train), options.batch_size, options.seed, done)
         saved_at = time.monotonic()
         with deferred_signals() as signals, progress("Training", plan.steps, "step", done) as bar:
             while not self._is_over():
                 row = self._step(next(batches))
-                save = bool(signals) or self._checkpoint_is_due(saved_at)
-                self.folder.append_metrics(row, durable=save)
-                if events:
-                    events.add(row)
+                # Clocks and signals differ between processes, and all must act alike.
+                wishes = self.team.gather((list(signals), self._checkpoint_is_due(saved_at)))
+                stops = [number for received, _ in wishes for number in received]
+                save = bool(stops) or wishes[0][1]
+                if self.team.leads:
+                    self.folder.append_metrics(row, durable=save)
+                if self.events:
+                    self.events.add(row)
                 if save:
                     self._save()
                     saved_at = time.monotonic()
+                    stops += [number for each in self.team.gather(signals) for number in each]
                 bar(1, self._status(row))
-                if signals and save:
+                if stops:
                     raise Interrupted(
                         f"Stopped and saved after step {trainer.steps_done} of {plan.steps}; "
                         "repeat the command with --resume to go on.",
-                        signals[0],
+                        stops[0],
                     )
 
     def _step(self, indices: list[int]) -> dict[str, Any]:
         """Train on these examples, evaluate if it is time to, and return a row of metrics."""
         plan, tally = self.plan, self.tally
         started = time.perf_counter()
-        step = self.trainer.step(self._micro_batches(plan.train, indices))
+        step = self.learner.step(indices)
         seconds = time.perf_counter() - started
         done = self.trainer.steps_done
         row = {
@@ -155,10 +158,6 @@ class Training:
             tally.best_loss, tally.best_step = loss, self.trainer.steps_done
             tally.evaluations_since_best = 0
 
-    def _micro_batches(self, examples: Examples, indices: Sequence[int]) -> Iterator[Batch]:
-        for positions in self.plan.passes.split(examples.lengths[list(indices)].tolist()):
-            yield Batch.pack([examples[indices[i]] for i in positions], self.plan.device)
-
     def _held_out_loss(self) -> float | None:
         held_out = self.plan.held_out
         if not held_out:
@@ -169,7 +168,7 @@ class Training:
             with progress("Held-out loss", len(held_out), "example") as bar:
                 for start in range(0, len(held_out), size):
                     indices = range(start, min(start + size, len(held_out)))
-                    yield from self._micro_batches(held_out, indices)
+                    yield from self.learner.batches(held_out, indices)
                     bar(len(indices))
 
         loss = self.trainer.evaluate(batches())
@@ -195,21 +194,22 @@ class Training:
         done = self.trainer.steps_done
         self.tally.peak_memory_bytes = self._peak_memory()
         self.trainer.save(self.folder.checkpoint(done), dataclasses.asdict(self.tally))
-        self.folder.keep_checkpoints(done, self.tally.best_step)
+        if self.team.leads:
+            self.folder.keep_checkpoints(done, self.tally.best_step)
 
     def _peak_memory(self) -> int:
         if self.plan.device.type == "cuda":
             peak = torch.cuda.max_memory_reserved(self.plan.device)
         else:
             peak = hardware.peak_memory()
-        return max(peak, self.tally.peak_memory_bytes)
+        return max(*self.team.gather(peak), self.tally.peak_memory_bytes)
 
     def _status(self, row: dict[str, Any]) -> str:
         loss = "step skipped" if row["skipped"] else f"loss {row['loss']:.3f}"
         speed = self.tally.tokens / self.tally.seconds
         return f"{loss}, {speed:,.0f} tokens/s, {format_size(row['memory_bytes'])}"
 
-    def _finish(self) -> FinetuneResult:
+    def _finish(self, samples: Samples) -> FinetuneResult:
         plan, tally = self.plan, self.tally
         steps, skipped = self.trainer.steps_done, self.trainer.steps_skipped
         loss_after = tally.best_loss if plan.keep_best else tally.last_loss
@@ -226,8 +226,8 @@ class Training:
             log.warning("The held-out loss rose; try a lower --lr, fewer steps or more data.")
         if tally.best_step:
             self.trainer.load(self.folder.checkpoint(tally.best_step))
-        samples = self.samples.compare(tally.answers_before, self.samples.answers(self.model))
-        metrics = list(self.folder.metrics())
+        answers = samples.answers(self.model)
+        metrics = list(self.folder.metrics()) if self.team.leads else []
         result = FinetuneResult(
             output=str(self.folder.path),
             steps=steps,
@@ -243,15 +243,18 @@ class Training:
             eval_loss_after=loss_after,
             kernels=ops.kernels(plan.device),
             precision=plan.precision,
-            samples=samples,
+            samples=samples.compare(tally.answers_before[: len(answers)], answers),
+            processes=self.team.size,
+            base_bytes=max(self.team.gather(self.learner.base_bytes())),
         )
         results = dataclasses.asdict(result)
+        contents = self.model, plan.source.folder, self.record, results, metrics
 
-        def write(folder: Path) -> None:
-            write_outputs(folder, self.model, plan.source.folder, self.record, results, metrics)
+        def write(whole: Whole) -> None:
+            self.folder.finish(self.record, lambda to: write_outputs(to, *contents, whole), results)
 
-        self.folder.finish(self.record, write, results)
-        return result
+        self.learner.lend_weights(write)
+        return self.team.share(result)
 
 
 def _recent_loss(metrics: list[dict[str, Any]]) -> float | None:

@@ -21,10 +21,10 @@ from snugfit.ops.specs import ACTIVATION_DTYPES
 from snugfit.progress import log, progress
 from snugfit.quantization.distillation import divergences
 from snugfit.quantization.fake import FakeQuantized, fake_quantize
+from snugfit.signals import Interrupted, deferred_signals
 from snugfit.text import Examples
 from snugfit.training import checkpoint
 from snugfit.training.batches import passes_by_examples, passes_by_tokens, shuffled_batches
-from snugfit.training.signals import Interrupted, deferred_signals
 from snugfit.training.trainer import Trainer
 from snugfit.verbs.quantize.job import Job
 

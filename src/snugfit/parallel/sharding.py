@@ -1,0 +1,62 @@
+"""FSDP2: each process keeps a slice of every weight, and a block is whole only while it runs.
+
+Importing this takes a second or two, so it is left until a run is sharded.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from snugfit.parallel.team import Team
+
+Whole = Callable[[Tensor], Tensor]
+
+
+class Sharder:
+    def __init__(self, team: Team, device: torch.device) -> None:
+        self._mesh = init_device_mesh(device.type, (team.size,))
+
+    def __call__(self, module: nn.Module, unsharded: Collection[nn.Parameter] = ()) -> None:
+        """Shard what `module` holds that is still whole. Gradients are summed, not averaged."""
+        sharded: Any = fully_shard(module, mesh=self._mesh, ignored_params=set(unsharded))
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)  # gloo has no sum that scales
+
+
+def own_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def as_part_of(part: Tensor, like: Any) -> Tensor:
+    """`part`, known to be this process's slice of a tensor that is sharded as `like` is."""
+    return DTensor.from_local(
+        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+
+
+def scatter(whole: Tensor, sharded: Any) -> None:
+    """Fill `sharded` from the leader's `whole`. The others' only gives the shape."""
+    own_part(sharded).copy_(
+        own_part(distribute_tensor(whole, sharded.device_mesh, sharded.placements))
+    )
+
+
+def lend(team: Team, tensors: Mapping[str, Tensor], job: Callable[[Whole], None]) -> None:
+    """The leader does `job`, which is given a function that makes any one of `tensors` whole."""
+
+    def gathered(name: str) -> Tensor:
+        tensor = tensors[name].detach()
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    if team.leads:
+        names = {id(tensor): name for name, tensor in tensors.items()}
+        job(lambda tensor: gathered(team.share(names[id(tensor)])))
+        team.share(None)
+    else:
+        while (name := team.share()) is not None:
+            gathered(name)

@@ -1,0 +1,133 @@
+"""The processes that work on one job, and what they tell each other."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from snugfit.errors import SnugfitError
+from snugfit.parallel.group import process_group
+from snugfit.parallel.place import RENDEZVOUS, place
+from snugfit.progress import log
+
+Value = TypeVar("Value")
+
+_BUCKET_BYTES = 64 << 20
+_HEAD_START_SECONDS = 5
+
+
+class LostProcess(SnugfitError):
+    """Not the cause of a failure, but how the other processes learn of it."""
+
+
+@dataclass(frozen=True)
+class Team:
+    """Every process calls the same methods in the same order. A team of one sends nothing."""
+
+    rank: int = 0
+    size: int = 1
+    per_node: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone writes and speaks."""
+        return self.rank == 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each process's `value`, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def share(self, value: Any = None) -> Any:
+        """The leader's `value`. The others wait for it."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, 0)
+        return box[0]
+
+    def broadcast(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.broadcast(tensor, 0)
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replace contiguous tensors of one type by their sums, in a few large messages."""
+        for bucket in _buckets(tensors) if self.size > 1 else ():
+            parts = [tensor.view(-1) for tensor in bucket]
+            flat = torch.cat(parts) if len(parts) > 1 else parts[0]
+            dist.all_reduce(flat)
+            if len(parts) > 1:
+                torch._foreach_copy_(parts, flat.split([len(part) for part in parts]))
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and size + tensor.nbytes > _BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    yield bucket
+
+
+def expected_team(processes: int | None, device: torch.device) -> Team:
+    """The team that `processes` will be, if this machine can hold its part of it."""
+    here = place()
+    if (processes or 1) == 1:
+        return Team()
+    if here.processes not in (1, processes):
+        raise SnugfitError(
+            f"--processes is {processes}, but torchrun started {here.processes}; leave it out."
+        )
+    assert processes
+    team = Team(here.rank, processes, here.processes_per_node if here.processes > 1 else processes)
+    if device.type not in ("cpu", "cuda") or device.index is not None:
+        raise SnugfitError(
+            f"Several processes cannot share --device {device}; use cpu or cuda, and choose "
+            "among GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    if device.type == "cuda" and team.per_node > (gpus := torch.cuda.device_count()):
+        raise SnugfitError(
+            f"{team.per_node} processes need a GPU each, and this machine has {gpus}; start fewer, "
+            "or use --device cpu."
+        )
+    return team
+
+
+@contextmanager
+def joined(team: Team, device: torch.device, remedy: str) -> Iterator[None]:
+    """Meet the others. Inside, `cuda` is this process's own GPU, and only the leader logs."""
+    if team.size == 1:
+        yield
+        return
+    own, level = place().local_rank, log.level
+    if not team.leads:
+        log.setLevel(logging.ERROR)
+    try:
+        with process_group(torch.device("cuda", own) if device.type == "cuda" else device):
+            try:
+                yield
+            except SnugfitError:
+                # Most faults are met by all. torchrun ends this wait once the first has told of it.
+                if own and RENDEZVOUS not in os.environ:
+                    time.sleep(_HEAD_START_SECONDS)
+                raise
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        detail = str(error).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+        raise LostProcess(
+            f"Process {team.rank} lost touch with the others ({detail:.120}); {remedy}."
+        ) from error
+    finally:
+        log.setLevel(level)

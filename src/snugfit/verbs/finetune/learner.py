@@ -1,0 +1,119 @@
+"""This process's model and trainer, and its part of each batch."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.errors import SnugfitError
+from snugfit.files.adapter import Adapter
+from snugfit.model import Batch, LanguageModel, apply_adapter, load_model
+from snugfit.model.base import Whole
+from snugfit.model.decoder import Decoder
+from snugfit.model.lora import fresh_adapter
+from snugfit.progress import log
+from snugfit.text import Examples
+from snugfit.training.batches import shares
+from snugfit.training.teams import TeamTrainer
+from snugfit.training.trainer import Step, Trainer
+from snugfit.verbs.finetune.passes import Passes
+from snugfit.verbs.finetune.plan import Plan
+
+
+class Learner:
+    """Holds the whole model, alone or as one of a team."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, options = plan, plan.options
+        adapter = None
+        if plan.lora and plan.adapter:
+            adapter = dataclasses.replace(plan.adapter, settings=plan.lora)
+        elif plan.lora:
+            adapter = fresh_adapter(plan.outline, plan.lora, options.seed)
+        self.model = self._load(adapter)
+        self._use(plan.passes)
+        self.trainer = self._trainer(
+            lr=plan.lr,
+            steps=plan.steps,
+            schedule=options.schedule,
+            warmup=plan.warmup,
+            weight_decay=options.weight_decay,
+            clip=options.clip,
+            precision=plan.precision,
+        )
+
+    def step(self, indices: Sequence[int]) -> Step:
+        """On a GPU that runs out of memory, starts again in leaner passes."""
+        has_passed = False
+
+        def batches() -> Iterator[Batch]:
+            nonlocal has_passed
+            yield from self.batches(self.plan.train, indices)
+            has_passed = True  # what follows changes the weights, and cannot be repeated
+
+        while True:
+            try:
+                return self.trainer.step(batches())
+            except torch.OutOfMemoryError:
+                lengths = self.plan.train.lengths[list(indices)].tolist()
+                leaner = None if has_passed or self.plan.is_sharded else self.passes.leaner(lengths)
+                if leaner is None:
+                    raise SnugfitError(
+                        f"The device ran out of memory in step {self.trainer.steps_done + 1}. Any "
+                        "checkpoint is intact: free some memory or lower --memory, and add "
+                        "--resume; or start again with a lower --max-length."
+                    ) from None
+            log.warning(f"The device ran out of memory; going on in {leaner.describe()}.")
+            self._use(leaner)
+
+    def batches(self, examples: Examples, indices: Sequence[int]) -> Iterator[Batch]:
+        """This process's passes over these examples."""
+        for chosen in self._passes(examples, indices)[self.plan.team.rank]:
+            yield Batch.pack([examples[index] for index in chosen], self.plan.device)
+
+    def lend_weights(self, job: Callable[[Whole], None]) -> None:
+        """The leader does `job`, while the others wait."""
+        if self.plan.team.leads:
+            job(Tensor.detach)
+        self.plan.team.share()
+
+    def base_bytes(self) -> int:
+        """What this process holds of the model, without any adapter."""
+        return sum(
+            self._bytes(p) for name, p in self.model.named_parameters() if ".lora_" not in name
+        )
+
+    def _bytes(self, parameter: Tensor) -> int:
+        is_in_its_file = isinstance(self.model, Decoder) and self.model.is_mapped(parameter)
+        return 0 if is_in_its_file else parameter.nbytes
+
+    def _passes(self, examples: Examples, indices: Sequence[int]) -> list[list[list[int]]]:
+        """For each process, the examples of each pass."""
+        found = []
+        for share in shares(examples.lengths[list(indices)].tolist(), self.plan.team.size):
+            own = [indices[i] for i in share]
+            parts = self.passes.split(examples.lengths[own].tolist()) if own else []
+            found.append([[own[i] for i in part] for part in parts])
+        return found
+
+    def _use(self, passes: Passes) -> None:
+        self.passes = passes
+        self.model.recompute, self.model.recomputed_layers = (
+            passes.recompute,
+            passes.recompute_layers,
+        )
+
+    def _load(self, adapter: Adapter | None) -> LanguageModel:
+        plan = self.plan
+        model = load_model(plan.source.folder, plan.options.method, plan.precision, plan.device)
+        if adapter:
+            apply_adapter(model, adapter)
+        return model
+
+    def _trainer(self, **options: Any) -> Trainer[Batch]:
+        plan, model = self.plan, self.model
+        if plan.team.size == 1:
+            return Trainer(model, model.token_losses, **options)
+        return TeamTrainer(plan.team, plan.options.seed, model, model.token_losses, **options)
