@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ from tiny_models import edit_json, save_tiny_model
 import snugfit
 from snugfit import SnugfitError
 from snugfit.files.run_folder import RunFolder
+from snugfit.model import LanguageModel
 from snugfit.training import checkpoint
 
 
@@ -206,3 +208,44 @@ def test_a_newer_or_damaged_record_is_refused(tune, tmp_path):
     edit_json(record, version=2)
     with pytest.raises(SnugfitError, match="upgrade Snugfit"):
         tune(resume=True)
+
+
+@pytest.fixture
+def device_holds(monkeypatch):
+    """Makes a pass of more tokens than this run out of memory, unless it recomputes."""
+
+    forward = LanguageModel.forward
+
+    def arrange(tokens, after_passes=0):
+        passes = itertools.count()
+
+        def limited(model, batch):
+            if next(passes) >= after_passes and batch.tokens > tokens * (1 + model.recompute):
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return forward(model, batch)
+
+        monkeypatch.setattr(LanguageModel, "forward", limited)
+
+    return arrange
+
+
+@pytest.mark.parametrize("micro_batch", [None, 4])
+def test_running_out_of_memory_gives_leaner_passes_and_the_same_run(
+    tune, device_holds, micro_batch, caplog
+):
+    options = {"precision": "fp32", "eval_fraction": 0, "micro_batch": micro_batch}
+    roomy = tune("roomy", **options)
+    device_holds(45, after_passes=1)
+    assert tune(**options).train_loss == pytest.approx(roomy.train_loss, 1e-4)
+    assert "with recomputation" in caplog.messages[-1]
+
+
+def test_running_out_of_memory_for_good_keeps_the_checkpoint(tune, device_holds, outcome):
+    options = {"eval_fraction": 0, "save_every": 1}
+    tune("roomy", **options)
+    device_holds(0, after_passes=2)
+    with pytest.raises(snugfit.SnugfitError, match=r"ran out of memory in step 3.*--resume"):
+        tune(**options)
+    device_holds(10**6)
+    tune(resume=True, **options)
+    assert outcome("run") == outcome("roomy")

@@ -17,7 +17,7 @@ from snugfit.formats.scheme import Scheme
 from snugfit.ops.backends.triton.launching import launch
 from snugfit.ops.specs import Packed
 
-_RUN, _RUNS_AT_ONCE = 32, 64
+_RUN, _RUNS_AT_ONCE, _RUNS_OF_A_ROW = 32, 128, 32
 
 
 def can_read(weight: Packed) -> bool:
@@ -36,9 +36,11 @@ def unpack(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype) ->
 
 def multiply(x: Tensor, weight: Packed, out: Tensor) -> None:
     """`out[:] = x @ weight.T`, reading the weight once for each row of `x`, which is contiguous."""
-    runs = min(triton.next_power_of_2(triton.cdiv(weight.shape[1], _RUN)), _RUNS_AT_ONCE)
-    grid = (weight.shape[0], len(x))
-    launch(_multiply, grid, _RUN * runs, out, out.stride(0), x, runs, *_operands(weight))
+    rows, width = weight.shape
+    runs = min(triton.next_power_of_2(triton.cdiv(width, _RUN)), _RUNS_OF_A_ROW)
+    together = _RUNS_AT_ONCE // runs
+    grid, tile = (triton.cdiv(rows, together), len(x)), _RUN * _RUNS_AT_ONCE
+    launch(_multiply, grid, tile, out, out.stride(0), x, rows, together, runs, *_operands(weight))
 
 
 def _operands(weight: Packed) -> tuple[Any, ...]:
@@ -155,18 +157,20 @@ def _unpack(
 
 @triton.jit
 def _multiply(
-    out, out_stride, x, RUNS: tl.constexpr, codes, scales, offsets, table,
+    out, out_stride, x, rows, ROWS: tl.constexpr, RUNS: tl.constexpr, codes, scales, offsets, table,
     WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, OFFSET: tl.constexpr,
     LOOKS_UP: tl.constexpr,
 ):  # fmt: skip
-    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    sums = tl.zeros((RUNS, 32), tl.float32)
+    top, token = tl.program_id(0).to(tl.int64) * ROWS, tl.program_id(1)
+    index = tl.arange(0, ROWS * RUNS)
+    row, sums = top + index // RUNS, tl.zeros((ROWS * RUNS, 32), tl.float32)
     for first in range(0, (WIDTH + 31) // 32, RUNS):
-        run = first + tl.arange(0, RUNS)
+        run = first + index % RUNS
         column = 32 * run[:, None] + tl.arange(0, 32)[None, :]
         inputs = tl.load(x + token * WIDTH + column, column < WIDTH, other=0.0).to(tl.float32)
         sums += inputs * _runs(
-            row, run, 32 * run < WIDTH, codes, scales, offsets, table,
+            row, run, (32 * run < WIDTH) & (row < rows), codes, scales, offsets, table,
             WIDTH, BITS, GROUP, OFFSET, LOOKS_UP,
         )  # fmt: skip
-    tl.store(out + token * out_stride + row, tl.sum(tl.sum(sums, 1), 0))
+    own, totals = top + tl.arange(0, ROWS), tl.sum(tl.reshape(tl.sum(sums, 1), (ROWS, RUNS)), 1)
+    tl.store(out + token * out_stride + own, totals, own < rows)

@@ -1,0 +1,67 @@
+"""Compiles, with no GPU, the kernels that a model of Llama 3 8B's shape launches.
+
+Triton's own launcher specializes them, from tensors that have no memory. Prints their names.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from torch.utils._pytree import tree_map
+from triton.backends.compiler import GPUTarget
+
+from snugfit.formats import grouped
+from snugfit.formats.nf4 import NF4
+from snugfit.formats.scheme import Scheme
+from snugfit.ops.backends import gpu
+from snugfit.ops.backends.triton import attention, launching, loss, rows, weights
+from snugfit.ops.specs import ACTIVATION_DTYPES, Heads, Norm, Projection, Rotation, Span
+
+CAPABILITY, PRECISION, *SCHEMES = sys.argv[1:]
+WIDTH, TOKENS, DTYPE = 4096, 1024, ACTIVATION_DTYPES[PRECISION]
+
+
+class Compiling:
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        def compile_(*arguments, **options):
+            assert self.kernel.warmup(*arguments, grid=grid, **options).asm["cubin"]
+            print(self.kernel.__name__)
+
+        return compile_
+
+
+def blank(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", int(CAPABILITY), 32),
+    )
+)
+for module in (attention, loss, rows, weights):
+    module.launch = lambda kernel, *rest: launching.launch(Compiling(kernel), *rest)
+
+parts = (blank(*each, dtype=torch.uint8) for each in [(WIDTH * 64, 32), (WIDTH * 64,), (1024, 8)])
+nf4 = NF4(*parts, (WIDTH, WIDTH))
+others = [grouped.blank((128, WIDTH), Scheme.parse(name)) for name in SCHEMES]
+for weight in [nf4, *tree_map(lambda t: t.to("meta") if torch.is_tensor(t) else t, others)]:
+    for tokens in (1, TOKENS):
+        gpu.project(blank(tokens, WIDTH), [Projection(weight)], PRECISION, None, None)
+
+is_gemma = bool(SCHEMES)  # its gate, window and soft caps are branches of their own
+norm, gate = Norm(blank(WIDTH), 1e-5), "gelu_tanh" if is_gemma else "silu"
+for x, before in (blank(TOKENS, WIDTH), norm), (blank(TOKENS, 2 * 14336, dtype=DTYPE), gate):
+    rows.prepare_backward(x, before, rows.prepare(x, before, DTYPE), x.dtype)
+
+heads = Heads(32, 8, 128, 128**-0.5, 4096 * is_gemma, 50.0 * is_gemma)
+qkv, angles = blank(2, 48 * 128, dtype=DTYPE), blank(2, 64)
+gpu.attention(qkv, heads, Rotation(angles, angles), [Span(1, 5)] * 2, blank(2, 8, 999, 128))
+hidden, head = blank(TOKENS, WIDTH).requires_grad_(), blank(128256, WIDTH, dtype=DTYPE)
+gpu.token_losses(hidden, head, blank(TOKENS, dtype=torch.int64), PRECISION, 30.0 * is_gemma)
