@@ -1,7 +1,7 @@
 """Snugfit, and Transformers + PEFT + bitsandbytes, behind one interface and with one start."""
 
 import zlib
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,7 +58,7 @@ class Contestant:
         for name, factor in self.factors().items():
             random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             bound = factor.shape[1] ** -0.5 if name.endswith("A") else b_bound
-            factor.uniform_(-bound, bound, generator=random)
+            factor.copy_(torch.empty(factor.shape).uniform_(-bound, bound, generator=random))
 
     def total_loss(self, examples: list[Example]) -> torch.Tensor:
         raise NotImplementedError
@@ -75,13 +75,16 @@ class Contestant:
 
 
 class Ours(Contestant):
-    def __init__(self, model: str, precision: str = "auto", recompute: bool = False) -> None:
+    def __init__(
+        self, model: str, precision: str = "auto", recompute: bool = False, device: str = "cpu"
+    ) -> None:
         from snugfit import Trainer, ops
         from snugfit.files.adapter import LoraSettings
         from snugfit.model import Batch, add_lora, load_model
 
-        self.precision = ops.choose_precision(precision, "cpu", quantized=True)
-        self.model, self.pack = load_model(folder_of(model), "qlora", self.precision), Batch.pack
+        self.precision = ops.choose_precision(precision, device, quantized=True)
+        self.model = load_model(folder_of(model), "qlora", self.precision, device)
+        self.pack = partial(Batch.pack, device=device)
         add_lora(self.model, LoraSettings(rank=RANK, alpha=ALPHA))
         self.model.recompute = recompute
         self.reset()
@@ -98,10 +101,12 @@ class Ours(Contestant):
         return step.loss
 
 
-def peer_model(model: str, dtype: str, nf4: bool, training: bool = True) -> Any:
+def peer_model(
+    model: str, dtype: str, nf4: bool, training: bool = True, device: str = "cpu"
+) -> Any:
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    quantization = BitsAndBytesConfig(
+    quantization = nf4 and BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
@@ -110,7 +115,7 @@ def peer_model(model: str, dtype: str, nf4: bool, training: bool = True) -> Any:
     loaded = AutoModelForCausalLM.from_pretrained(
         folder_of(model),
         dtype=dtype,
-        device_map="cpu",
+        device_map=device,
         **({"quantization_config": quantization} if nf4 else {}),
     )
     for module in loaded.modules():
@@ -134,23 +139,30 @@ class Peer(Contestant):
         nf4: bool = True,
         checkpointing: bool = False,
         compiled: bool = False,
+        device: str = "cpu",
     ) -> None:
-        from peft import get_peft_model
-
-        base = peer_model(model, dtype, nf4)
-        if checkpointing:
-            base.gradient_checkpointing_enable({"use_reentrant": False})
-        self.model = get_peft_model(base, peer_lora()).train()
+        self.device = device
+        self.model = self._load(model, dtype, nf4, checkpointing).train()
         self.reset()
         self.forward = torch.compile(self.model) if compiled else self.model
-        self.autocast = torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16")
+        self.autocast = torch.autocast(device, getattr(torch, dtype), enabled=dtype != "float32")
         self.parameters = list(self.factors().values())
         self.optimizer = torch.optim.AdamW(self.parameters, RATE, weight_decay=0, fused=True)
+
+    def _load(self, model: str, dtype: str, nf4: bool, checkpointing: bool) -> Any:
+        from peft import get_peft_model
+
+        base = peer_model(model, dtype, nf4, device=self.device)
+        if checkpointing:
+            base.gradient_checkpointing_enable({"use_reentrant": False})
+        return get_peft_model(base, peer_lora())
 
     def total_loss(self, examples: list[Example]) -> torch.Tensor:
         if len({len(example.ids) for example in examples}) > 1:  # one by one, rather than padded
             return sum(self.total_loss([example]) for example in examples)
-        ids, trained = (torch.from_numpy(np.stack(part)) for part in zip(*examples, strict=True))
+        ids, trained = (
+            torch.from_numpy(np.stack(part)).to(self.device) for part in zip(*examples, strict=True)
+        )
         labels = ids.long().masked_fill(~trained, -100)
         with self.autocast:
             mean = self.forward(input_ids=ids.long(), labels=labels, use_cache=False).loss

@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 
 WIDTH, INNER, KEYS, LAYERS, VOCABULARY = 4096, 14336, 1024, 32, 128256
 CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "hidden_size": WIDTH,
     "intermediate_size": INNER,
@@ -50,7 +51,7 @@ def draw(shape: tuple[int, ...]) -> torch.Tensor:
     return weight.uniform_(-0.03, 0.03) if len(shape) > 1 else weight
 
 
-def write_large_model(folder: Path) -> Path:
+def write_large_model(folder: Path, tokenizer: str | None = SMALL) -> Path:
     folder.mkdir()
     block = {name: draw(shape) for name, shape in BLOCK.items()}  # drawn once, to save time
     words = draw((VOCABULARY, WIDTH))
@@ -64,8 +65,9 @@ def write_large_model(folder: Path) -> Path:
         files |= dict.fromkeys(tensors, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    for name in "tokenizer.json", "tokenizer_config.json":
-        shutil.copyfile(folder_of(SMALL) / name, folder / name)
+    if tokenizer:
+        for name in "tokenizer.json", "tokenizer_config.json":
+            shutil.copyfile(folder_of(tokenizer) / name, folder / name)
     return folder
 
 

@@ -102,6 +102,7 @@ def _run(function, arguments, options):
         assert not options.get("generator"), f"{function} takes the host's generator"
     masks = kind in _INDEXING and any(each.dtype == torch.bool for each in tensors[1:])
     leaves = not is_written or (kind == aten.copy_ and not isinstance(arguments[0], Held))
+    leaves = leaves and not options.get("non_blocking")
     if kind == aten._local_scalar_dense or kind in _SIZED_BY_VALUES or masks or leaves:
         waits.append(function)
 

@@ -30,6 +30,7 @@ def stepper(folder, method, precision, device, recompute=False):
     if method != "full":
         add_lora(model, LoraSettings(rank=4))
     model.recompute = recompute
+    model.blocks()[0].offloads = method == "lora"
     trainer = snugfit.Trainer(model, model.token_losses, lr=0.01, precision=precision)
     passes = random_examples([9, 4]), random_examples([6])
     return lambda: trainer.step(Batch.pack(each, device) for each in passes)

@@ -59,8 +59,9 @@ def curve(run):
 
 def assert_same_run(ours, expected):
     assert curve(ours["output"]) == pytest.approx(curve(expected["output"]), 1e-4)
-    for key in ("eval_loss_before", "eval_loss_after", "best_step", "trained_tokens"):
+    for key in ("eval_loss_before", "eval_loss_after", "trained_tokens"):
         assert ours[key] == pytest.approx(expected[key], 1e-4)
+    assert ours["best_step"] == expected["best_step"]
     ours, expected = weights(ours["output"]), weights(expected["output"])
     assert ours.keys() == expected.keys()
     # Adam turns the rounding of a gradient near zero into a step, which is 1e-3.

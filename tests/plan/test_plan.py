@@ -12,6 +12,7 @@ import snugfit
 from snugfit import SnugfitError, hardware
 from snugfit.cli import main
 from snugfit.files.plan import read_plan
+from snugfit.model import estimate_memory, read_outline
 
 CLUSTER = {"gpu": "a100-80gb", "gpus": 16, "batch_size": 64, "max_length": 4096}
 PINS = "tp pp vpp dp cp ep zero micro_batch sequence_parallel recompute layers_per_stage"
@@ -210,3 +211,34 @@ def test_the_summary_and_the_report_show_each_stage(config, tmp_path, capsys):
     assert "<b>model" not in page and "&lt;b&gt;model" in page
     assert page.count('title="optimizer: ') == 4
     assert page.count('title="backward of micro-batch') == 4 * 2 * 8
+
+
+def test_sharding_is_what_puts_a_70b_qlora_on_two_24_gb_cards(config, monkeypatch):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+    model = config(num_hidden_layers=80, **sizes)
+    job = {"gpu": "rtx-4090", "gpus": 2, "method": "qlora", "max_length": 1024}
+    assert "--shard" in snugfit.plan(model, **job).remedies
+    plan = snugfit.plan(model, **job, shard=True)
+    best = plan.strategies[0]
+    assert best.fits and (best.dp, best.zero) == (2, 3) and "--processes 2 --shard" in plan.command
+
+    monkeypatch.setattr("snugfit.ops.kernels", lambda _: "triton")
+    estimate = estimate_memory(read_outline(model), "qlora", "bf16", device="cuda", shards=2)
+    estimate = estimate.peak_bytes(1024 * best.micro_batch, True, best.recompute_layers or None)
+    assert best.peak_memory_bytes == pytest.approx(estimate, rel=0.005)
+
+
+def test_data_parallel_plans_have_a_command_and_others_say_how_to_get_one(config):
+    job = {"gpu": "a100", "method": "lora", "batch_size": 32}
+    assert "--processes 4 --method" in snugfit.plan(config(), **job, gpus=4, dp=4, zero=0).command
+    assert snugfit.plan(config(), **job, nodes=2, shard=True).command.startswith(
+        "torchrun --nnodes=2"
+    )
+    pipeline = snugfit.plan(config(), **job, gpus=4, pp=2)
+    assert pipeline.command is None and "--shard" in pipeline.notes[0]
+    for changes, cause in (
+        ({"gpus": 1}, "several devices"),
+        ({"gpus": 4, "tp": 2}, "leave out --tp"),
+    ):
+        with pytest.raises(snugfit.SnugfitError, match=cause):
+            snugfit.plan(config(), **job, **changes, shard=True)

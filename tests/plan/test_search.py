@@ -37,7 +37,8 @@ def random_job(seed):
         flash_attention=draw.random() < 0.7,
     )
     roomy = Planner(job, Pins()).fastest(1)[0].peak_memory_bytes
-    memory = int(job.cluster.memory_for(roomy * draw.uniform(0.4, 1.2)))
+    fixed, factor = job.overheads
+    memory = int(fixed + factor * roomy * draw.uniform(0.4, 1.2))
     device = dataclasses.replace(job.cluster.device, memory=memory)
     return dataclasses.replace(job, cluster=dataclasses.replace(job.cluster, device=device))
 

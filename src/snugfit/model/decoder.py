@@ -71,6 +71,8 @@ class Layer(NamedTuple):
 
 
 class Block(nn.Module):
+    offloads = False  # while it waits to be recomputed, its input is in the host's memory
+
     def __init__(self, config: DecoderConfig, heads: Heads, rope: Rope) -> None:
         super().__init__()
         self.heads, self.rope, self.gate, self.family = heads, rope, config.gate, config.family
@@ -141,7 +143,7 @@ class Block(nn.Module):
         recompute: bool = False,
     ) -> Tensor:
         if recompute:  # inside the call, so that a hook such as FSDP's sees one pass
-            return ops.recompute(self.forward, x, precision, rotation, spans)
+            return ops.recompute(self.forward, x, precision, rotation, spans, offload=self.offloads)
         return self.layer(precision).run(x, rotation, spans)
 
 

@@ -23,17 +23,19 @@ def _set_random_state(device: torch.device, state: Tensor) -> None:
 class _Recompute(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, function: Callable[..., Tensor], _anchor: Tensor, x: Tensor, *constants: Any
+        ctx: Any, spec: tuple[Any, ...], _anchor: Tensor, x: Tensor, *constants: Any
     ) -> Tensor:
-        kind = x.device.type
+        (function, offload), kind, ctx.device = spec, x.device.type, x.device
         ctx.function, ctx.constants, ctx.random = function, constants, _random_state(x.device)
         ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        ctx.save_for_backward(x)
+        # Both copies are queued on the device in order, and the host never reads this one.
+        ctx.save_for_backward(x.to("cpu", non_blocking=True) if offload else x)
         return function(x, *constants)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x = ctx.saved_tensors[0].detach().requires_grad_(ctx.needs_input_grad[2])
+        x = ctx.saved_tensors[0].to(ctx.device, non_blocking=True)
+        x = x.detach().requires_grad_(ctx.needs_input_grad[2])
         current = _random_state(x.device)
         _set_random_state(x.device, ctx.random)  # dropout must draw the same masks
         with torch.enable_grad(), torch.autocast(*ctx.autocast):
@@ -44,10 +46,15 @@ class _Recompute(torch.autograd.Function):
         return None, None, x.grad, *(None for _ in ctx.constants)
 
 
-def recompute(function: Callable[..., Tensor], x: Tensor, *constants: Any) -> Tensor:
-    """`function(x, *constants)`, keeping only `x` and running again during `backward()`."""
+def recompute(
+    function: Callable[..., Tensor], x: Tensor, *constants: Any, offload: bool = False
+) -> Tensor:
+    """`function(x, *constants)`, keeping only `x` and running again during `backward()`.
+
+    With `offload`, a GPU's `x` is kept in the host's memory.
+    """
     if not torch.is_grad_enabled():
         return function(x, *constants)
     # The parameters inside `function` need their gradients even when `x` needs none.
     anchor = torch.empty(0, requires_grad=True)
-    return _Recompute.apply(function, anchor, x, *constants)
+    return _Recompute.apply((function, offload), anchor, x, *constants)

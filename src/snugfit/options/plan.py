@@ -72,6 +72,7 @@ class PlanOptions(Options):
     tight: Annotated[
         bool, Option("count on Megatron-LM's thrift: keep no reserve for other trainers")
     ] = False
+    shard: Annotated[bool, Option("plan for `finetune --shard`, by its own use of memory")] = False
 
     gpu: Annotated[Gpu, Option(section="hardware")] = None
     gpus: Gpus = None

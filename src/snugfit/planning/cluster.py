@@ -61,20 +61,6 @@ class Cluster:
     per_node: int = 8
     efficiency: Efficiency = Efficiency()
 
-    @property
-    def usable_memory(self) -> int:
-        """What is left for tensors after the driver, NCCL's buffers and the allocator's waste."""
-        fixed, factor = self._overheads
-        return max(int((self.device.memory - fixed) / factor), 1)
-
-    def memory_for(self, usable: float) -> float:
-        fixed, factor = self._overheads
-        return usable * factor + fixed
-
-    @property
-    def _overheads(self) -> tuple[int, float]:
-        return (0, 1.0) if self.device.is_cpu else ((4 if self.devices > 1 else 1) * _GIB, 1.05)
-
 
 def _gpu(
     name: str, gib: float, peak: float, sustained: float, fp32: float, *gigabytes: float

@@ -14,6 +14,7 @@ _UNFUSED_WORKSPACE_BYTES = 96 << 20
 _UNFUSED_HEADROOM = 1.1
 _GPU_WORKSPACE_BYTES = 640 << 20  # two panels of weights, a chunk of logits, and cuBLAS's own
 _FSDP_BYTES = 110 << 20  # of the modules that it imports
+_WEIGHTS_A_HOLE = 100  # the allocator leaves holes between them
 _NARROWEST_RANK = 16  # the kernels pad a lower one
 _HEAD_NORMS, _BRANCH_NORMS = {"qwen3", "gemma3_text"}, {"gemma2", "gemma3_text"}
 
@@ -98,7 +99,7 @@ def estimate_footprint(
 
     workspace = (_WORKSPACE_BYTES if fused else _UNFUSED_WORKSPACE_BYTES) + threads * _THREAD_BYTES
     workspace = _GPU_WORKSPACE_BYTES if on_gpu else workspace
-    workspace += weight_bytes // 100  # the holes between them
+    workspace += weight_bytes // _WEIGHTS_A_HOLE
     linear = sum(outputs * inputs for outputs, inputs in sizes.linears)
     checkpoint = sizes.parameters * sizes.stored_bytes
     if method == "lora" and sizes.architecture in ("gpt2", "openai-gpt"):
@@ -137,11 +138,15 @@ def sharded(
     # copied once more to be sent.
     gathered = 3 * (block + adapters) + 2 * (block if full else adapters) + 2 * (tables - kept)
     weights = (whole.weight_bytes - kept) // shards + kept
+    workspace = whole.workspace_bytes - (whole.weight_bytes - weights) // _WEIGHTS_A_HOLE
     return replace(
         whole,
         weight_bytes=weights,
         loading_bytes=weights + tables,
         training_bytes=whole.training_bytes // shards,
-        workspace_bytes=whole.workspace_bytes + gathered + (0 if on_gpu else _FSDP_BYTES),
+        workspace_bytes=workspace + gathered + (0 if on_gpu else _FSDP_BYTES),
+        # A GPU leaves the inputs of recomputed layers with its host.
+        boundary_bytes=0 if on_gpu else whole.boundary_bytes,
+        boundary_bytes_per_token=0 if on_gpu else whole.boundary_bytes_per_token,
         headroom=whole.headroom if on_gpu else _UNFUSED_HEADROOM,
     )

@@ -11,6 +11,8 @@ from snugfit.planning.shape import Shape
 
 Recompute = Literal["none", "selective", "partial", "full"]
 
+_GIB = 1 << 30
+
 
 @dataclass(frozen=True)
 class Job:
@@ -24,8 +26,26 @@ class Job:
     targets: tuple[str, ...] = ()  # none is every linear layer
     flash_attention: bool = True
     tight: bool = False  # allow for no trainer less frugal than Megatron-LM
+    shard: bool = False  # the trainer is `finetune --shard`
     profile: Profile | None = None
     packed_bytes: float = NF4_BYTES  # of one quantized weight
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether memory is that of Snugfit's own trainer."""
+        return self.shard or self.cluster.device.is_cpu
+
+    @property
+    def overheads(self) -> tuple[int, float]:
+        """Bytes for the driver and NCCL's buffers, and a factor for the allocator's waste."""
+        if self.is_ours:  # which has one group of processes, and counts its own waste
+            return 0 if self.cluster.device.is_cpu else _GIB, 1.0
+        return (4 if self.cluster.devices > 1 else 1) * _GIB, 1.05
+
+    @property
+    def usable_memory(self) -> int:
+        fixed, factor = self.overheads
+        return max(int((self.cluster.device.memory - fixed) / factor), 1)
 
     @property
     def value_bytes(self) -> int:
@@ -34,8 +54,8 @@ class Job:
 
     @property
     def stream_bytes(self) -> int:
-        """Of one value of the residual stream, which Snugfit's CPU kernels keep in fp32."""
-        return 4 if self.cluster.device.is_cpu else self.value_bytes
+        """Of one value of the residual stream, which Snugfit's kernels keep in fp32."""
+        return 4 if self.is_ours else self.value_bytes
 
     @property
     def trained_bytes(self) -> int:

@@ -106,7 +106,7 @@ class Loader:
         held = max(cost.transient for cost in costs)
         if choice.recompute == "selective":
             held += sum(cost.core_saved for cost in costs)
-        if choice.zero < 2 or choice.dp * choice.cp == 1:
+        if choice.zero < 2 or choice.dp * choice.cp == 1 or self.job.shard:  # it counts its own
             return held
         # One piece's whole gradient; under ZeRO 3 also its weights, and those being fetched.
         trained = sum(cost.trained for cost in costs) * self.job.trained_bytes
@@ -127,7 +127,7 @@ class Loader:
         forward, backward = forward + waits_forward, backward + waits_backward
         # A device that outruns its host waits for the next kernel. The backward issues more.
         launch = self._efficiency.launch * isinstance(part, Attention | Mlp)
-        reserves = not (self.job.tight or self.job.cluster.device.is_cpu)
+        reserves = not (self.job.tight or self.job.is_ours)
         gathered = work.tokens * self.job.shape.width * self.job.value_bytes
         return sharing._replace(
             # A product's gathered input, and a 16-bit gradient beside the fp32 one.

@@ -1,10 +1,10 @@
-"""Block costs on a CPU, where the trainer is Snugfit's own."""
+"""Block costs where the trainer is Snugfit's own: on a CPU, and with `--shard`."""
 
 import dataclasses
 from functools import partial
 
 from snugfit.planning.costs import Cost, block_cost
-from snugfit.planning.footprint import Sizes, estimate_footprint
+from snugfit.planning.footprint import Sizes, estimate_footprint, sharded
 from snugfit.planning.job import Job, Work
 from snugfit.planning.loads import BlockCosts
 from snugfit.planning.shape import Attention, Mlp, Part
@@ -26,7 +26,7 @@ _TRANSFORMERS_BYTES = 110 << 20
 
 
 def calculated_costs(job: Job) -> BlockCosts:
-    return NativeCosts(job) if job.cluster.device.is_cpu else partial(block_cost, job)
+    return NativeCosts(job) if job.is_ours else partial(block_cost, job)
 
 
 class NativeCosts:
@@ -57,6 +57,7 @@ class NativeCosts:
         trained = shape.parameters if job.method == "full" else job.rank * sum(adapted)
         parts: list[Part] = ["embedding", *(part for layer in shape.layers for part in layer)]
         costs = [self._weighed(part, Work(1, 1)) for part in parts + ["head"] * (not shape.tied)]
+        on_gpu = not job.cluster.device.is_cpu
         weights = 4 * trained if job.method == "full" else sum(cost.frozen for cost in costs)
         self.footprint = estimate_footprint(
             sizes,
@@ -66,9 +67,17 @@ class NativeCosts:
             trained,
             fused=True,
             threads=job.cluster.device.threads,
+            on_gpu=on_gpu,
         )
-        process = _PROCESS_BYTES + (0 if self._native else _TRANSFORMERS_BYTES)
-        self.resident = process + self.footprint.workspace_bytes
+        process = 0 if on_gpu else _PROCESS_BYTES + (0 if self._native else _TRANSFORMERS_BYTES)
+        self._whole_head = 0
+        if job.shard:
+            full = job.method == "full"
+            table = shape.vocabulary * shape.width * (4 if full else shape.stored_bytes)
+            shards = job.cluster.devices
+            self.footprint = sharded(self.footprint, shards, table, shape.tied, full, on_gpu=on_gpu)
+            self._whole_head = 0 if full or shape.tied else table
+        self.resident = process + self.footprint.workspace_bytes + self._whole_head
         self.loading = process + self.footprint.loading_bytes
 
     def __call__(self, part: Part, work: Work) -> Cost:
@@ -77,8 +86,10 @@ class NativeCosts:
             share = (0.35 if isinstance(part, Attention) else 0.65) / work.tp
         layer = footprint.layer_bytes + work.tokens * footprint.layer_bytes_per_token
         head = footprint.head_bytes / work.tp if part == "head" else 0
+        cost = self._weighed(part, work)
         return dataclasses.replace(
-            self._weighed(part, work),
+            cost,
+            frozen=0.0 if part == "head" and self._whole_head else cost.frozen,
             saved=share * layer,
             core_saved=0.0,
             transient=work.tokens * footprint.working_bytes_per_token + head,

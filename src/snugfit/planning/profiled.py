@@ -41,7 +41,7 @@ class ProfiledCosts:
 
         forward, saved = ratio("forward_seconds", "forward"), ratio("saved_bytes", "saved")
         transient = ratio("transient_bytes", "transient")
-        if self._job.cluster.device.is_cpu:
+        if self._job.is_ours:
             # What counts there is resident memory, which is more than the live tensors.
             saved = transient = 1.0
         return dataclasses.replace(

@@ -20,7 +20,7 @@ class Planner:
     def __init__(self, job: Job, pins: Pins, refusal: Refusal | None = None) -> None:
         self.job, self.pins, self._refusal = job, pins, refusal
         costs, self.headroom = calculated_costs(job), 1.0
-        self.room = Room(job.cluster.usable_memory)
+        self.room = Room(job.usable_memory)
         boundary: Callable[[Work], float] = self._stream_bytes
         if isinstance(costs, NativeCosts):
             self.headroom = costs.footprint.headroom

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 from snugfit.errors import SnugfitError
 from snugfit.planning.job import Choice, Job, Recompute
+from snugfit.planning.native import DECODER_FAMILIES
 
 _MOST_VIRTUAL_STAGES = 8
 _FEWEST_CONTEXT_TOKENS = 1024  # on a rank; with fewer, attention cannot hide the ring
+SHARDING: dict[str, Any] = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "zero": 3}  # what `--shard` is
 
 # Why a trainer would refuse these tp and ep, if it would.
 Refusal = Callable[[int, int], str | None]
@@ -31,6 +34,20 @@ class Pins:
     recompute: Recompute | None = None
     recompute_layers: int | None = None
     layers_per_stage: tuple[int, ...] | None = None
+
+
+def sharding_pins(pins: Pins) -> Pins:
+    return replace(pins, **SHARDING)
+
+
+def sharding_fault(job: Job, pins: Pins) -> str | None:
+    """Why `finetune --shard` could not run this job, if it could not."""
+    if job.shape.architecture not in DECODER_FAMILIES:
+        return f"--shard needs Snugfit's own decoder, which does not run {job.shape.architecture}"
+    if job.cluster.devices == 1:
+        return "--shard needs several devices; give --gpus"
+    other = (name for name, value in SHARDING.items() if getattr(pins, name) not in (None, value))
+    return next((f"--shard is ZeRO 3 alone, so leave out --{name}" for name in other), None)
 
 
 def layouts(job: Job, pins: Pins, refusal: Refusal | None = None) -> list[Choice]:

@@ -46,6 +46,8 @@ class ShardedLearner(Learner):
         method = plan.options.method
         model = load_model(plan.source.folder, method, plan.precision, plan.device, each_block)
         assert isinstance(model, Decoder)
+        for block in model.model.blocks:
+            block.offloads = True  # the inputs of 80 layers would take gigabytes of a full GPU
         model.lora = adapter.settings if adapter else None
         # A frozen embedding stays in its file. Its head would take more room as a slice, with the
         # copies that gather it for each pass, than it does whole.

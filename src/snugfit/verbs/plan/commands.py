@@ -1,5 +1,6 @@
 """What to run to get a strategy: Megatron-LM's arguments, or a `snugfit finetune` command."""
 
+import math
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from snugfit.megatron.architecture import Architecture, read_architecture
 from snugfit.megatron.arguments import Arguments, megatron_arguments
 from snugfit.megatron.layout import Layout, fault
 from snugfit.planning.job import Job
+from snugfit.planning.native import DECODER_FAMILIES
 from snugfit.planning.strategy import Strategy
 from snugfit.verbs.plan.request import Request
 
@@ -27,7 +29,7 @@ class Launcher:
     def __init__(self, request: Request) -> None:
         self._request, self._job = request, request.job
         self._model: Architecture | None = None
-        if self._job.method == "full" and not self._job.cluster.device.is_cpu:
+        if self._job.method == "full" and not self._job.is_ours:
             with suppress(SnugfitError):
                 model = read_architecture(request.config)
                 self._model = None if model.towers else model
@@ -39,25 +41,36 @@ class Launcher:
         job = self._job
         if self._model and strategy.micro_batches % 1 == 0:
             return _megatron(job, self._model, strategy)
-        if job.cluster.devices == 1:
+        shards = strategy.zero == 3 and job.shape.architecture in DECODER_FAMILIES
+        is_plain = strategy.dp == job.cluster.devices and strategy.ep == 1
+        if job.cluster.devices == 1 or (is_plain and (strategy.zero == 0 or shards)):
             return self._finetune(strategy)
         reason = f"no Megatron-LM arguments are known for {job.shape.architecture}"
         if job.method != "full" or job.cluster.device.is_cpu:
             reason = "Megatron-LM trains every weight, on GPUs"
-        return Launch(notes=[f"There is no command: `finetune` uses one device, and {reason}."])
+        pins = f"--dp {job.cluster.devices} --ep 1 --zero 0"
+        pins += ", or with --shard" * (job.shape.architecture in DECODER_FAMILIES)
+        return Launch(notes=[f"There is no command: {reason}. For `finetune`, plan with {pins}."])
 
     def _finetune(self, strategy: Strategy) -> Launch:
         job, options, notes = self._job, self._request.options, []
         if not self._request.start.is_loadable:
             return Launch(notes=["There is no command: `finetune` cannot read this quantization."])
-        made = Arguments(["snugfit", "finetune", str(options.model), "DATA", "-o", "RUN"])
+        made, cluster = Arguments(), job.cluster
+        nodes = math.ceil(cluster.devices / cluster.per_node)
+        if nodes > 1:
+            made.words += ["torchrun", f"--nnodes={nodes}", f"--nproc-per-node={cluster.per_node}"]
+            made.words += ["--rdzv-backend=c10d", "--rdzv-endpoint=FIRST_NODE:29500", "-m"]
+        made.words += ["snugfit", "finetune", str(options.model), "DATA", "-o", "RUN"]
+        if cluster.devices > 1:
+            made.add(processes=cluster.devices if nodes == 1 else None, shard=strategy.zero == 3)
         made.add(method=job.method, batch_size=job.batch_size, max_length=job.length)
         made.add(
             precision=None if options.precision == "auto" and not job.profile else job.precision
         )
         if job.method != "full" and not self._request.start.rank:
             made.add(rank=job.rank, targets=",".join(job.targets) or None)
-        if job.cluster.device.is_cpu:
+        if job.is_ours:
             made.add(
                 micro_batch=strategy.micro_batch,
                 no_recompute=strategy.recompute in ("none", "selective"),

@@ -8,7 +8,7 @@ from snugfit.declared import flag
 from snugfit.errors import SnugfitError
 from snugfit.planning.job import Job
 from snugfit.planning.search import Planner
-from snugfit.planning.space import Pins, Refusal
+from snugfit.planning.space import SHARDING, Pins, Refusal, sharding_fault, sharding_pins
 from snugfit.planning.strategy import Strategy
 
 _MOST_DOUBLINGS = 10
@@ -29,12 +29,14 @@ def remedies(planner: Planner, closest: Strategy, refusal: Refusal) -> list[str]
 
     found: list[str] = []
     for name, value in dataclasses.asdict(pins).items():
-        if value is not None:
+        if value is not None and not (job.shard and name in SHARDING):
             freed = dataclasses.replace(pins, **{name: None})
             found += first([(f"leaving {flag(name)} to the search", job, freed)])
-    if not found and pins != Pins():
-        found += first([("leaving every pin to the search", job, Pins())])
+    if not found and pins != (fewest := sharding_pins(Pins()) if job.shard else Pins()):
+        found += first([("leaving every pin to the search", job, fewest)])
     found += first([("--tight", dataclasses.replace(job, tight=True), pins)])
+    if not (job.shard or sharding_fault(job, pins)):
+        found += first([("--shard", dataclasses.replace(job, shard=True), sharding_pins(pins))])
     found += first(
         (f"--method {method}", dataclasses.replace(job, method=method), pins)
         for method in ("lora", "qlora")
@@ -52,5 +54,6 @@ def remedies(planner: Planner, closest: Strategy, refusal: Refusal) -> list[str]
         if length >= _SHORTEST
     )
     needed = max(stage.peak_memory_bytes + stage.reserve_bytes for stage in closest.stages)
-    memory = cluster.memory_for(needed * planner.headroom)
+    fixed, factor = job.overheads
+    memory = needed * planner.headroom * factor + fixed
     return [*found, f"devices with more memory (--memory {math.ceil(memory / 2**30 * 10) / 10}GiB)"]

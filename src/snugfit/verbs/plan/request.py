@@ -16,7 +16,7 @@ from snugfit.planning.configs import read_shape
 from snugfit.planning.job import Job
 from snugfit.planning.machine import cpu_precision
 from snugfit.planning.shape import Shape
-from snugfit.planning.space import Pins
+from snugfit.planning.space import Pins, sharding_fault, sharding_pins
 from snugfit.progress import log
 from snugfit.verbs.plan.hardware import read_cluster
 from snugfit.verbs.plan.start import Start, read_start
@@ -56,6 +56,7 @@ def read_request(options: PlanOptions) -> Request:
         targets=start.targets if start.rank else _targets(options, shape, profile),
         flash_attention=options.flash_attention is not False,
         tight=options.tight,
+        shard=options.shard,
         profile=profile,
         packed_bytes=start.packed_bytes or Job.packed_bytes,
     )
@@ -65,7 +66,10 @@ def read_request(options: PlanOptions) -> Request:
             f"times for {method} in {job.precision} are rough."
         )
     read = [path, *(Path(each) for each in (options.profile, options.hardware) if each)]
-    return Request(options, config, start, job, _pins(options), read)
+    pins = _pins(options)
+    if job.shard and (fault := sharding_fault(job, pins)):
+        raise SnugfitError(f"{fault}.")
+    return Request(options, config, start, job, sharding_pins(pins) if job.shard else pins, read)
 
 
 def _method(options: PlanOptions, start: Start, profile: Profile | None) -> Method:
