@@ -49,3 +49,11 @@ def test_a_gpu_on_which_triton_fails_takes_the_reference_path(monkeypatch, caplo
     monkeypatch.setattr(backends, "has_triton_target", lambda _: True)
     assert backends.kernels("meta") == "reference"  # there is no driver, or it has no such device
     assert "Triton does not run here" in caplog.text
+
+
+@pytest.mark.parametrize(("has_bf16", "expected"), [(True, "bf16"), (False, "fp16")])
+def test_a_gpu_computes_in_bf16_only_if_it_has_that(monkeypatch, has_bf16, expected):
+    monkeypatch.setenv("SNUGFIT_ISA", "reference")
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    for asked in ("auto", "bf16", "int8"):
+        assert backends.choose_precision(asked, "cuda", quantized=True) == expected

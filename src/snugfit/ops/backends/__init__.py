@@ -76,13 +76,17 @@ def choose_precision(
     """Resolve `auto` to the fastest precision that is safe for this device and base."""
     level = _level(device)
     has_int8 = level not in (native.REFERENCE, TRITON) and not trains_base
-    if requested == "int8" and not has_int8:
+    is_cuda = torch.device(device).type == "cuda"
+    has_bf16 = not is_cuda or torch.cuda.is_bf16_supported(including_emulation=False)
+    if requested == "bf16" and not has_bf16:
+        log.warning("This GPU has no bf16: using fp16 instead")
+    elif requested == "int8" and not has_int8:
         log.warning("int8 needs the native CPU kernels and a frozen base: using auto instead")
     elif requested != "auto":
         return cast(Precision, requested)
     # A base that was left in 16 bits was left so for accuracy: int8 would round it.
     if has_int8 and quantized and level != "portable":
         return "int8"
-    if torch.device(device).type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if is_cuda:
+        return "bf16" if has_bf16 else "fp16"
     return "bf16" if level == "avx512-bf16" else "fp32"
