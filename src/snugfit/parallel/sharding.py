@@ -3,7 +3,8 @@
 Importing this takes a second or two, so it is left until a run is sharded.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,9 +24,21 @@ class Sharder:
 
     def __call__(self, module: nn.Module, unsharded: Collection[nn.Parameter] = ()) -> None:
         """Shard what `module` holds that is still whole. Gradients are summed, not averaged."""
-        sharded: Any = fully_shard(module, mesh=self._mesh, ignored_params=set(unsharded))
+        with _parameters_start_frozen():
+            sharded: Any = fully_shard(module, mesh=self._mesh, ignored_params=set(unsharded))
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)  # gloo has no sum that scales
+
+
+@contextmanager
+def _parameters_start_frozen() -> Iterator[None]:
+    """PyTorch 2.11 makes each slice trainable and then freezes it, which fails for bytes."""
+    new = nn.Parameter.__new__
+    defaults, new.__defaults__ = new.__defaults__, (None, False)  # data, requires_grad
+    try:
+        yield
+    finally:
+        new.__defaults__ = defaults
 
 
 def own_part(tensor: Tensor) -> Tensor:
