@@ -1,6 +1,8 @@
 """What NCCL and other releases of PyTorch need, as far as one process on a CPU can show it."""
 
+import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from snugfit.parallel import sharding
@@ -23,3 +25,19 @@ def test_packed_bytes_can_be_sharded_as_pytorch_2_11_does_it(monkeypatch):
         sharding.Sharder(Team(), cpu)(layer)
     assert [each.requires_grad for each in layer.parameters()] == [True, True, False]
     assert nn.Parameter(torch.zeros(1)).requires_grad
+
+
+def test_a_process_takes_its_gpu_in_a_group_that_the_caller_made(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    with process_group(torch.device("cpu")), process_group(torch.device("cuda", 1)):
+        assert chosen == [torch.device("cuda", 1)]
+
+
+def test_a_process_that_fails_on_a_gpu_does_not_wait_for_the_others(monkeypatch):
+    start = dist.init_process_group
+    monkeypatch.setattr(dist, "init_process_group", lambda _, **options: start("gloo", **options))
+    monkeypatch.setattr(dist, "destroy_process_group", lambda: pytest.fail("NCCL would wait"))
+    with pytest.raises(torch.OutOfMemoryError), process_group(torch.device("cuda")):
+        raise torch.OutOfMemoryError
+    assert not dist.is_initialized()

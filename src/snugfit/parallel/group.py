@@ -19,13 +19,14 @@ _PATIENCE = timedelta(hours=1)
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
     """Of all the processes, or of this one alone. A group that exists is left as it is."""
+    on_gpu = device.type == "cuda"
+    if on_gpu and device.index is not None:
+        torch.cuda.set_device(device)
     if dist.is_initialized():
         yield
         return
     # Beside NCCL, gloo carries what the hosts tell each other without waiting for their GPUs.
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    if device.type == "cuda" and device.index is not None:
-        torch.cuda.set_device(device)
+    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
     rank, size, *_ = place()
     store: Any = None  # torchrun's own
     if size == 1:
@@ -35,5 +36,8 @@ def process_group(device: torch.device) -> Iterator[None]:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
     try:
         yield
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        # NCCL's orderly end waits for the others, which may be waiting for this one.
+        (dist.distributed_c10d._abort_process_group if on_gpu else dist.destroy_process_group)()
+        raise
+    dist.destroy_process_group()
