@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
+
 from snugfit import ops
 from snugfit.files.run import RunRecord
 from snugfit.files.run_folder import RunFolder
@@ -44,6 +46,8 @@ def _run(options: FinetuneOptions, team: Team, lock: ExitStack) -> FinetuneResul
     assert options.output is not None
     folder = RunFolder(Path(options.output))
     previous = team.share(_claim(folder, options, lock) if team.leads else None)
+    # NCCL takes its buffers at first use: the plan must count them, and a pass may leave no room.
+    team.add_up([torch.zeros(1, device=choose_device(options.device))])
     plan = with_leanest_passes(make_plan(options, team, previous))
     record = make_record(plan)
     refuse_other_jobs(team.gather(record))
