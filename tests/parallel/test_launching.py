@@ -12,6 +12,8 @@ import pytest
 from tiny_models import save_peft_adapter, save_tiny_model
 
 import snugfit
+from snugfit.parallel import launch
+from snugfit.parallel.team import Team
 
 ROWS = [{"prompt": f"item {n}", "response": "ab"[n % 2] * (1 + n)} for n in range(12)]
 QUICK = {"steps": 40, "precision": "fp32", "samples": 0, "lr": 1e-3, "device": "cpu"}
@@ -80,6 +82,27 @@ def test_ctrl_c_saves_and_torchrun_goes_on_with_one_voice(start, tmp_path):
     output, errors = start("--resume", "--json", launcher=TORCHRUN).communicate(timeout=120)
     assert (json.loads(output)["processes"], json.loads(output)["steps"]) == (2, 40)
     assert errors.count("Resuming after step") == 1
+
+
+def test_a_second_ctrl_c_ends_workers_that_are_stuck(monkeypatch):
+    workers = []
+
+    def stuck(*_):
+        deaf = ["sh", "-c", "trap '' INT; echo; exec sleep 20"]
+        workers.append(subprocess.Popen(deaf, stdout=subprocess.PIPE))
+        workers[-1].stdout.readline()
+        return workers[-1]
+
+    def pressing(_):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("the launcher still waits")
+
+    monkeypatch.setattr(launch, "_start", stuck)
+    monkeypatch.setattr(launch, "_in_order_of_ending", pressing)
+    with pytest.raises(KeyboardInterrupt):
+        launch.launch(Team(size=2), print, None, "")
+    assert [worker.wait(5) for worker in workers] == [-signal.SIGKILL] * 2
 
 
 def test_workers_end_with_their_launcher(start, tmp_path):

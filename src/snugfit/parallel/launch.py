@@ -51,7 +51,12 @@ def launch(team: Team, verb: Callable[[Any], Result], options: Any, remedy: str)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise SnugfitError(f"The rows cannot be sent to other processes ({error}).") from error
 
+        received: list[int] = []
+
         def forward(number: int, _frame: object) -> None:
+            if number == signal.SIGINT and number in received:
+                raise KeyboardInterrupt  # kills them: one that waits in a collective heeds nothing
+            received.append(number)
             for worker in workers:
                 worker.send_signal(number)
 
