@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -53,6 +53,17 @@ class Team:
         if self.size > 1:
             dist.broadcast_object_list(box, 0)
         return box[0]
+
+    def ask_leader(self, job: Callable[[], Value]) -> Value:
+        """What `job` gives the leader. If it refuses, all do, rather than lose touch with it."""
+        try:
+            outcome = job() if self.leads else None
+        except SnugfitError as refusal:
+            self.share(refusal)
+            raise
+        if isinstance(shared := self.share(outcome), SnugfitError):
+            raise shared
+        return shared
 
     def broadcast(self, tensor: Tensor) -> None:
         if self.size > 1:

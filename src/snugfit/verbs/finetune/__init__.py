@@ -45,7 +45,7 @@ def finetune(options: FinetuneOptions) -> FinetuneResult | DryRun:
 def _run(options: FinetuneOptions, team: Team, lock: ExitStack) -> FinetuneResult:
     assert options.output is not None
     folder = RunFolder(Path(options.output))
-    previous = team.share(_claim(folder, options, lock) if team.leads else None)
+    previous = team.ask_leader(lambda: _claim(folder, options, lock))
     # NCCL takes its buffers at first use: the plan must count them, and a pass may leave no room.
     team.add_up([torch.zeros(1, device=choose_device(options.device))])
     plan = with_leanest_passes(make_plan(options, team, previous))
