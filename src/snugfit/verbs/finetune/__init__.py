@@ -1,6 +1,6 @@
 """`finetune`: check everything that can be checked, then load the weights and train."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import torch
@@ -33,7 +33,9 @@ def finetune(options: FinetuneOptions) -> FinetuneResult | DryRun:
     device = choose_device(options.device)
     team = expected_team(options.processes, device)
     if options.dry_run:
-        return preview(make_plan(options, team))
+        # torchrun's processes all come here, and each must time its own GPU.
+        with nullcontext() if needs_launching(team) else joined(team, device, "try again"):
+            return preview(make_plan(options, team))
     if options.log == "tensorboard":
         require_tensorboard()
     if needs_launching(team):
