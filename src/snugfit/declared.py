@@ -100,7 +100,9 @@ class Options:
             if each.kind == "data"
         }
         lists: dict[str, Any] = {
-            name: list(each) for name, each in rows.items() if each is not None
+            name: list(each)
+            for name, each in rows.items()
+            if each is not None and not hasattr(each, "iterrows")  # the reader refuses a DataFrame
         }
         return dataclasses.replace(self, **lists)
 
