@@ -57,8 +57,10 @@ class Learner:
             try:
                 return self.trainer.step(batches())
             except torch.OutOfMemoryError:
-                lengths = self.plan.train.lengths[list(indices)].tolist()
-                leaner = None if has_passed or self.plan.is_sharded else self.passes.leaner(lengths)
+                own = self._passes(self.plan.train, indices)[self.plan.team.rank]
+                lengths = self.plan.train.lengths[[i for part in own for i in part]].tolist()
+                can_retry = own and not (has_passed or self.plan.is_sharded)
+                leaner = self.passes.leaner(lengths) if can_retry else None
                 if leaner is None:
                     raise SnugfitError(
                         f"The device ran out of memory in step {self.trainer.steps_done + 1}. Any "
