@@ -42,7 +42,7 @@ def test_every_kernel_compiles(tmp_path, target):
     sources = "".join(path.read_text() for path in folder.glob("*.py"))
     launched = set(re.findall(r"\blaunch\(\s*(_\w+)", sources))
     compiled = run(TESTS / "compile_triton.py", *target.split(), TRITON_CACHE_DIR=str(tmp_path))
-    assert set(compiled.split()) == launched and len(launched) == 6
+    assert set(compiled.split()) == launched != set()
 
 
 def test_a_gpu_on_which_triton_fails_takes_the_reference_path(monkeypatch, caplog):

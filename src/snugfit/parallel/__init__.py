@@ -1,1 +1,1 @@
-"""Several processes working together. No other package imports `torch.distributed`."""
+"""Several processes working together. No other package forms a process group."""

@@ -67,9 +67,9 @@ def _attend(
     keys = cache + (group * slots + slot) * SIZE + channel
     values = cache + ((KEYS + group) * slots + slot) * SIZE + channel
     # No program reads this slot, so none has to wait for the one of its group that fills it.
-    stores = inside & (head % (QUERIES // KEYS) == 0)
-    tl.store(keys + past * SIZE, key, stores)
-    tl.store(values + past * SIZE, value, stores)
+    if head % (QUERIES // KEYS) == 0:
+        tl.store(keys + past * SIZE, key, inside)
+        tl.store(values + past * SIZE, value, inside)
 
     highest, mixed = capped(tl.sum(query * key, 0), SOFTCAP), value
     total, first = tl.zeros_like(highest) + 1.0, past * 0
