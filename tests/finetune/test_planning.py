@@ -30,7 +30,7 @@ def test_no_more_layers_are_recomputed_than_the_budget_needs(tune, deep, tmp_pat
 def test_only_those_layers_run_again_and_the_weights_are_the_same(tune, deep, outcome, monkeypatch):
     calls, recompute = [], ops.recompute
     monkeypatch.setattr(
-        ops, "recompute", lambda *given: calls.append(given[0]) or recompute(*given)
+        ops, "recompute", lambda *given, **how: calls.append(given[0]) or recompute(*given, **how)
     )
     tune("plain", model=deep, recompute=False)
     assert not calls

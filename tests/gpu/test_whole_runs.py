@@ -96,7 +96,7 @@ def test_every_command_gives_what_it_does_on_the_cpu(small, device, tmp_path, fa
     "options",
     [
         {"embeddings": "int8"},
-        {"data": TEXT, "bits_per_weight": 5, "group_size": 64},
+        {"data": TEXT, "bits_per_weight": 6, "group_size": 32},
         {"data": TEXT, "method": "qat", "type": "int4", "steps": 1, "batch_size": 1},
     ],
     ids=["rtn", "mixed", "qat"],

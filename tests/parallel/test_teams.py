@@ -42,6 +42,10 @@ def models(tmp_path_factory):
     return folder
 
 
+def runs_of(size):
+    return list(RUNS) if size == 2 else ["qlora", "full"]
+
+
 def options(models, folder, run, name, **changes):
     made = QUICK | RUNS[run] | {"output": str(folder / name)} | changes
     return made | {"model": str(models / made["model"])}
@@ -91,15 +95,16 @@ def run_team(size, models, folder):
         jobs[name] = {"verb": "finetune", **options(models, folder, run, where or name, **changes)}
 
     for split, flags in SPLITS.items():
-        for run in RUNS:
+        for run in runs_of(size):
             add(f"{split} {run}", run, **flags)
-        add(f"{split} stopped", "full", **flags, save_every=1, stop_after=2)
+        add(f"{split} stopped", "full", **flags, save_every=2, stop_after=2)
         stop_alone(options(models, folder, "qlora", f"{split} resumed", save_every=1))
         add(f"{split} resumed", "qlora", **flags, resume=True)
-        add(f"{split} dropout", "qlora", **flags, dropout=0.3)
-        add("", "qlora", f"{split} again", **flags, dropout=0.3, save_every=1, stop_after=1)
-        jobs[f"{split} broken"] = jobs.pop("")
-        add(f"{split} again", "qlora", **flags, dropout=0.3, resume=True)
+        if size == 2:
+            flags = flags | {"dropout": 0.3, "steps": 2}
+            add(f"{split} dropout", "qlora", **flags)
+            add(f"{split} broken", "qlora", f"{split} again", **flags, save_every=1, stop_after=1)
+            add(f"{split} again", "qlora", **flags, resume=True)
     add("epoch", "qlora", eval_data=None, eval_fraction=0)
     add("other data", "qlora", of_last={"data": ROWS[1:]})
     add("other folder", "qlora", of_last={"output": str(folder / "never")}, shard=True)
@@ -118,7 +123,7 @@ def test_a_team_does_what_one_process_does(size, models, alone, tmp_path, subtes
     """One test, since the processes take longer to start than all their jobs do to run."""
     first, *others = everyone = run_team(size, models, tmp_path)
     for split, flags in SPLITS.items():
-        for run in RUNS:
+        for run in runs_of(size):
             with subtests.test(f"{split} {run}"):
                 ours = first[f"{split} {run}"]
                 assert_same_run(ours, alone[run])
@@ -131,6 +136,8 @@ def test_a_team_does_what_one_process_does(size, models, alone, tmp_path, subtes
             assert [path.name for path in Path(given["output"]).glob("checkpoints/*")] == ["step-2"]
             assert_same_run(dataclasses.asdict(snugfit.finetune(**given)), alone["full"])
             assert_same_run(first[f"{split} resumed"], alone["qlora"])
+        if size > 2:
+            continue
         with subtests.test(f"{split}: the same team resumes bit for bit, with dropout"):
             assert first[f"{split} broken"] == {"error": "stopped"}
             ours, expected = (

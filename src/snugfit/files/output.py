@@ -24,7 +24,10 @@ class Output:
             self._check(inputs, needed_bytes)
 
     def _check(self, inputs: Iterable[str | Path], needed_bytes: int) -> None:
-        target = self.path.resolve()
+        try:
+            target = self.path.resolve()
+        except RuntimeError as loop:  # of links
+            raise SnugfitError(f"Cannot write {self.path}: {loop}.") from None
         for each in inputs:
             if Path(each).exists() and Path(each).resolve().is_relative_to(target):
                 raise SnugfitError(f"Writing {self.path} would replace the input {each}.")

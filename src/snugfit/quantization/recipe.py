@@ -112,7 +112,7 @@ class Recipe:
             ]
             raise SnugfitError(
                 f"Groups of {scheme.group} do not divide the {shape[1]} inputs of {name}; "
-                f"use a group size of {', '.join([*sizes, 'channel'])}."
+                f"use a group size of {' or '.join([*sizes, 'channel'])}."
             )
         others = (dataclasses.replace(scheme, group=group) for group in (32, "channel"))
         return next((each for each in others if each.fits(shape) and self._holds(each)), None)
