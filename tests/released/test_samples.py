@@ -1,0 +1,69 @@
+"""What released versions stored must open for good. A new version adds a sample; none is remade."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import snugfit
+
+RUN = {"steps": 3, "rank": 2, "lr": 0.01, "precision": "fp32", "samples": 0, "batch_size": 4}
+LOSS_OF_THE_RUN = 3.769798
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("samples"), tmp_path / "samples"))
+
+
+def loss(model):
+    return snugfit.eval(model, "data.jsonl", precision="fp32").models[0].loss
+
+
+def test_a_run():
+    assert loss("run-1") == pytest.approx(LOSS_OF_THE_RUN, 1e-5)
+    again = snugfit.finetune(
+        "base", "data.jsonl", "run-1", eval_data="data.jsonl", resume=True, **RUN
+    )
+    assert (again.eval_loss_after, again.processes) == (pytest.approx(LOSS_OF_THE_RUN), 1)
+
+
+def test_a_stopped_run_ends_as_its_unbroken_twin_did(caplog):
+    caplog.set_level("INFO")
+    snugfit.finetune(
+        "base", "data.jsonl", "stopped-run-1", eval_data="data.jsonl", resume=True, **RUN
+    )
+    assert "Resuming after step 1" in caplog.text
+    assert loss("stopped-run-1") == pytest.approx(LOSS_OF_THE_RUN, 1e-4)
+
+
+def test_a_quantized_model():
+    assert loss("quantized-1") == pytest.approx(5.205311, 1e-5)
+
+
+def test_a_quantized_module():
+    module = snugfit.quantize_module(torch.nn.Sequential(torch.nn.Linear(64, 2)))
+    module.load_state_dict(load_file("module-1.safetensors"))
+    assert module(torch.linspace(-1, 1, 64)).tolist() == pytest.approx([0.239307, -0.669036], 1e-5)
+
+
+def test_an_export_is_known_as_one():
+    snugfit.export("base", "export-1", overwrite=True, verify=False)
+    assert not Path("export-1/adapter_config.json").exists()
+
+
+def test_a_converted_checkpoint():
+    snugfit.convert("converted-1", "back", to="hf")
+    ours, expected = (load_file(f"{name}/model.safetensors") for name in ("back", "base"))
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
+def test_a_plan():
+    converted = snugfit.convert("base", to="megatron", plan="plan-1.json", dry_run=True)
+    assert (converted.tp, converted.pp) == (1, 2)
+
+
+def test_a_profile():
+    assert snugfit.plan("base", profile="profile-1.json", max_length=16).profiled
