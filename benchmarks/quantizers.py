@@ -44,12 +44,14 @@ def torchao(model, _work):
     return {name: each.weight.dequantize() for name, each in linears(model).items()}, 4.5
 
 
-def llm_compressor(model, work, group, symmetry, observer="mse", dtype="bfloat16", batch="4"):
+def llm_compressor(model, work, group, symmetry, observer="mse", dtype=None, batch="4"):
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
     from transformers import AutoTokenizer
 
+    # Emulated, bf16 takes several times as long.
+    dtype = dtype or ("bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32")
     symmetric = symmetry == "symmetric"
     weights = QuantizationArgs(
         num_bits=4, group_size=int(group), symmetric=symmetric, observer=observer

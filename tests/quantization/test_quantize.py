@@ -158,7 +158,7 @@ def test_a_default_group_that_does_not_divide_is_replaced_with_a_word(tmp_path, 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"group_size": 128}, "do not divide the 64 inputs of .*q_proj.*32, 64, channel"),
+        ({"group_size": 128}, "do not divide the 64 inputs of .*q_proj.*32 or 64 or channel"),
         ({"group_size": 48}, "multiple of 32"),
         ({"type": "nf4", "asymmetric": True}, "no asymmetric form"),
         ({"bits_per_weight": 1.5}, "cannot be reached.* the least is 2."),
