@@ -107,12 +107,6 @@ def _has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
 
 
-def _product(x: Tensor, weight: Tensor | Packed, precision: Precision) -> Tensor:
-    if learns(weight):
-        return reference.product(x, weight)
-    return project(x, [Projection(weight)], precision, None, None)
-
-
 def project(
     x: Tensor,
     layers: Sequence[Projection],
@@ -127,9 +121,9 @@ def project(
     if rows == 0:
         return unfused()
     if not reference.is_fusable(layers, before):
-        return unfused(partial(_product, precision=precision))
+        return unfused(partial(reference.product_by, project, precision))
     x, residual = _rows(x), None if residual is None else _rows(residual)
-    factors = [factor for layer in layers if layer.lora for factor in layer.lora[:2]]
+    factors = reference.lora_factors(layers)
     if learns(x, residual, *factors):
         return _Project.apply((layers, precision, before), x, residual, *factors)
     return _project(x, residual, layers, precision, before)[0]

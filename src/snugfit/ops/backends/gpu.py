@@ -146,12 +146,6 @@ class _Project(torch.autograd.Function):
         return None, dx, dtotal if ctx.needs_input_grad[2] else None, *gradients
 
 
-def _product(x: Tensor, weight: Tensor | Packed, precision: Precision) -> Tensor:
-    if learns(weight):
-        return reference.product(x, weight)
-    return project(x, [Projection(weight)], precision, None, None)
-
-
 def project(
     x: Tensor,
     layers: Sequence[Projection],
@@ -160,9 +154,9 @@ def project(
     residual: Tensor | None,
 ) -> Tensor:
     if not reference.is_fusable(layers, before):
-        multiply = partial(_product, precision=precision)
+        multiply = partial(reference.product_by, project, precision)
         return reference.project(x, layers, precision, before, residual, multiply)
-    factors = [factor for layer in layers if layer.lora for factor in layer.lora[:2]]
+    factors = reference.lora_factors(layers)
     if learns(x, residual, *factors):
         return _Project.apply((layers, precision, before), x.contiguous(), residual, *factors)
     with torch.no_grad():

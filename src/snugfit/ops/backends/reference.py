@@ -38,6 +38,11 @@ def is_fusable(layers: Sequence[Projection], before: Norm | Gate | None) -> bool
     return not (drops or learns(*base, getattr(before, "weight", None)))
 
 
+def lora_factors(layers: Sequence[Projection]) -> list[Tensor]:
+    """A and B of each adapted layer, in the order in which a fused backward gives gradients."""
+    return [factor for layer in layers if layer.lora for factor in layer.lora[:2]]
+
+
 def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
     codes, scales = [], []
     for part in weight.flatten().split(_PANEL):
@@ -105,6 +110,15 @@ def product(x: Tensor, weight: Tensor | Packed, unpack: Dequantize = dequantize)
     if isinstance(weight, Tensor) and (weight.requires_grad or weight.dtype == x.dtype):
         return F.linear(x, weight.to(x.dtype))
     return _FrozenProduct.apply(x, weight, unpack)
+
+
+def product_by(
+    fused: Callable[..., Tensor], precision: Precision, x: Tensor, weight: Tensor | Packed
+) -> Tensor:
+    """`product`, through a backend's own `project` unless the weight is trained."""
+    if learns(weight):
+        return product(x, weight)
+    return fused(x, [Projection(weight)], precision, None, None)
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
