@@ -1,12 +1,31 @@
 cmake_minimum_required(VERSION 3.20)
-project(snugfit LANGUAGES CXX)
+project(snugfit LANGUAGES NONE)
+
+# Only a missing tool gives a package without kernels. An error in their code still fails the build.
+macro(need tool)
+  if(NOT (${ARGN}))
+    if(NOT SKBUILD)
+      message(FATAL_ERROR "Snugfit's kernels need ${tool}")
+    endif()
+    message(WARNING "Snugfit's kernels need ${tool}. Without them it takes the slow path.")
+    return()
+  endif()
+endmacro()
+
+include(CheckLanguage)
+check_language(CXX)
+need("a C++ compiler" CMAKE_CXX_COMPILER)
+enable_language(CXX)
+set(compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+need("GCC 11 or Clang 14, or later"
+     compiler MATCHES "(GNU 1[1-9]|Clang 1[4-9]|(GNU|Clang) [2-9][0-9])" AND NOT MSVC)
+if(SKBUILD)
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+  need("Python's C headers" Python_FOUND)
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-if(NOT "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
-   MATCHES "(GNU 1[1-9]|Clang 1[4-9]|(GNU|Clang) [2-9][0-9])")
-  message(FATAL_ERROR "Snugfit's kernels need GCC 11 or Clang 14, or later")
-endif()
 
 add_library(kernels STATIC csrc/dispatch.cpp csrc/runtime.cpp csrc/targets/portable.cpp)
 target_include_directories(kernels PUBLIC csrc)
@@ -36,10 +55,13 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
 endif()
 
 if(SKBUILD)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE csrc/module.cpp)
+  # What depends on Python's version is in the package nanobind-backend, so one wheel serves all.
+  nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend csrc/module.cpp)
   target_link_libraries(_native PRIVATE kernels)
+  if(WIN32)
+    target_link_options(_native PRIVATE --rtlib=compiler-rt)  # for __builtin_cpu_supports
+  endif()
   install(TARGETS _native LIBRARY DESTINATION snugfit)
 else()
   find_package(Threads REQUIRED)

@@ -22,6 +22,9 @@ _CHECK_VALUES = 1 << 24
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _INTEGERS = {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 
+# Makes a tensor whole for writing, where processes hold a slice each.
+Whole = Callable[[Tensor], Tensor]
+
 
 class Entry(NamedTuple):
     path: Path
@@ -115,7 +118,7 @@ def refuse_mismatch(where: object, missing: Collection[str], unused: Collection[
 
 
 def write_safetensors(
-    path: Path, tensors: Mapping[str, Tensor], whole: Callable[[Tensor], Tensor] = Tensor.detach
+    path: Path, tensors: Mapping[str, Tensor], whole: Whole = Tensor.detach
 ) -> None:
     """`whole` gives a tensor's values, if other processes hold some of them."""
     with safetensors_writer(path, tensors) as write:

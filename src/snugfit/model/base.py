@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.files.adapter import LoraSettings
+from snugfit.files.weights import Whole
 from snugfit.model.batch import Batch
 from snugfit.model.layers import Linear
 from snugfit.ops.specs import Precision, Projection
@@ -47,8 +48,6 @@ class Feed(NamedTuple):
 
 # Takes feeds and returns the hidden state of each one's last token.
 Reader = Callable[[Sequence[Feed]], Tensor]
-# Gives all of a parameter's values, of which other processes may hold some.
-Whole = Callable[[Tensor], Tensor]
 
 
 class LanguageModel(nn.Module, ABC):

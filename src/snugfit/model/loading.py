@@ -12,13 +12,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from snugfit.errors import SnugfitError
+from snugfit import ops
+from snugfit.errors import SnugfitError, install_line
 from snugfit.files.bitsandbytes import is_bitsandbytes
 from snugfit.files.checkpoint import Checkpoint
 from snugfit.files.description import KEY, read_description
 from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, read_json
-from snugfit.files.weights import Weights, refuse_mismatch
-from snugfit.model.base import LanguageModel, Outline, Whole
+from snugfit.files.weights import Weights, Whole, refuse_mismatch
+from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.config import FAMILIES, DecoderConfig, read_config
 from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Linear, Matrix, frozen
@@ -30,7 +31,7 @@ from snugfit.progress import log, progress
 
 def choose_device(requested: str) -> torch.device:
     if requested == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        requested = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(requested)
         module = torch.get_device_module(device)
@@ -38,6 +39,8 @@ def choose_device(requested: str) -> torch.device:
         raise SnugfitError(f"unknown device {requested!r}; try cpu, cuda or mps") from error
     if not module.is_available() or (device.index or 0) >= module.device_count():
         raise SnugfitError(f"the device {requested} is not available here; try --device cpu")
+    if device.type == "cpu":
+        ops.warn_of_missing_kernels()
     return device
 
 
@@ -126,7 +129,7 @@ def decoder_config(folder: Path) -> DecoderConfig | None:
     if find_spec("transformers") is None:
         raise SnugfitError(
             f"Snugfit's own decoder does not run the architecture {architecture!r}; "
-            "to run it through Transformers, install snugfit[transformers]"
+            f"to use Transformers for it, run: {install_line('transformers')}"
         )
     return None
 

@@ -16,6 +16,7 @@ from snugfit.ops.backends import (
     describe_kernels,
     kernels,
     reference,
+    warn_of_missing_kernels,
 )
 from snugfit.ops.backends.buffers import releasing_buffers
 from snugfit.ops.recompute import recompute
@@ -48,6 +49,7 @@ __all__ = [
     "round_in_turn",
     "send",
     "token_losses",
+    "warn_of_missing_kernels",
 ]
 
 

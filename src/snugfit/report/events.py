@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, install_line
 from snugfit.files import atomic
 
 _TAGS = {
@@ -19,7 +19,7 @@ _TAGS = {
 
 def require_tensorboard() -> None:
     if importlib.util.find_spec("tensorboard") is None:
-        raise SnugfitError("--log tensorboard needs a package: pip install tensorboard")
+        raise SnugfitError(f"for --log tensorboard, run: {install_line('tensorboard')}")
 
 
 class EventLog:

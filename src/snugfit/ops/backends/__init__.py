@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from snugfit.errors import install_line
 from snugfit.ops.backends import cpu, native, reference
 from snugfit.ops.specs import Norm, Precision
 from snugfit.progress import log
@@ -30,10 +31,21 @@ def _load_gpu(device: torch.device) -> ModuleType | None:
     except Exception as error:  # each of Triton's tools fails in a way of its own
         reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         if isinstance(error, ModuleNotFoundError):
-            reason += "; install snugfit[gpu]"
+            reason += f"; run: {install_line('gpu')}"
         log.warning("Triton does not run here (%s), so the GPU takes a slower path.", reason)
         return None
     return gpu
+
+
+@cache
+def warn_of_missing_kernels() -> None:
+    if native.load_error:
+        log.warning(
+            "The native kernels did not load (%s), so Snugfit is on its slow path. Install GCC 11 "
+            "or Clang 14 and Python's headers (on Debian: g++ python3-dev), then Snugfit again, "
+            "with pip's --force-reinstall --no-deps --no-cache-dir.",
+            native.load_error,
+        )
 
 
 def _level(device: torch.device | str) -> str:
@@ -66,7 +78,7 @@ def describe_kernels(device: torch.device | str) -> str:
         threads = torch.get_num_threads()
         return f"native {level} kernels on {threads} thread{'s' * (threads > 1)}"
     if native.load_error and torch.device(device).type == "cpu":
-        return f"the slow reference path, as the native kernels did not load ({native.load_error})"
+        return "the slow reference path, as the native kernels did not load"
     return f"the PyTorch reference path on {device}"
 
 

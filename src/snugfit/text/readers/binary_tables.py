@@ -10,7 +10,7 @@ from itertools import islice
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, install_line
 from snugfit.text.columns import Columns
 from snugfit.text.readers.header import SAMPLE_ROWS, Row, filled, find_header
 from snugfit.text.readers.records import BadRow, Records, checked
@@ -76,7 +76,7 @@ def _extra(module: str, name: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise SnugfitError(f"to read {name}, run: pip install 'snugfit[tables]'") from None
+        raise SnugfitError(f"to read {name}, run: {install_line('tables')}") from None
 
 
 @contextmanager
