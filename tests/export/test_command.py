@@ -1,7 +1,9 @@
 """What any export promises: checked, whole or absent, and clear about what it refuses."""
 
 import json
+import os
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -226,3 +228,22 @@ def test_an_adapter_with_its_own_head_may_use_a_template_that_its_base_never_lea
         "raw",
         "chat",
     ]
+
+
+@pytest.mark.parametrize("name", ["x" * 255, "é" * 125 + ".gguf"], ids=["folder", "file"])
+def test_the_longest_name_is_written_and_replaced(base, tmp_path, name):
+    for _ in range(2):
+        snugfit.export(base, tmp_path / name, verify=False, overwrite=True)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    with pytest.raises(SnugfitError, match="too long"):
+        snugfit.export(base, tmp_path / f"x{name}")
+
+
+def test_what_a_killed_export_left_is_removed_by_the_next(base, tmp_path):
+    with subprocess.Popen(["true"]) as ended:
+        pass
+    left = [f".out.{ended.pid}.partial", f".out.{os.getppid()}.partial", f".b.{ended.pid}.partial"]
+    for name in left:
+        (tmp_path / name).mkdir()
+    snugfit.export(base, tmp_path / "out", verify=False)
+    assert {path.name for path in tmp_path.iterdir()} == {"out", *left[1:]}

@@ -2,17 +2,38 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import psutil
 from safetensors import SafetensorError
 
 from snugfit.errors import SnugfitError
 
 PARTIAL = ".partial"  # the suffix of whatever is still being written
+_LONGEST_NAME = 200  # in bytes; with what is added, it must stay within a file system's 255
+
+
+def beside(target: Path, suffix: str) -> Path:
+    """A hidden name that is this process's own."""
+    return target.with_name(f"{_hidden(target)}{os.getpid()}{suffix}")
+
+
+def abandoned(target: Path) -> list[Path]:
+    """What processes were writing for `target` when they were killed."""
+    ours = re.compile(rf"{re.escape(_hidden(target))}([0-9]{{1,9}}){re.escape(PARTIAL)}")
+    matches = (ours.fullmatch(path.name) for path in target.parent.glob(f".*{PARTIAL}"))
+    return [target.with_name(m[0]) for m in matches if m and not psutil.pid_exists(int(m[1]))]
+
+
+def _hidden(target: Path) -> str:
+    name = os.fsencode(target.name)
+    return f".{target.name if len(name) <= _LONGEST_NAME else sha256(name).hexdigest()}."
 
 
 @contextmanager
@@ -21,7 +42,7 @@ def writing(target: Path) -> Iterator[Path]:
 
     A file replaces an older one. A folder does not, since no rename can do that in one move.
     """
-    partial = target.with_name(f".{target.name}.{os.getpid()}{PARTIAL}")
+    partial = beside(target, PARTIAL)
     try:
         with explaining_failure(target):
             remove(partial)

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,9 +57,12 @@ class Output:
     def writing(self) -> Iterator[Path]:
         """Yield a path at which to make a file or folder. What was there stays until it is done."""
         target = self.path.resolve()
-        old = target.with_name(f".{target.name}.{os.getpid()}.old")
+        old = atomic.beside(target, ".old")
         with atomic.explaining_failure(self.path):
             target.parent.mkdir(parents=True, exist_ok=True)
+        for path in atomic.abandoned(target):
+            with suppress(OSError):  # it may be another user's
+                atomic.remove(path)
         try:
             with atomic.writing(target) as partial:
                 yield partial
