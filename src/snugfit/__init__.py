@@ -6,6 +6,7 @@ Each command is a function, with its flags as keywords. PyTorch is imported on f
     snugfit.generate("run", "Where is my parcel?").outputs[0].text
 """
 
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 from snugfit.declared import taking as _taking
@@ -22,6 +23,7 @@ from snugfit.options.profile import ProfileOptions
 from snugfit.options.quantize import QuantizeOptions
 
 if TYPE_CHECKING:
+    from snugfit.quantization.adapting import add_lora
     from snugfit.quantization.modules import convert_qat, prepare_qat, quantize_module
     from snugfit.training.trainer import Trainer
     from snugfit.verbs.convert import ConvertResult
@@ -40,6 +42,7 @@ __all__ = [
     "SnugfitError",
     "Trainer",
     "__version__",
+    "add_lora",
     "convert",
     "convert_qat",
     "diff",
@@ -136,13 +139,16 @@ def info(options: InfoOptions) -> "InfoResult":
     return info(options)
 
 
+_NEEDING_TORCH = {
+    "Trainer": "training.trainer",
+    "add_lora": "quantization.adapting",
+    "convert_qat": "quantization.modules",
+    "prepare_qat": "quantization.modules",
+    "quantize_module": "quantization.modules",
+}
+
+
 def __getattr__(name: str) -> Any:
-    if name == "Trainer":
-        from snugfit.training.trainer import Trainer
-
-        return Trainer
-    if name in ("convert_qat", "prepare_qat", "quantize_module"):
-        from snugfit.quantization import modules
-
-        return getattr(modules, name)
+    if name in _NEEDING_TORCH:
+        return getattr(_import_module(f"snugfit.{_NEEDING_TORCH[name]}"), name)
     raise AttributeError(f"module 'snugfit' has no attribute {name!r}")

@@ -171,3 +171,58 @@ def test_an_encoder_is_calibrated_on_a_padded_batch(inputs):
 def test_a_module_without_weights_is_refused(network):
     with pytest.raises(SnugfitError, match="meta device"):
         snugfit.quantize_module(network.to("meta"))
+
+
+@pytest.mark.usefixtures("each_backend")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_lora_on_packed_layers_computes_and_learns_as_pefts_does(network, inputs, dtype):
+    from peft import LoraConfig, get_peft_model
+
+    small = snugfit.quantize_module(copy.deepcopy(network), type="nf4")
+    for index in (0, 3, 5):
+        network[index].weight.data = small[index].weight
+    peer = get_peft_model(network, LoraConfig(r=4, lora_alpha=6, target_modules=["0", "5"]))
+    before = small(inputs[0])
+    snugfit.add_lora(small, rank=4, alpha=6, targets="0,5")
+    torch.testing.assert_close(small(inputs[0]), before)
+    ours = {name: p for name, p in small.named_parameters() if p.requires_grad}
+    theirs = [p for p in peer.parameters() if p.requires_grad]
+    assert list(ours) == [f"{index}.linear.lora_{part}" for index in (0, 5) for part in "AB"]
+    for mine, its in zip(ours.values(), theirs, strict=True):
+        its.data = mine.data.normal_(0, 0.1).clone()
+    for model, x in ((small.to(dtype), inputs[0].to(dtype)), (peer, inputs[0])):
+        model(x).float().square().sum().backward()
+    for mine, its in zip(ours.values(), theirs, strict=True):
+        error = (mine.grad.float() - its.grad).norm() / its.grad.norm()
+        assert error < (0.03 if dtype == torch.bfloat16 else 1e-5)
+
+
+def test_a_lora_is_saved_with_its_module_and_drops_out_only_in_training(network, inputs):
+    def adapted():
+        return snugfit.add_lora(snugfit.quantize_module(copy.deepcopy(network[:1])), dropout=0.5)
+
+    first, second = adapted(), adapted()
+    first[0].linear.lora_B.data.normal_()
+    second.load_state_dict(load(save(first.state_dict())))
+    assert torch.equal(first.eval()(inputs[0]), second.eval()(inputs[0]))
+    assert not torch.equal(first.train()(inputs[0]), second(inputs[0]))
+    with pytest.raises(SnugfitError, match="has a LoRA already"):
+        snugfit.add_lora(first)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rank": 0}, "rank must be"),
+        ({"alpha": float("nan")}, "alpha must be"),
+        ({"dropout": 1}, "dropout must be"),
+        ({"targets": ["q_proj"]}, "no layer matches the target 'q_proj'; this model has 0, 3, 5"),
+    ],
+)
+def test_a_refused_lora_changes_nothing(network, options, message):
+    with pytest.raises(SnugfitError, match="call quantize_module"):
+        snugfit.add_lora(network)
+    snugfit.quantize_module(network).append(nn.LayerNorm(10))
+    with pytest.raises(SnugfitError, match=message):
+        snugfit.add_lora(network, **options)
+    assert sum(p.requires_grad for p in network.parameters()) == 2

@@ -9,23 +9,25 @@ from torch import nn
 
 from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, LoraSettings
-from snugfit.files.weights import refuse_mismatch
-from snugfit.model.base import LanguageModel, Outline, Whole
+from snugfit.files.weights import Whole, refuse_mismatch
+from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Linear
 from snugfit.model.saved_modules import check_saved_modules, read_saved_modules, replace_modules
 
 
 def add_lora(model: LanguageModel, settings: LoraSettings, seed: int = 0) -> None:
-    apply_adapter(model, fresh_adapter(model.outline, settings, seed))
+    apply_adapter(model, fresh_adapter(model.outline.linears, settings, seed))
 
 
-def fresh_adapter(outline: Outline, settings: LoraSettings, seed: int) -> Adapter:
+def fresh_adapter(
+    linears: Mapping[str, tuple[int, int]], settings: LoraSettings, seed: int
+) -> Adapter:
     """One that changes nothing yet: B is zero, and A is drawn as in PEFT."""
     generator = torch.Generator().manual_seed(seed)
     matrices = {}
-    for name in choose_targets(outline.linears, settings.targets):
-        outputs, inputs = outline.linears[name]
+    for name in choose_targets(linears, settings.targets):
+        outputs, inputs = linears[name]
         a = torch.empty(settings.rank, inputs, dtype=torch.float32)
         a.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
         matrices[name] = a, a.new_zeros(outputs, settings.rank)

@@ -10,7 +10,7 @@ from snugfit.errors import SnugfitError
 from snugfit.formats.grouped import Grouped, blank
 from snugfit.formats.scheme import Scheme
 from snugfit.model.swapped import SwappedLinear
-from snugfit.ops.specs import Precision
+from snugfit.ops.specs import Precision, Projection
 
 _VERSION = "1"
 
@@ -36,13 +36,16 @@ class QuantizedLinear(SwappedLinear):
 
     def forward(self, input: Tensor) -> Tensor:  # as nn.Linear names it
         rows = input.reshape(input.shape[:-1].numel(), self.in_features).contiguous()
-        layer = self.linear.projection()
-        layer = layer._replace(bias=None if layer.bias is None else layer.bias.float())
+        weight, bias, lora = self.linear.projection()
+        # The kernels take these in fp32, whatever the module has been cast to.
+        lora = lora and lora._replace(a=lora.a.float(), b=lora.b.float())
+        layer = Projection(weight, None if bias is None else bias.float(), lora)
         y = ops.project(rows.float() if rows.itemsize > 4 else rows, [layer], self.precision)
         return y.to(input.dtype).view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features} -> {self.out_features}, {self.linear.scheme}"
+        lora = "" if self.linear.lora_A is None else f", LoRA of rank {len(self.linear.lora_A)}"
+        return f"{self.in_features} -> {self.out_features}, {self.linear.scheme}{lora}"
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         if (stored := state.get(f"{prefix}format")) is not None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter
+from snugfit.files.weights import Whole
 from snugfit.model import Batch, LanguageModel, apply_adapter, load_model
-from snugfit.model.base import Whole
 from snugfit.model.decoder import Decoder
 from snugfit.model.lora import fresh_adapter
 from snugfit.progress import log
@@ -31,7 +31,7 @@ class Learner:
         if plan.lora and plan.adapter:
             adapter = dataclasses.replace(plan.adapter, settings=plan.lora)
         elif plan.lora:
-            adapter = fresh_adapter(plan.outline, plan.lora, options.seed)
+            adapter = fresh_adapter(plan.outline.linears, plan.lora, options.seed)
         self.model = self._load(adapter)
         self._use(plan.passes)
         self.trainer = self._trainer(
