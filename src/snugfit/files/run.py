@@ -12,6 +12,8 @@ from snugfit.options import Method
 
 RECORD = "snugfit_run.json"
 VERSION = 1
+# How a run went whose record does not say: alone, and recomputing all layers or none.
+_EXECUTION: dict[str, Any] = {"processes": 1, "shard": False, "recompute_layers": None}
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ def read_record(folder: Path) -> RunRecord:
     stored = read_versioned(path, VERSION)
     try:
         known = {f.name: stored[f.name] for f in dataclasses.fields(RunRecord)}
-        return RunRecord(**{**known, "base": Base(**known["base"])})
+        execution = _EXECUTION | known["execution"]
+        return RunRecord(**{**known, "base": Base(**known["base"]), "execution": execution})
     except (KeyError, TypeError) as error:
         raise SnugfitError(f"{path} is damaged: a field is missing or wrong ({error}).") from None
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from snugfit import ops
 from snugfit.files.hub import WEIGHTS
-from snugfit.files.weights import write_safetensors
-from snugfit.model.base import Feed, LanguageModel, Outline, Reader, Whole
+from snugfit.files.weights import Whole, write_safetensors
+from snugfit.model.base import Feed, LanguageModel, Outline, Reader
 from snugfit.model.batch import Batch
 from snugfit.model.config import DecoderConfig
 from snugfit.model.layers import Linear, RmsNorm, Table

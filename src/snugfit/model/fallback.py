@@ -21,9 +21,9 @@ from snugfit.errors import SnugfitError
 from snugfit.files.checkpoint import Checkpoint
 from snugfit.files.description import KEY
 from snugfit.files.hub import CONFIG, read_json
-from snugfit.files.weights import check_finite, refuse_mismatch
+from snugfit.files.weights import Whole, check_finite, refuse_mismatch
 from snugfit.formats.grouped import Grouped
-from snugfit.model.base import Feed, LanguageModel, Outline, Reader, Whole
+from snugfit.model.base import Feed, LanguageModel, Outline, Reader
 from snugfit.model.batch import Batch
 from snugfit.model.config import stored_dtype
 from snugfit.model.layers import Linear

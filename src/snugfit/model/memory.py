@@ -54,9 +54,7 @@ def estimate_memory(
     )
     if shards == 1:
         return estimate
-    table = outline.vocabulary * outline.width
-    table *= 4 if method == "full" else outline.stored_dtype.itemsize
-    return sharded(estimate, shards, table, outline.tied, method == "full", on_gpu=not is_cpu)
+    return sharded(estimate, sizes, shards, outline.tied, method == "full", on_gpu=not is_cpu)
 
 
 def weight_bytes(outline: Outline, method: Method) -> int:

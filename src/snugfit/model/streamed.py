@@ -13,7 +13,8 @@ from snugfit.model.base import apply_head
 from snugfit.model.batch import Batch
 from snugfit.model.config import DecoderConfig
 from snugfit.model.decoder import Decoder
-from snugfit.model.layers import Linear, Matrix, frozen, placeholder
+from snugfit.model.layers import Matrix, frozen, placeholder
+from snugfit.model.lora import adapt_layers
 from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.ops.specs import Packed, Projection
 
@@ -45,9 +46,8 @@ def streamed_logits(
                 else:
                     assert isinstance(module, Matrix)
                     module.hold(tensor)
-            if adapter and isinstance(module, Linear) and names[module] in adapter.matrices:
-                scale = adapter.settings.scale_of(names[module])
-                module.adapt(*adapter.matrices[names[module]], scale, 0.0)
+        if adapter:
+            adapt_layers({names[module]: module for module in root.modules()}, adapter, device)
         root.to(device)
         yield
         for module in root.modules():

@@ -13,9 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from snugfit.files.weights import Whole
 from snugfit.parallel.team import Team
-
-Whole = Callable[[Tensor], Tensor]
 
 
 class Sharder:

@@ -126,12 +126,18 @@ def estimate_footprint(
     )
 
 
+def unsharded_bytes(sizes: Sizes, tied: bool, full: bool) -> int:
+    """A frozen head of its own stays whole in every process."""
+    return 0 if full or tied else sizes.vocabulary * sizes.width * sizes.stored_bytes
+
+
 def sharded(
-    whole: MemoryEstimate, shards: int, table_bytes: int, tied: bool, full: bool, *, on_gpu: bool
+    whole: MemoryEstimate, sizes: Sizes, shards: int, tied: bool, full: bool, *, on_gpu: bool
 ) -> MemoryEstimate:
     """For each of the processes that share out the weights, their gradients and the moments."""
-    tables = table_bytes * (2 if full and not tied else 1)  # a frozen embedding stays in its file
-    kept = 0 if full or tied else tables  # a frozen head of its own is not sharded
+    table = sizes.vocabulary * sizes.width * (4 if full else sizes.stored_bytes)
+    tables = table * (2 if full and not tied else 1)  # a frozen embedding stays in its file
+    kept = unsharded_bytes(sizes, tied, full)
     block = (whole.weight_bytes - tables) // whole.layers
     adapters = 0 if full else 4 * whole.trained_parameters // whole.layers
     # The running block, and the next one as it arrives and as it is laid out. Whole gradients are

@@ -4,7 +4,7 @@ import dataclasses
 from functools import partial
 
 from snugfit.planning.costs import Cost, block_cost
-from snugfit.planning.footprint import Sizes, estimate_footprint, sharded
+from snugfit.planning.footprint import Sizes, estimate_footprint, sharded, unsharded_bytes
 from snugfit.planning.job import Job, Work
 from snugfit.planning.loads import BlockCosts
 from snugfit.planning.shape import Attention, Mlp, Part
@@ -72,11 +72,9 @@ class NativeCosts:
         process = 0 if on_gpu else _PROCESS_BYTES + (0 if self._native else _TRANSFORMERS_BYTES)
         self._whole_head = 0
         if job.shard:
-            full = job.method == "full"
-            table = shape.vocabulary * shape.width * (4 if full else shape.stored_bytes)
-            shards = job.cluster.devices
-            self.footprint = sharded(self.footprint, shards, table, shape.tied, full, on_gpu=on_gpu)
-            self._whole_head = 0 if full or shape.tied else table
+            full, shards = job.method == "full", job.cluster.devices
+            self.footprint = sharded(self.footprint, sizes, shards, shape.tied, full, on_gpu=on_gpu)
+            self._whole_head = unsharded_bytes(sizes, shape.tied, full)
         self.resident = process + self.footprint.workspace_bytes + self._whole_head
         self.loading = process + self.footprint.loading_bytes
 

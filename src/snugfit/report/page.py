@@ -1,5 +1,6 @@
 """`report.html`: one file with no script, which loads nothing."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(size=format_size, duration=format_duration)
+    environment.filters.update(size=format_size, duration=format_duration, shell=shlex.join)
     return environment.get_template(template).render(frame=charts, **values)
 
 

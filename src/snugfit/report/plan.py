@@ -2,15 +2,12 @@
 
 import dataclasses
 import math
-import shlex
-from importlib.resources import files
 from typing import Any, NamedTuple
-
-import jinja2
 
 from snugfit.hardware import format_size
 from snugfit.planning.schedule import simulate
 from snugfit.planning.strategy import Strategy
+from snugfit.report.page import render
 
 _MOST_EVENTS, _MOST_MICRO_BATCHES = 17_000, 32
 
@@ -32,13 +29,9 @@ def render_plan(plan: Any, best: Strategy) -> str:
     drawn = min(math.ceil(best.micro_batches), max(_MOST_MICRO_BATCHES, 2 * best.pp), room)
     if best.vpp > 1 and drawn > best.pp:  # interleaving takes whole rounds
         drawn -= drawn % best.pp
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(size=format_size, shell=shlex.join)
-    page = environment.from_string(files(__package__).joinpath("plan.html").read_text("utf-8"))
     timeline, seconds = _timeline(best, drawn)
-    return page.render(
+    return render(
+        "plan.html",
         plan=plan,
         best=best,
         memory=_memory(best, widest),

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.files.run import read_versioned
-from snugfit.files.weights import write_safetensors
+from snugfit.files.weights import Whole, write_safetensors
 
 VERSION = 1
 _TENSORS = "tensors.safetensors"
@@ -27,7 +27,7 @@ def write(
     folder: Path,
     tensors: Mapping[str, Tensor],
     state: Mapping[str, Any],
-    whole: Callable[[Tensor], Tensor] | None = None,
+    whole: Whole | None = None,
 ) -> None:
     """Make `folder`, complete or not at all. `whole` gathers sharded tensors, one at a time."""
     if folder.exists():

@@ -1,5 +1,6 @@
 """What `quantize` prints."""
 
+import shlex
 from collections.abc import Iterator
 
 from snugfit.cli.summaries import table
@@ -26,7 +27,7 @@ def summary(result: QuantizeResult) -> Iterator[str]:
             ("embeddings", ", ".join(map(_named, result.embeddings)) or "unchanged"),
             ("time", format_duration(result.seconds)),
             ("peak memory", format_size(result.peak_memory_bytes)),
-            ("what it cost", "snugfit eval ORIGINAL OUTPUT --data FILE"),
+            ("what it cost", f"snugfit eval ORIGINAL {shlex.quote(result.output)} --data FILE"),
         ]
     )
 

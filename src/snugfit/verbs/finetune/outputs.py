@@ -7,8 +7,8 @@ from typing import Any
 from snugfit.files.adapter import Adapter, write_adapter
 from snugfit.files.run import RunRecord
 from snugfit.files.run_folder import REPORT
+from snugfit.files.weights import Whole
 from snugfit.model import LanguageModel, extract_adapter, save_model
-from snugfit.model.base import Whole
 from snugfit.report.page import render_report
 
 

@@ -246,9 +246,8 @@ def _passes(options: FinetuneOptions, team: Team, resumed: RunRecord | None) -> 
     """The recorded passes, unless new ones are asked for: the run may have died for memory."""
     if resumed is None:
         return None
-    was = dict(resumed.execution)
-    was.setdefault("recompute_layers", None)  # the first release recomputed all layers or none
-    if (was.get("processes", 1), was.get("shard", False)) != (team.size, options.shard):
+    was = resumed.execution
+    if (was["processes"], was["shard"]) != (team.size, options.shard):
         return None
     if any(
         getattr(options, key) not in (None, was[key])

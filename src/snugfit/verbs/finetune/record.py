@@ -121,7 +121,7 @@ def _differences(was: RunRecord, now: RunRecord) -> list[str]:
 
 
 def warn_of_new_machine(was: RunRecord, now: RunRecord) -> None:
-    before = {"processes": 1} | was.execution  # the first release had only one
+    before = was.execution
     changes = [
         f"{key.replace('_', ' ')}: {_shown(before[key])}, now {_shown(now.execution[key])}"
         for key in _ROUNDING

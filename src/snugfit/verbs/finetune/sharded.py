@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.files.adapter import Adapter
+from snugfit.files.weights import Whole
 from snugfit.model import Batch, LanguageModel, load_model
-from snugfit.model.base import Whole
 from snugfit.model.decoder import Decoder
 from snugfit.model.lora import adapt_layers, check_adapter
 from snugfit.ops.specs import Span

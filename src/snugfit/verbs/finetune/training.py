@@ -13,9 +13,9 @@ from snugfit import hardware, ops
 from snugfit.errors import SnugfitError
 from snugfit.files.run import RunRecord
 from snugfit.files.run_folder import EVENTS, RunFolder
+from snugfit.files.weights import Whole
 from snugfit.hardware import format_size
 from snugfit.model import Batch
-from snugfit.model.base import Whole
 from snugfit.progress import log, progress
 from snugfit.report.events import EventLog
 from snugfit.signals import Interrupted, deferred_signals
