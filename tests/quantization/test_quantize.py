@@ -23,6 +23,7 @@ from snugfit.cli import main
 from snugfit.files.checkpoint import Checkpoint
 from snugfit.model import Batch
 from snugfit.model.opening import open_model
+from snugfit.ops.backends import native
 from snugfit.training.trainer import Trainer
 from snugfit.verbs.quantize import writing
 
@@ -391,3 +392,15 @@ def test_eval_says_why_a_larger_vocabulary_has_no_kl(tiny_model, prose, tmp_path
     larger = save_tiny_model(tmp_path, vocab_size=264)
     assert kl(tiny_model, larger, data=prose[:1]) == [None]
     assert "vocabularies of different sizes" in caplog.text
+
+
+@pytest.mark.parametrize("level", [each for each in ("avx2", "avx512-bw") if each in native.LEVELS])
+def test_calibration_does_not_aim_at_7_bit_weights(level, tiny_model, prose, tmp_path, monkeypatch):
+    """Products in int8 cost a quarter more KL on these levels, for SmolLM2-135M."""
+    codes = []
+    for each in (level, "reference"):
+        monkeypatch.setenv("SNUGFIT_ISA", each)
+        snugfit.quantize(tiny_model, tmp_path / each, data=prose, device="cpu")
+        stored = load_file(tmp_path / each / "model.safetensors")
+        codes.append(stored["model.layers.0.self_attn.o_proj.weight"])
+    assert torch.eq(*codes).float().mean() > 0.95

@@ -31,9 +31,10 @@ class Calibration:
     ) -> None:
         self._decoder, self._schemes = decoder, schemes
         self._streams = [(stream, stream.x.clone()) for stream in decoder.embed(batches)]
-        # Rounding the text's activations to int8 would drown the errors of a fine grid.
+        # int8 would drown the errors of a fine grid, and 7 bits blur the original that is aimed at.
         coarse = any(scheme.bits < 6 for scheme in schemes.values())
-        self._precision = ops.choose_precision("auto", decoder.device, quantized=coarse)
+        suits_int8 = coarse and not ops.int8_drops_a_bit(decoder.device)
+        self._precision = ops.choose_precision("auto", decoder.device, quantized=suits_int8)
         self._project = partial(ops.project, precision=self._precision)
         self._packed: dict[str, Grouped] = {}
 

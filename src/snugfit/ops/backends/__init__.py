@@ -82,6 +82,11 @@ def describe_kernels(device: torch.device | str) -> str:
     return f"the PyTorch reference path on {device}"
 
 
+def int8_drops_a_bit(device: torch.device | str) -> bool:
+    """Without VNNI, x86 sums in 16 bits, which leaves weights only 7."""
+    return _level(device) in ("avx2", "avx512-bw")
+
+
 def choose_precision(
     requested: str, device: torch.device | str, quantized: bool, trains_base: bool = False
 ) -> Precision:
