@@ -55,6 +55,7 @@ def test_the_state_dict_is_a_sound_zip_that_loads_strictly_and_mapped(base, qlor
     plain, mapped = (torch.load(file, weights_only=True, mmap=mmap) for mmap in (False, True))
     assert all(torch.equal(plain[k], v) and v.data_ptr() % 64 == 0 for k, v in mapped.items())
     assert {tensor.dtype for tensor in plain.values()} == {torch.bfloat16}
+    assert plain["lm_head.weight"].data_ptr() == plain["model.embed_tokens.weight"].data_ptr()
     peer = load_peer(base)
     peer.load_state_dict(plain, strict=True)
     assert_same_logits(qlora, peer, tolerance=0.06)

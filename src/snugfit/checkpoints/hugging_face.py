@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, find_model, read_json, wei
 from snugfit.files.run import is_run
 from snugfit.megatron.architecture import Architecture, read_architecture
 from snugfit.operators import Rename, Tie
-from snugfit.streaming.lazy import Computed, LazyTensor, same_bits
+from snugfit.streaming.lazy import computed, same_bits
 from snugfit.streaming.safetensors_files import read_safetensors
 
 _HEAD_TOO, _HEAD_ONLY = "head_too", "head_only"  # how a tied model may be stored
@@ -104,13 +103,7 @@ def _merged(name: str, folder: Path) -> tuple[dict[str, Any], Checkpoint]:
 
     opened = open_model(name)
     merged = Merged(opened)
-    read: Callable[[str], Any] = functools.lru_cache(_REMEMBERED)(merged.read)
-    stored = {
-        key: LazyTensor.stored(
-            Computed(functools.partial(read, key), position), tuple(like.shape), like.dtype
-        )
-        for position, (key, like) in enumerate(merged.layout.items())
-    }
+    stored = computed(merged.layout, merged.read, _REMEMBERED)
 
     def write_companions(target: Path) -> None:
         save_codec(opened.codec(), opened.base.folder, target)

@@ -10,7 +10,7 @@ import mmap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _CHECK_VALUES = 1 << 24
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _INTEGERS = {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+_FLOAT8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+_OTHERS = {"F64": torch.float64, "I16": torch.int16, "BOOL": torch.bool}
+ALL_DTYPES = _DTYPES | _INTEGERS | _FLOAT8 | _OTHERS  # what can be copied, if not computed with
 
 # Makes a tensor whole for writing, where processes hold a slice each.
 Whole = Callable[[Tensor], Tensor]
@@ -126,6 +129,26 @@ def write_safetensors(
             write(name, whole(tensor))
 
 
+def safetensors_header(layout: Mapping[str, Any]) -> tuple[bytes, dict[str, int]]:
+    """For values with a tensor's `shape`, `dtype` and `nbytes`; and where each starts after it."""
+    spellings = {dtype: spelling for spelling, dtype in ALL_DTYPES.items()}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    starts, end = {}, 0
+    for name, like in sorted(layout.items(), key=lambda pair: -pair[1].dtype.itemsize):  # aligned
+        if like.dtype not in spellings:
+            raise SnugfitError(f"{name!r} has the type {like.dtype}, which cannot be written.")
+        starts[name], end = end, end + like.nbytes
+        offsets = starts[name], end
+        header[name] = {
+            "dtype": spellings[like.dtype],
+            "shape": like.shape,
+            "data_offsets": offsets,
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, starts
+
+
 @contextmanager
 def safetensors_writer(
     path: Path, layout: Mapping[str, Tensor]
@@ -134,27 +157,16 @@ def safetensors_writer(
 
     `layout` gives only shapes and types, so meta tensors do. A full disk raises `OSError`.
     """
-    spellings = {dtype: spelling for spelling, dtype in (_DTYPES | _INTEGERS).items()}
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    starts, end = {}, 0
-    for name in sorted(layout, key=lambda name: (-layout[name].dtype.itemsize, name)):  # aligned
-        starts[name], end = end, end + layout[name].nbytes
-        header[name] = {
-            "dtype": spellings[layout[name].dtype],
-            "shape": layout[name].shape,
-            "data_offsets": (starts[name], end),
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    header, starts = safetensors_header(dict(sorted(layout.items())))
 
     def write(name: str, tensor: Tensor) -> None:
         if (tensor.shape, tensor.dtype) != (layout[name].shape, layout[name].dtype):
             raise ValueError(f"{name} is not of the shape and type that were announced")
-        file.seek(8 + len(text) + starts.pop(name))
+        file.seek(len(header) + starts.pop(name))
         file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(header)
         yield write
     if starts:
         raise ValueError(f"{min(starts)} was never written")

@@ -7,8 +7,9 @@ is thus worked out and checked first, and then copied in small blocks.
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -240,3 +241,14 @@ def _strides(shape: Shape) -> Shape:
 
 def _with(sizes: Shape, dim: int, size: int) -> Shape:
     return (*sizes[:dim], size, *sizes[dim + 1 :])
+
+
+def computed(
+    layout: Mapping[str, Tensor], read: Callable[[str], Tensor], remembered: int = 1
+) -> dict[str, LazyTensor]:
+    """Tensors of the shapes and types in `layout`, which `read` makes when their turn comes."""
+    read = lru_cache(remembered)(read)
+    return {
+        name: LazyTensor.stored(Computed(partial(read, name), turn), tuple(like.shape), like.dtype)
+        for turn, (name, like) in enumerate(layout.items())
+    }

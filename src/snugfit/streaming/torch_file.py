@@ -135,6 +135,7 @@ class _Archive:
 def add_torch_file(plan: FilePlan, value: Any) -> None:
     """Append what `torch.save(value)` would write. Tensors may lie in nested dicts."""
     tensors: list[LazyTensor] = []
+    keys: dict[int, str] = {}  # a tensor under two names is stored once
     kinds = {dtype: name for name, dtype in _STORAGES.items()}
 
     def described(each: Any) -> Any:
@@ -145,8 +146,10 @@ def add_torch_file(plan: FilePlan, value: Any) -> None:
         if each.dtype not in kinds:
             raise SnugfitError(f"A tensor of type {each.dtype} cannot be written in this format.")
         shape = tuple(each.shape)
-        identity = ("storage", Named(kinds[each.dtype]), str(len(tensors)), "cpu", math.prod(shape))
-        tensors.append(LazyTensor.of(each))
+        if id(each) not in keys:
+            keys[id(each)] = str(len(tensors))
+            tensors.append(LazyTensor.of(each))
+        identity = ("storage", Named(kinds[each.dtype]), keys[id(each)], "cpu", math.prod(shape))
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
         hooks = Call("collections.OrderedDict")
         return Call(_TENSOR, (Persistent(identity), 0, shape, strides, False, hooks))

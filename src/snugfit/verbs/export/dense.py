@@ -6,12 +6,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from snugfit.files.state_dict import map_state_dict, state_dict_reader, write_state_dict
+from snugfit.files.state_dict import map_state_dict, state_dict_reader
 from snugfit.model import Batch
 from snugfit.model.merging import mapped_panels
 from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.model.streamed import Tensors
-from snugfit.progress import progress
+from snugfit.streaming.copying import FilePlan, write_files
+from snugfit.streaming.lazy import computed
+from snugfit.streaming.torch_file import add_torch_file
 from snugfit.verbs.export.folder import Folder
 from snugfit.verbs.export.target import Source, logits_from
 
@@ -31,15 +33,11 @@ class HuggingFace(Folder):
 
 class StateDict(HuggingFace):
     def write_weights(self, folder: Path) -> None:
-        layout = self.merged.layout
-        tied = self.source.stored.outline.tied and EMBEDDING in layout and HEAD not in layout
-        with progress("Writing", len(layout), "tensor") as advance:
-
-            def read(name: str) -> Tensor:
-                advance()
-                return self.merged.read(name)
-
-            write_state_dict(folder / _STATE_DICT, layout, read, {HEAD: EMBEDDING} if tied else {})
+        tensors, plan = computed(self.merged.layout, self.merged.read), FilePlan()
+        if self.source.stored.outline.tied and EMBEDDING in tensors:
+            tensors.setdefault(HEAD, tensors[EMBEDDING])
+        add_torch_file(plan, tensors)
+        write_files({folder / _STATE_DICT: plan})
 
     def logits(self, path: Path, batch: Batch) -> Tensor:
         file = path / _STATE_DICT
