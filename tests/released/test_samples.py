@@ -43,6 +43,17 @@ def test_a_quantized_model():
     assert loss("quantized-1") == pytest.approx(5.205311, 1e-5)
 
 
+def test_a_stopped_quantization_aware_training(caplog):
+    caplog.set_level("INFO")
+    data = [{"text": f"parcel {n} is on its way"} for n in range(16)]
+    options = {"steps": 3, "rank": 1, "precision": "fp32", "lr": 0.01, "type": "int8"}
+    snugfit.quantize(
+        "base", "stopped-1", method="qat", loss="data", data=data, resume=True, **options
+    )
+    assert "Resuming after step 2" in caplog.text
+    assert loss("stopped-1") == pytest.approx(5.233968, 1e-4)
+
+
 def test_a_quantized_module():
     module = snugfit.quantize_module(torch.nn.Sequential(torch.nn.Linear(64, 2)))
     module.load_state_dict(load_file("module-1.safetensors"))
