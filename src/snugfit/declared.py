@@ -92,6 +92,12 @@ class Options:
             raise SnugfitError(f"Missing {' and '.join(missing)}; see --help.")
         return cls(**values)
 
+    @classmethod
+    def check(cls, **given: Any) -> dict[str, Any]:
+        """Some of the options, as an instance would hold them."""
+        fields = {field.name: field for field in declared(cls)}
+        return {name: _checked(fields[name], value) for name, value in given.items()}
+
     def with_listed_rows(self) -> Self:
         """Rows that come from an iterator are read now, so that several processes can have them."""
         rows = {

@@ -239,11 +239,12 @@ def test_the_longest_name_is_written_and_replaced(base, tmp_path, name):
         snugfit.export(base, tmp_path / f"x{name}")
 
 
-def test_what_a_killed_export_left_is_removed_by_the_next(base, tmp_path):
+def test_what_a_killed_export_left_is_named_once_and_kept(base, tmp_path, caplog):
     with subprocess.Popen(["true"]) as ended:
         pass
     left = [f".out.{ended.pid}.partial", f".out.{os.getppid()}.partial", f".b.{ended.pid}.partial"]
     for name in left:
         (tmp_path / name).mkdir()
     snugfit.export(base, tmp_path / "out", verify=False)
-    assert {path.name for path in tmp_path.iterdir()} == {"out", *left[1:]}
+    assert {path.name for path in tmp_path.iterdir()} == {"out", *left}
+    assert [caplog.text.count(name) for name in left] == [1, 0, 0]

@@ -198,10 +198,10 @@ def test_lora_on_packed_layers_computes_and_learns_as_pefts_does(network, inputs
 
 
 def test_a_lora_is_saved_with_its_module_and_drops_out_only_in_training(network, inputs):
-    def adapted():
-        return snugfit.add_lora(snugfit.quantize_module(copy.deepcopy(network[:1])), dropout=0.5)
+    def adapted(**options):
+        return snugfit.add_lora(snugfit.quantize_module(copy.deepcopy(network[:1])), **options)
 
-    first, second = adapted(), adapted()
+    first, second = adapted(dropout=0.5, alpha=1 / 3), adapted(targets="all-linear")
     first[0].linear.lora_B.data.normal_()
     second.load_state_dict(load(save(first.state_dict())))
     assert torch.equal(first.eval()(inputs[0]), second.eval()(inputs[0]))
@@ -210,12 +210,28 @@ def test_a_lora_is_saved_with_its_module_and_drops_out_only_in_training(network,
         snugfit.add_lora(first)
 
 
+def test_targets_reach_a_layer_by_any_name_and_its_hooks_stay():
+    shared, calls = nn.Linear(32, 32), []
+    shared.register_full_backward_hook(lambda *_: calls.append(1))
+    module = nn.ModuleDict({"a": shared, "b": shared})
+    snugfit.add_lora(snugfit.quantize_module(module), targets="b")
+    module.a(torch.ones(1, 32, requires_grad=True)).sum().backward()
+    assert module.b.linear.lora_B.grad.any() and calls == [1]
+
+
+def test_a_target_that_is_not_packed_is_named(caplog):
+    module = nn.ModuleDict({name: nn.Sequential(nn.Linear(32, 32)) for name in "ab"})
+    snugfit.add_lora(snugfit.quantize_module(module, override="b.0=16"), targets="0")
+    assert "b.0 is a target, but gets no LoRA" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"rank": 0}, "rank must be"),
         ({"alpha": float("nan")}, "alpha must be"),
         ({"dropout": 1}, "dropout must be"),
+        ({"targets": []}, "targets must be"),
         ({"targets": ["q_proj"]}, "no layer matches the target 'q_proj'; this model has 0, 3, 5"),
     ],
 )

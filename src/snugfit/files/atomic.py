@@ -25,9 +25,9 @@ def beside(target: Path, suffix: str) -> Path:
 
 
 def abandoned(target: Path) -> list[Path]:
-    """What processes were writing for `target` when they were killed."""
-    ours = re.compile(rf"{re.escape(_hidden(target))}([0-9]{{1,9}}){re.escape(PARTIAL)}")
-    matches = (ours.fullmatch(path.name) for path in target.parent.glob(f".*{PARTIAL}"))
+    """What lies `beside` the target for a process that is dead, or on another machine."""
+    ours = re.compile(rf"{re.escape(_hidden(target))}([0-9]{{1,9}})\.(partial|old)")
+    matches = (ours.fullmatch(path.name) for path in target.parent.glob(".*"))
     return [target.with_name(m[0]) for m in matches if m and not psutil.pid_exists(int(m[1]))]
 
 

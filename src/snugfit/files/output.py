@@ -3,13 +3,14 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.hardware import format_size
+from snugfit.progress import log
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Output:
     overwrite: bool
     # Whether what is there is an output of this kind. `--overwrite` deletes nothing else.
     is_earlier: Callable[[Path], bool] = Path.is_file
+    _mentioned: set[Path] = field(default_factory=set, init=False, compare=False)
 
     def check(self, inputs: Iterable[str | Path] = (), needed_bytes: int = 0) -> None:
         with atomic.explaining_failure(self.path):
@@ -28,6 +30,9 @@ class Output:
             target = self.path.resolve()
         except RuntimeError as loop:  # of links
             raise SnugfitError(f"Cannot write {self.path}: {loop}.") from None
+        for path in set(atomic.abandoned(target)) - self._mentioned:
+            log.warning("A killed command seems to have left %s, which takes up room.", path)
+            self._mentioned.add(path)
         for each in inputs:
             if Path(each).exists() and Path(each).resolve().is_relative_to(target):
                 raise SnugfitError(f"Writing {self.path} would replace the input {each}.")
@@ -60,9 +65,6 @@ class Output:
         old = atomic.beside(target, ".old")
         with atomic.explaining_failure(self.path):
             target.parent.mkdir(parents=True, exist_ok=True)
-        for path in atomic.abandoned(target):
-            with suppress(OSError):  # it may be another user's
-                atomic.remove(path)
         try:
             with atomic.writing(target) as partial:
                 yield partial

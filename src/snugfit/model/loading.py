@@ -39,8 +39,7 @@ def choose_device(requested: str) -> torch.device:
         raise SnugfitError(f"unknown device {requested!r}; try cpu, cuda or mps") from error
     if not module.is_available() or (device.index or 0) >= module.device_count():
         raise SnugfitError(f"the device {requested} is not available here; try --device cpu")
-    if device.type == "cpu":
-        ops.warn_of_missing_kernels()
+    ops.warn_of_missing_kernels(device)
     return device
 
 

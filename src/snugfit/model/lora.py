@@ -103,12 +103,12 @@ def choose_targets(linears: Collection[str], targets: tuple[str, ...] | str) -> 
     if not linears:
         raise SnugfitError("this model has no linear layers to adapt; use --method full")
     for target in [targets] if isinstance(targets, str) else [(each,) for each in targets]:
-        if not any(_is_target(name, target) for name in linears):
+        if not any(is_target(name, target) for name in linears):
             raise SnugfitError(
                 f"no layer matches the target {''.join(target)!r}; "
                 f"this model has {', '.join(_last_parts(linears))}"
             )
-    return [name for name in linears if _is_target(name, targets)]
+    return [name for name in linears if is_target(name, targets)]
 
 
 def _last_parts(names: Collection[str]) -> tuple[str, ...]:
@@ -116,10 +116,10 @@ def _last_parts(names: Collection[str]) -> tuple[str, ...]:
 
 
 def _is_adapted(name: str, settings: LoraSettings, targets: tuple[str, ...] | str) -> bool:
-    return _is_target(name, targets) and not settings.trains_whole(name)
+    return is_target(name, targets) and not settings.trains_whole(name)
 
 
-def _is_target(name: str, targets: tuple[str, ...] | str) -> bool:
+def is_target(name: str, targets: tuple[str, ...] | str) -> bool:
     if not isinstance(targets, str):
         return not targets or any(f".{name}".endswith(f".{target}") for target in targets)
     try:

@@ -40,3 +40,8 @@ Limit = Annotated[int | None, Option("keep only the first N examples", at_least=
 SkipBadRows = Annotated[bool, Option("skip and count broken rows instead of stopping")]
 MaxNewTokens = Annotated[int, Option("longest answer, in tokens", at_least=1)]
 Overwrite = Annotated[bool, Option("replace an earlier output")]
+
+
+def named_targets(targets: Sequence[str] | None) -> tuple[str, ...]:
+    """None are named where all are meant: by default, or by PEFT's word for that."""
+    return () if targets is None or "all-linear" in targets else tuple(targets)

@@ -13,22 +13,28 @@ from snugfit.model.swapped import SwappedLinear
 from snugfit.ops.specs import Precision, Projection
 
 _VERSION = "1"
+_HOOKS = ("_forward_", "_backward_", "_is_full_backward_hook")
 
 
 class QuantizedLinear(SwappedLinear):
     """Its `state_dict` names the scheme, since several have codes and scales of the same shapes."""
 
     format: Tensor  # the bytes of "VERSION SCHEME"
+    lora_scale: Tensor  # with a LoRA, the bytes of its alpha / rank as text, which no cast rounds
     like: Tensor  # empty; it has the type that the weight would have, through any cast
     precision: Precision
 
     def __init__(self, old: Any, weight: Grouped, precision: Precision) -> None:
         super().__init__("", weight, old.bias, False, precision)
         self.register_buffer("like", old.weight.new_empty(0), persistent=False)
-        self.register_buffer("format", self._named(weight.scheme))
+        self.register_buffer("format", self._text(f"{_VERSION} {weight.scheme}"))
         self.train(old.training)
         # Hooks are part of what a layer computes.
-        vars(self).update({k: v for k, v in vars(old).items() if k.startswith("_forward_")})
+        vars(self).update({k: v for k, v in vars(old).items() if k.startswith(_HOOKS)})
+
+    def adapt(self, a: Tensor, b: Tensor, scale: float, dropout: float) -> None:
+        self.linear.adapt(a.to(self.like.device), b.to(self.like.device), scale, dropout)
+        self.register_buffer("lora_scale", self._text(repr(scale)))
 
     @property
     def weight(self) -> Tensor:
@@ -48,22 +54,27 @@ class QuantizedLinear(SwappedLinear):
         return f"{self.in_features} -> {self.out_features}, {self.linear.scheme}{lora}"
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        if (stored := state.get(f"{prefix}format")) is not None:
-            scheme = self._read(stored, prefix.removesuffix("."))
-            self.format = self._named(scheme)
-            if scheme != self.linear.scheme:
-                self.linear.hold(blank(self.linear.shape, scheme), self.like.device)
+        try:
+            if (stored := state.get(f"{prefix}format")) is not None:
+                self._take_format(bytes(stored.tolist()).decode())
+            stored = state.get(f"{prefix}lora_scale")
+            if stored is not None and self.linear.lora_A is not None:
+                text = bytes(stored.tolist()).decode()
+                self.linear.lora_scale, self.lora_scale = float(text), self._text(text)
+        except (ValueError, TypeError):
+            raise SnugfitError(
+                f"The saved {prefix.removesuffix('.')} is damaged, of another shape, "
+                "or of a newer Snugfit."
+            ) from None
         super()._load_from_state_dict(state, prefix, *rest)
 
-    def _named(self, scheme: Scheme) -> Tensor:
-        text = f"{_VERSION} {scheme}".encode()
-        return torch.tensor(list(text), dtype=torch.uint8, device=self.like.device)
+    def _take_format(self, text: str) -> None:
+        version, name = text.split()
+        if version != _VERSION or not (scheme := Scheme.parse(name)).fits(self.linear.shape):
+            raise ValueError(text)
+        self.format = self._text(text)
+        if scheme != self.linear.scheme:
+            self.linear.hold(blank(self.linear.shape, scheme), self.like.device)
 
-    def _read(self, stored: Tensor, name: str) -> Scheme:
-        try:
-            version, text = bytes(stored.tolist()).decode().split()
-            if version == _VERSION and (scheme := Scheme.parse(text)).fits(self.linear.shape):
-                return scheme
-        except (ValueError, TypeError):
-            pass
-        raise SnugfitError(f"The saved {name} is damaged, of another shape, or of a newer Snugfit.")
+    def _text(self, text: str) -> Tensor:
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device=self.like.device)

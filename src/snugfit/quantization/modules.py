@@ -167,6 +167,7 @@ def _swap(module: nn.Module, packed: Mapping[str, Grouped], precision: Precision
     swapped = {}
     for name, weight in packed.items():
         old = module.get_submodule(name)
+        ops.warn_of_missing_kernels(weight.codes.device)
         chosen = ops.choose_precision(precision, weight.codes.device, quantized=True)
         swapped[old] = QuantizedLinear(old, weight, chosen)
     for name, old in list(module.named_modules(remove_duplicate=False)):

@@ -21,7 +21,7 @@ from snugfit.files.hub import read_json
 from snugfit.files.output import Output
 from snugfit.files.profile import FORMAT, VERSION, Machine, Profile
 from snugfit.model import choose_device
-from snugfit.options import DEFAULT_MAX_LENGTH, Method
+from snugfit.options import DEFAULT_MAX_LENGTH, Method, named_targets
 from snugfit.options.profile import ProfileOptions
 from snugfit.parallel.collectives import measure_collectives
 from snugfit.parallel.group import process_group
@@ -51,7 +51,7 @@ def profile(options: ProfileOptions) -> ProfileResult:
     if device.type == "cuda" and device.index is None:
         device = choose_device(f"cuda:{here.local_rank}")
     method: Method = options.method or ("qlora" if options.adapter == "auto" else "full")
-    targets = () if "all-linear" in (options.targets or ()) else tuple(options.targets or ())
+    targets = named_targets(options.targets)
     lora = LoraSettings(options.rank or LoraSettings.rank, targets=targets)
     precisions = dict.fromkeys(
         ops.choose_precision(each, device, method == "qlora", trains_base=method == "full")

@@ -38,8 +38,8 @@ def _load_gpu(device: torch.device) -> ModuleType | None:
 
 
 @cache
-def warn_of_missing_kernels() -> None:
-    if native.load_error:
+def warn_of_missing_kernels(device: torch.device) -> None:
+    if native.load_error and device.type == "cpu":
         log.warning(
             "The native kernels did not load (%s), so Snugfit is on its slow path. Install GCC 11 "
             "or Clang 14 and Python's headers (on Debian: g++ python3-dev), then Snugfit again, "

@@ -14,7 +14,7 @@ from snugfit.files.run import RunRecord
 from snugfit.model import MemoryEstimate, Outline, choose_device, estimate_memory
 from snugfit.model.opening import StoredModel, open_model
 from snugfit.ops.specs import Precision
-from snugfit.options import DEFAULT_MAX_LENGTH, Data
+from snugfit.options import DEFAULT_MAX_LENGTH, Data, named_targets
 from snugfit.options.finetune import FinetuneOptions
 from snugfit.parallel.team import Team
 from snugfit.progress import log
@@ -183,8 +183,7 @@ def _open(options: FinetuneOptions, resumed: RunRecord | None) -> StoredModel:
 
 
 def _lora(options: FinetuneOptions, adapter: Adapter | None) -> LoraSettings | None:
-    named = set(options.targets or ())
-    targets = () if "all-linear" in named else tuple(sorted(named))  # PEFT's word for our default
+    targets = tuple(sorted(set(named_targets(options.targets))))
     asked = LoraSettings(options.rank, options.alpha, options.dropout, targets)
     if options.method == "full":
         if adapter:

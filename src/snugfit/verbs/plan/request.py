@@ -9,7 +9,7 @@ from snugfit.errors import SnugfitError
 from snugfit.files.base_model import find_config
 from snugfit.files.hub import read_json
 from snugfit.files.profile import Profile, read_profile
-from snugfit.options import DEFAULT_MAX_LENGTH, Method
+from snugfit.options import DEFAULT_MAX_LENGTH, Method, named_targets
 from snugfit.options.plan import PlanOptions
 from snugfit.planning.cluster import Device
 from snugfit.planning.configs import read_shape
@@ -111,7 +111,7 @@ def _precision(
 
 def _targets(options: PlanOptions, shape: Shape, profile: Profile | None) -> tuple[str, ...]:
     asked = options.targets or (profile.targets if profile else ())
-    targets = () if "all-linear" in asked else tuple(name.rpartition(".")[2] for name in asked)
+    targets = tuple(name.rpartition(".")[2] for name in named_targets(asked))
     names = shape.linear_names
     for target in targets:
         if target not in names:

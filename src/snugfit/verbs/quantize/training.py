@@ -11,7 +11,7 @@ import torch
 
 from snugfit import hardware, ops
 from snugfit.errors import SnugfitError
-from snugfit.files.atomic import PARTIAL
+from snugfit.files.atomic import PARTIAL, explaining_failure
 from snugfit.files.hub import model_identity
 from snugfit.files.run_folder import RunFolder
 from snugfit.formats.grouped import Grouped, blank
@@ -43,8 +43,9 @@ class Checkpoints:
     def __init__(self, job: Job) -> None:
         target = job.output.path.resolve()
         self.folder = RunFolder(target.with_name(f"{target.name}.qat"))
-        saved = self.folder.saved_steps()
-        if not self._is_ours():
+        with explaining_failure(self.folder.path):
+            saved, is_ours = self.folder.saved_steps(), self._is_ours()
+        if not is_ours:
             raise SnugfitError(
                 f"Checkpoints would go in {self.folder.path}, which holds something else; "
                 "move it, or choose another output."
