@@ -124,7 +124,7 @@ def _build(args):
         place = turn * pp + parallel_state.get_pipeline_model_parallel_rank()
         ends = place == 0, place == pp * (vpp or 1) - 1
         chunks.append(GPTModelBuilder(config).build_model(groups, *ends, vpp and turn).eval())
-    return chunks
+    return [chunk.bfloat16() if args.bf16 else chunk for chunk in chunks]  # as Float16Module does
 
 
 def _forward(chunks, ids, args):

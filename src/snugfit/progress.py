@@ -15,6 +15,18 @@ log = logging.getLogger("snugfit")
 _SECONDS_BETWEEN_LINES = 10.0
 
 
+@contextmanager
+def silenced(silent: bool) -> Iterator[None]:
+    """For all but the first of several processes, which speaks for them."""
+    level = log.level
+    if silent:
+        log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 class Advance(Protocol):
     def __call__(self, amount: int = 1, status: str = "") -> None: ...
 
@@ -27,6 +39,8 @@ def progress(
     from tqdm import tqdm
 
     style: dict[str, Any] = {"unit": unit, "unit_scale": unit == "B", "initial": done}
+    if not total and unit != "B":
+        style["bar_format"] = "{desc}: {n_fmt} [{elapsed}, {rate_fmt}{postfix}]"
     if log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
         with tqdm(desc=label, total=total, leave=False, dynamic_ncols=True, **style) as bar:
 

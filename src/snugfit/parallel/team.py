@@ -1,6 +1,5 @@
 """The processes that work on one job, and what they tell each other."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from torch import Tensor
 from snugfit.errors import SnugfitError
 from snugfit.parallel.group import process_group
 from snugfit.parallel.place import RENDEZVOUS, place
-from snugfit.progress import log
+from snugfit.progress import silenced
 
 Value = TypeVar("Value")
 
@@ -121,11 +120,10 @@ def joined(team: Team, device: torch.device, remedy: str) -> Iterator[None]:
     if team.size == 1:
         yield
         return
-    own, level = place().local_rank, log.level
-    if not team.leads:
-        log.setLevel(logging.ERROR)
+    own = place().local_rank
+    device = torch.device("cuda", own) if device.type == "cuda" else device
     try:
-        with process_group(torch.device("cuda", own) if device.type == "cuda" else device):
+        with silenced(not team.leads), process_group(device):
             try:
                 yield
             except SnugfitError:
@@ -140,5 +138,3 @@ def joined(team: Team, device: torch.device, remedy: str) -> Iterator[None]:
         raise LostProcess(
             f"Process {team.rank} lost touch with the others ({detail:.120}); {remedy}."
         ) from error
-    finally:
-        log.setLevel(level)

@@ -49,7 +49,7 @@ def load_examples(
 
     examples = cache.read_cached(path) if path else None
     if examples is not None:
-        log.info("reusing the tokens of an earlier run")
+        log.info("Reusing the tokens of an earlier run.")
     else:
         summary = Summary()
         with cache.writing(path) as writer:
@@ -86,7 +86,7 @@ def _encode(
     skip_bad_rows: bool,
 ) -> None:
     sizes = [source.stat().st_size if isinstance(source, Path) else 0 for source in sources]
-    with progress("tokenizing", sum(sizes) or None, "B" if any(sizes) else "rows") as advance:
+    with progress("Tokenizing", sum(sizes) or None, "B" if any(sizes) else "row") as advance:
         for source in sources:
             if encoder.full:
                 break

@@ -29,7 +29,7 @@ from snugfit.parallel.place import place
 from snugfit.planning.configs import read_shape
 from snugfit.planning.shape import Shape
 from snugfit.profiling.profiler import Profiler, Size
-from snugfit.progress import progress
+from snugfit.progress import progress, silenced
 
 # Only live tensors are counted, and the process holds more than those.
 _SHARE_FOR_TENSORS = 0.7
@@ -72,9 +72,9 @@ def profile(options: ProfileOptions) -> ProfileResult:
             adapter.build(config.parent, setting)
 
     blocks, collectives = [], []
-    with process_group(device) if here.processes > 1 else nullcontext():
+    with silenced(here.rank > 0), process_group(device) if here.processes > 1 else nullcontext():
         # Every rank measures at once, so they compete for the machine as they would in training.
-        with _explained(name), progress("Profiling", unit="measurement") as advance:
+        with _explained(name), progress("Profiling", unit="block") as advance:
             for setting in settings:
                 for measurement in profiler.measure(setting, sizes):
                     blocks.append(measurement)
