@@ -4,7 +4,8 @@
 
 DATA_FOLDER has wikitext2/{valid,test}.txt and gsm8k/test.jsonl. All calibrate on 64 random
 windows of 512 tokens. PYTHON has llmcompressor and torchao; llama.cpp's programs are on the PATH.
-Nothing here is timed, so models and scores are kept in WORK_FOLDER and used again.
+Models and scores are kept in WORK_FOLDER and used again. Only `qat` has a limit of time, so make
+it on a quiet machine.
 """
 
 import json
@@ -37,8 +38,8 @@ OURS = {
     "gptq int4": "--type int4 --data VALID",
     "gptq uniform iq4_nl": "--data VALID",
     "gptq mixed": "--bits-per-weight 4.5 --data VALID",
-    "qat int4": "--method qat --type int4 --steps 60 --data VALID",
-    "qat int4, rank 32": "--method qat --type int4 --steps 60 --rank 32 --data VALID",
+    "qat int4": "--method qat --type int4 --steps STEPS --data VALID",
+    "qat int4, rank 32": "--method qat --type int4 --steps STEPS --rank 32 --data VALID",
     "rtn int8": "--type int8",
     "dynamic int8": "--method dynamic",
 }
@@ -82,7 +83,9 @@ def compare(model: str, arguments: Any) -> None:
             made = (
                 run_peer(arguments.peer_python, PEERS[name], model, work, folders[name])
                 if name in PEERS
-                else run_ours(OURS[name], model, data, folders[name])
+                else run_ours(
+                    OURS[name].replace("STEPS", arguments.steps), model, data, folders[name]
+                )
             )
             notes[name].write_text(json.dumps(made))
     notes["original"] = work / "original.json"
@@ -116,7 +119,8 @@ def compare(model: str, arguments: Any) -> None:
     for name in lost:
         if "int4" in name and name.startswith(("qat", "gptq")):
             share = 1 - lost[name] / lost.get("rtn int4", math.nan)
-            print(f"{name} wins back {share:.0%} of the loss that rtn int4 adds")
+            minutes = known[name]["seconds"] / 60
+            print(f"{name} wins back {share:.0%} of the loss that rtn adds, in {minutes:.0f} min")
 
 
 def main() -> None:
@@ -127,6 +131,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=[SMALL, "HuggingFaceTB/SmolLM2-360M"])
     parser.add_argument("--only", nargs="+", default=[""], help="parts of names; $ is the end")
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
+    parser.add_argument("--steps", default="60", help="of qat")
     parser.add_argument("--no-scores", action="store_true", help="only make the models")
     arguments = parser.parse_args()
     harness.start(arguments, "transformers", "bitsandbytes")

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 HUB = [f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "135M-Instruct", "360M-Instruct")]
 # CI runs the scripts, tests/export these servers, and tests/parallel several processes.
-ELSEWHERE = re.compile(r"(scripts/|examples/|\. |pip |llama-cli|cd for-ollama|first=)")
+ELSEWHERE = re.compile(r"(scripts/|\. |llama-cli|cd for-ollama|first=)")
 SHORTER = {"qat": "--steps 2", "profile": "--repeats 2"}
 TESTED_WITH_THEIR_CHECKPOINTS = ("snugfit.operators", "snugfit.blocks")
 
@@ -95,6 +95,14 @@ def test_the_files_of_options_are_read(block):
     if block.startswith("gpu"):
         command = "plan MODEL --batch-size 384 --hardware"
     assert main([*command.split(), "file.yaml"]) == 0
+
+
+@pytest.mark.parametrize("script", ["laptop.sh", "cluster.sh"])
+def test_the_stories_use_options_that_exist(script):
+    commands = re.findall(
+        r"\bsnugfit (.*?)(?: >.*)?$", (ROOT / "examples" / script).read_text(), re.M
+    )
+    assert len(commands) >= 5 and all(parse(shlex.split(each)).options for each in commands)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
