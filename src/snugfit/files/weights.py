@@ -138,11 +138,10 @@ def safetensors_header(layout: Mapping[str, Any]) -> tuple[bytes, dict[str, int]
         if like.dtype not in spellings:
             raise SnugfitError(f"{name!r} has the type {like.dtype}, which cannot be written.")
         starts[name], end = end, end + like.nbytes
-        offsets = starts[name], end
         header[name] = {
             "dtype": spellings[like.dtype],
             "shape": like.shape,
-            "data_offsets": offsets,
+            "data_offsets": (starts[name], end),
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

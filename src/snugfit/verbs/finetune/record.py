@@ -121,11 +121,10 @@ def _differences(was: RunRecord, now: RunRecord) -> list[str]:
 
 
 def warn_of_new_machine(was: RunRecord, now: RunRecord) -> None:
-    before = was.execution
     changes = [
-        f"{key.replace('_', ' ')}: {_shown(before[key])}, now {_shown(now.execution[key])}"
+        f"{key.replace('_', ' ')}: {_shown(was.execution[key])}, now {_shown(now.execution[key])}"
         for key in _ROUNDING
-        if before[key] != now.execution[key]
+        if was.execution[key] != now.execution[key]
     ]
     if changes:
         log.warning(
