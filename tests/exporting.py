@@ -1,7 +1,6 @@
 """What the tests of `export` share: sources of every kind, and llama.cpp's programs."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -12,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
+from programs import program
 from safetensors.torch import load_file, save_file
 from tiny_models import edit_json, peer_logits, random_examples
 
@@ -56,12 +55,6 @@ def save_quantized(base, folder, schemes, dynamic=False):
     save_file(tensors, folder / "model.safetensors")
     edit_json(folder / "config.json", **{KEY: Description("rtn", packed, dynamic).to_json()})
     return folder
-
-
-def program(name):
-    if not (found := shutil.which(name)):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not on PATH")
-    return found
 
 
 def run(name, *arguments, text=""):

@@ -6,26 +6,27 @@ import sys
 from pathlib import Path
 
 import pytest
+from programs import program
 from tiny_models import edit_json, save_tiny_model
 
 import snugfit
 
 
 def test_without_a_compiler_the_build_goes_on_and_says_so(tmp_path):
-    cmake = [Path(sys.executable).with_name("cmake"), "-S", Path(__file__).parents[1], "-B"]
+    cmake = [program("cmake"), "-S", Path(__file__).parents[1], "-B"]
     env = os.environ | {"CXX": "no-such-compiler"}
     done = subprocess.run([*cmake, tmp_path, "-DSKBUILD=1"], env=env, capture_output=True)
     assert done.returncode == 0 and b"need a C++ compiler" in done.stderr
 
 
 def test_without_its_kernels_a_command_works_and_warns_once(tiny_model):
-    program = """
+    script = """
 import sys
 sys.modules["snugfit._native"] = None
 from snugfit.cli import main
 sys.exit(main(["info"]) or main(["generate", sys.argv[1], "Hello", "--max-new-tokens", "2"]))
 """
-    command = [sys.executable, "-c", program, tiny_model]
+    command = [sys.executable, "-c", script, tiny_model]
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "the slow reference path" in done.stdout

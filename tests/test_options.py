@@ -4,7 +4,8 @@ import pytest
 
 import snugfit
 from snugfit import SnugfitError
-from snugfit.declared import parse_size
+from snugfit.cli.arguments import COMMANDS
+from snugfit.declared import declared, parse_size
 from snugfit.options.finetune import FinetuneOptions
 
 WINDOWS_YAML = "rank: 8\r\nlr: 1e-4\r\nbatch_size: 2\r\ntargets: q_proj, v_proj\r\nkeep-best: true"
@@ -76,6 +77,19 @@ def test_a_bad_value_is_named(given, message):
 def test_sizes_are_read_as_people_write_them():
     sizes = {"900MB": 9 * 10**8, "6GiB": 6 << 30, "1.5 gb": 15 * 10**8, "2G": 2 * 10**9, 77: 77}
     assert {text: parse_size(text) for text in sizes} == sizes
+
+
+def test_a_flag_takes_the_same_kind_of_value_in_every_command():
+    kinds = {}
+    for command, options in COMMANDS.items():
+        fields = {field.name: field for field in declared(options)}
+        assert ("overwrite" in fields) == bool(fields.keys() & {"output", "report"}), command
+        assert "output" not in fields or fields["output"].option.short == "-o", command
+        for name, field in fields.items():
+            if (command, field.kind) != ("profile", "names"):  # it measures lists of settings
+                kinds.setdefault(name, set()).add(field.kind)
+    # `plan` knows more ways to recompute than `finetune` has, and runs on no device.
+    assert {name for name in kinds if len(kinds[name]) > 1} == {"recompute", "device"}
 
 
 def test_the_functions_show_their_options_as_keywords():

@@ -2,7 +2,11 @@
 
 
 class SnugfitError(Exception):
-    """Bad input or an impossible request. The message is one line: the cause, then what to do."""
+    """Bad input or an impossible request.
+
+    The message is a sentence on one line: the cause, then what to do. It lacks a full stop only
+    where it ends in something to copy, or in another library's words.
+    """
 
 
 def install_line(extra: str) -> str:

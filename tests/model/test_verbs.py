@@ -105,6 +105,13 @@ def test_eval_compares_a_run_with_its_base_and_counts_exact_answers(tiny_model, 
     json.dumps(dataclasses.asdict(result), allow_nan=False)
 
 
+def test_eval_tells_of_the_data_once(tiny_model, caplog):
+    rows = iter([*ROWS, {"prompt": "sea"}])
+    scores = snugfit.eval([tiny_model] * 3, rows, skip_bad_rows=True).models
+    assert [each.examples for each in scores] == [2, 2, 2]
+    assert caplog.text.count("Broken rows skipped: 1.") == 1
+
+
 def test_models_that_read_other_tokens_are_not_compared(tiny_model, tmp_path):
     template = (
         "{% for m in messages %}{{ m.role }}> {{ m.content }}{{ eos_token }}{% endfor %}"

@@ -1,13 +1,12 @@
 """The kernels without Python: under the sanitizers, on ARM, and on CPUs older than this one."""
 
-import os
 import platform
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from programs import program
 
 from snugfit.ops.backends import native
 
@@ -15,15 +14,6 @@ ROOT = Path(__file__).parents[2]
 on_x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs Linux on x86-64"
 )
-
-
-def program(name):
-    found = shutil.which(
-        name, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    )
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-    return found
 
 
 def run(*command):

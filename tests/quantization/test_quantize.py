@@ -297,6 +297,18 @@ def test_a_quantized_run_remembers_its_prompt_column(tiny_model, tmp_path):
     assert output.prompt == "sky"
 
 
+def test_only_coarse_plain_rounding_of_a_fine_tune_is_warned_of(tiny_model, tmp_path, caplog):
+    def warns(model, **options):
+        caplog.clear()
+        snugfit.quantize(model, tmp_path / "small", overwrite=True, **options)
+        return "can undo a fine-tune" in caplog.text
+
+    run = tmp_path / "run"
+    snugfit.finetune(tiny_model, ROWS, run, steps=1, samples=0)
+    assert warns(run) and not warns(tiny_model)
+    assert not warns(run, type="int8") and not warns(run, data=ROWS)
+
+
 def test_the_command_prints_the_real_types_and_bits(tiny_model, tmp_path, capsys):
     command = ["quantize", str(tiny_model), "-o", str(tmp_path / "out"), "--group-size", "channel"]
     assert main(command) == 0

@@ -147,7 +147,7 @@ def read_adapter(folder: Path) -> Adapter:
     if not path.is_file() and (folder / "adapter_model.bin").is_file():
         raise SnugfitError(
             f"{folder} has only pickled weights (adapter_model.bin), which can run code when "
-            "loaded; convert them to safetensors"
+            "loaded; convert them to safetensors."
         )
     weights = Weights([path])
     halves: dict[str, dict[str, Tensor]] = {}
@@ -158,14 +158,14 @@ def read_adapter(folder: Path) -> Adapter:
         elif not (match := _WHOLE.fullmatch(name)):
             raise SnugfitError(
                 f"{path}: tensor {name!r} is not a LoRA matrix of a block's linear layer, "
-                "nor part of a saved module"
+                "nor part of a saved module."
             )
         elif not _WRAPPER_COPY.fullmatch(name):
             weights.check(name)
             whole[match[1]] = weights.map(name)
     for module, pair in halves.items():
         if len(pair) < 2:
-            raise SnugfitError(f"{path}: {module!r} has a lora_{next(iter(pair))} with no partner")
+            raise SnugfitError(f"{path}: {module!r} has a lora_{next(iter(pair))} with no partner.")
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
     tokenizer = folder if (folder / "tokenizer.json").is_file() else None
     if not tokenizer and (unread := [x for x in TOKENIZER_FILES if (folder / x).is_file()]):
@@ -189,7 +189,7 @@ def _read_settings(config: dict[str, Any], path: Path) -> LoraSettings:
     for key, value in config.items():
         off = value is False or value in _OFF
         if not (off or key in _READ or key in _INERT or value in _ALLOWED.get(key, ())):
-            raise SnugfitError(f"{path}: the adapter option {key!r} = {value!r} is not supported")
+            raise SnugfitError(f"{path}: the adapter option {key!r} = {value!r} is not supported.")
     rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)  # PEFT's defaults
     dropout, targets = config.get("lora_dropout") or 0.0, config.get("target_modules") or []
     ranks, alphas = config.get("rank_pattern") or {}, config.get("alpha_pattern") or {}
@@ -204,7 +204,7 @@ def _read_settings(config: dict[str, Any], path: Path) -> LoraSettings:
         "target_modules": isinstance(targets, str | list),
     }.items():
         if not valid:
-            raise SnugfitError(f"{path}: {key} cannot be {config[key]!r}")
+            raise SnugfitError(f"{path}: {key} cannot be {config[key]!r}.")
     if targets == "all-linear":
         targets = []
     if isinstance(targets, list):

@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from snugfit.errors import SnugfitError
 
 PARTIAL = ".partial"  # the suffix of whatever is still being written
+OLD = ".old"  # and of what it is about to replace
 _LONGEST_NAME = 200  # in bytes; with what is added, it must stay within a file system's 255
 
 
@@ -26,9 +27,13 @@ def beside(target: Path, suffix: str) -> Path:
 
 def abandoned(target: Path) -> list[Path]:
     """What lies `beside` the target for a process that is dead, or on another machine."""
-    ours = re.compile(rf"{re.escape(_hidden(target))}([0-9]{{1,9}})\.(partial|old)")
+    ours = re.compile(rf"{re.escape(_hidden(target))}([0-9]{{1,9}})(.*)")
     matches = (ours.fullmatch(path.name) for path in target.parent.glob(".*"))
-    return [target.with_name(m[0]) for m in matches if m and not psutil.pid_exists(int(m[1]))]
+    return [
+        target.with_name(match[0])
+        for match in matches
+        if match and match[2] in (PARTIAL, OLD) and not psutil.pid_exists(int(match[1]))
+    ]
 
 
 def _hidden(target: Path) -> str:

@@ -31,7 +31,7 @@ def is_bitsandbytes(config: Mapping[str, Any], where: Path) -> bool:
     if kind != "nf4":
         raise SnugfitError(
             f"{where}: bitsandbytes' {kind} is not supported; use an NF4 checkpoint, or the "
-            "16-bit model"
+            "16-bit model."
         )
     return True
 
@@ -63,7 +63,7 @@ class StoredNF4:
         for end, table in tables.items():
             found = weights.read(name + end).float()
             if found.shape != table.shape or not torch.allclose(found, table, atol=1e-6):
-                raise SnugfitError(f"tensor {name + end!r} is not NF4's table of values")
+                raise SnugfitError(f"Tensor {name + end!r} is not NF4's table of values.")
         if (len(codes), len(scales)) != (-(-rows * width // 2), blocks):
             raise self._damaged()
         if self.mean is None:
@@ -82,14 +82,14 @@ class StoredNF4:
         return NF4(codes, scales, groups.view(torch.uint8), self.shape)
 
     def _damaged(self) -> SnugfitError:
-        return SnugfitError(f"tensor {self.name!r} is damaged: its parts do not fit its shape")
+        return SnugfitError(f"Tensor {self.name!r} is damaged: its parts do not fit its shape.")
 
 
 def find_matrices(weights: Weights, folder: Path) -> dict[str, StoredNF4]:
     """`weights` must admit integers."""
     names = [name.removesuffix(_STATE) for name in weights.entries if name.endswith(_STATE)]
     if not names:
-        raise SnugfitError(f"{folder} is damaged: its config says NF4, but it has no such tensor")
+        raise SnugfitError(f"{folder} is damaged: its config says NF4, but it has no such tensor.")
     return {name: _describe(weights, name, folder) for name in names}
 
 
@@ -100,9 +100,9 @@ def _describe(weights: Weights, name: str, folder: Path) -> StoredNF4:
         nested = state.get("nested_blocksize")
         matrix = StoredNF4(name, (rows, width), block, nested and float(state["nested_offset"]))
     except (ValueError, KeyError, TypeError, IndexError, OverflowError, RecursionError):
-        raise SnugfitError(f"{folder} is damaged: {name + _STATE!r} is not valid") from None
+        raise SnugfitError(f"{folder} is damaged: {name + _STATE!r} is not valid.") from None
     if missing := [part for part in matrix.parts if part not in weights.entries]:
-        raise SnugfitError(f"{folder} is damaged: it lacks {missing[0]!r}")
+        raise SnugfitError(f"{folder} is damaged: it lacks {missing[0]!r}.")
     if nested is None:
         supported = block > 0 and block % nf4.BLOCK == 0 and width % block == 0
     else:
@@ -110,7 +110,7 @@ def _describe(weights: Weights, name: str, folder: Path) -> StoredNF4:
     if not supported:
         raise SnugfitError(
             f"{folder}: a blocksize of {block} {'with' if nested else 'without'} double "
-            f"quantization is not supported at width {width}; use the 16-bit model"
+            f"quantization is not supported at width {width}; use the 16-bit model."
         )
     return matrix
 

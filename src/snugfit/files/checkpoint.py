@@ -37,7 +37,7 @@ class Checkpoint:
                     wanted.dtype,
                 ):
                     raise SnugfitError(
-                        f"{folder} is damaged: {part!r} is missing or not what its config describes"
+                        f"{folder} is damaged: {part!r} is missing, or is not as its config says."
                     )
 
     @property

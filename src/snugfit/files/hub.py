@@ -67,12 +67,12 @@ def find_model(
     path = Path(name).expanduser()
     if name and path.is_dir():
         if not (path / CONFIG).is_file() and not (path / ADAPTER_CONFIG).is_file():
-            raise SnugfitError(f"{name} is not a model: it has no {CONFIG} or {ADAPTER_CONFIG}")
+            raise SnugfitError(f"{name} is not a model: it has no {CONFIG} or {ADAPTER_CONFIG}.")
         return ModelSource(str(path.resolve()), path.resolve())
     if path.is_file():
-        raise SnugfitError(f"{name} is a file; a model is a hub name or a folder with {CONFIG}")
+        raise SnugfitError(f"{name} is a file; a model is a hub name or a folder with {CONFIG}.")
     if not _HUB_NAME.fullmatch(name):
-        raise SnugfitError(f"model {name!r} not found: no such folder, and not a hub name")
+        raise SnugfitError(f"Model {name!r} not found: no such folder, and not a hub name.")
     folder = _cached(name, revision, weights) or _download(name, revision, weights)
     if _may_lack_tokenizer(folder):  # PEFT downloads an adapter without it
         try:
@@ -95,11 +95,11 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise SnugfitError(f"cannot read {path}: {error.strerror}") from error
+        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
-        raise SnugfitError(f"{path} is not valid JSON: {error}") from error
+        raise SnugfitError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
-        raise SnugfitError(f"{path} should hold a JSON object")
+        raise SnugfitError(f"{path} should hold a JSON object.")
     return content
 
 
@@ -111,7 +111,7 @@ def weight_files(folder: Path) -> list[Path]:
     shards = [folder / name for name in _shard_names(folder / WEIGHTS_INDEX)]
     for shard in shards:
         if not shard.is_file():
-            raise SnugfitError(f"{shard} is missing, though {WEIGHTS_INDEX} lists it")
+            raise SnugfitError(f"{shard} is missing, though {WEIGHTS_INDEX} lists it.")
     return shards
 
 
@@ -139,7 +139,7 @@ def _file_digest(path: Path) -> str:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
-        raise SnugfitError(f"cannot read {path}: {error.strerror}") from error
+        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from error
     if status.st_size >= _REMEMBER_DIGESTS_FROM_BYTES:
         with suppress(OSError):  # without a writable cache, the file is read again next time
             note.parent.mkdir(parents=True, exist_ok=True)
@@ -157,7 +157,7 @@ def _shard_names(index: Path) -> list[str]:
     places = read_json(index).get("weight_map")
     names = list(places.values()) if isinstance(places, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise SnugfitError(f"{index}: weight_map should map tensors to files in the same folder")
+        raise SnugfitError(f"{index}: weight_map should map tensors to files in the same folder.")
     return sorted(set(names))
 
 
@@ -165,9 +165,9 @@ def _no_safetensors(model: str, files: set[str]) -> SnugfitError:
     if pickles := sorted(name for name in files if name.endswith((".bin", ".pt", ".pth"))):
         return SnugfitError(
             f"{model} has only pickled weights ({pickles[0]}), which can run code when loaded; "
-            "convert them to safetensors"
+            "convert them to safetensors."
         )
-    return SnugfitError(f"{model} has no weights: expected {WEIGHTS} or {WEIGHTS_INDEX}")
+    return SnugfitError(f"{model} has no weights: expected {WEIGHTS} or {WEIGHTS_INDEX}.")
 
 
 def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
@@ -236,10 +236,10 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
                     _mark_of_absence(folder, file).touch()
             return folder
         if CONFIG not in files:
-            raise SnugfitError(f"{name} is not a Hugging Face model: it has no {CONFIG}")
+            raise SnugfitError(f"{name} is not a Hugging Face model: it has no {CONFIG}.")
         if weights and not files & {WEIGHTS, WEIGHTS_INDEX}:
             raise _no_safetensors(name, files)
-        log.info("Downloading %s", name)
+        log.info("Downloading %s.", name)
         folder = [fetch(file) for file in SMALL_FILES if file in files][-1].parent
         if ADAPTER_WEIGHTS in files and _is_quantized(folder):
             fetch(ADAPTER_WEIGHTS)
@@ -260,20 +260,20 @@ def _explain(name: str, revision: str | None, error: Exception) -> str:
 
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
-        return f"{name} is gated: accept its terms on its hub page, then run `hf auth login`"
+        return f"{name} is gated: accept its terms on its hub page, then run `hf auth login`."
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"{name} has no revision {revision} on the hub"
+        return f"{name} has no revision {revision} on the hub."
     if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         return (
-            f"model {name!r} not found: no such folder, and the hub does not offer it; "
-            "check the name, or run `hf auth login` if it is private"
+            f"Model {name!r} not found: no such folder, and the hub does not offer it; "
+            "check the name, or run `hf auth login` if it is private."
         )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
-        return f"cannot store {name}: {error.strerror}; set HF_HOME to another folder"
+        return f"Cannot store {name}: {error.strerror}; set HF_HOME to another folder."
     cause = str(error).partition("\n")[0] or type(error).__name__
     if isinstance(error, errors.OfflineModeIsEnabled):
         cause = "HF_HUB_OFFLINE is set"
     return (
         f"{name} is neither a folder nor downloaded, and the hub cannot be reached ({cause}); "
-        "check the network, or give a local folder"
+        "check the network, or give a local folder."
     )

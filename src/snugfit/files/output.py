@@ -62,7 +62,7 @@ class Output:
     def writing(self) -> Iterator[Path]:
         """Yield a path at which to make a file or folder. What was there stays until it is done."""
         target = self.path.resolve()
-        old = atomic.beside(target, ".old")
+        old = atomic.beside(target, atomic.OLD)
         with atomic.explaining_failure(self.path):
             target.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -46,18 +46,18 @@ class Weights:
         for path in paths:
             for name, entry in _read_header(path).items():
                 if (first := self.entries.setdefault(name, entry)) is not entry:
-                    raise SnugfitError(f"tensor {name!r} is in both {first.path} and {path}")
+                    raise SnugfitError(f"Tensor {name!r} is in both {first.path} and {path}.")
 
     def dtype(self, name: str) -> torch.dtype:
         entry = self.entries[name]
         if entry.dtype not in self._dtypes:
             raise SnugfitError(
                 f"{entry.path}: tensor {name!r} has type {entry.dtype}; weights must be fp32, "
-                "bf16 or fp16, so use the unquantized model"
+                "bf16 or fp16, so use the unquantized model."
             )
         dtype = self._dtypes[entry.dtype]
         if math.prod(entry.shape) * dtype.itemsize != entry.end - entry.start:
-            raise SnugfitError(f"{entry.path} is damaged: {name!r} is not the size of its shape")
+            raise SnugfitError(f"{entry.path} is damaged: {name!r} is not the size of its shape.")
         return dtype
 
     def map(self, name: str) -> Tensor:
@@ -99,14 +99,14 @@ class Weights:
         with entry.path.open("rb") as file:
             file.seek(entry.start)
             if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
-                raise SnugfitError(f"{entry.path} changed while it was being read")
+                raise SnugfitError(f"{entry.path} changed while it was being read.")
         return tensor
 
 
 def check_finite(tensor: Tensor, name: str) -> None:
     # The extremes carry any NaN or Inf, and need no mask the size of the tensor.
     if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor.detach()))):
-        raise SnugfitError(f"tensor {name!r} holds NaN or Inf values: the weights are damaged")
+        raise SnugfitError(f"Tensor {name!r} holds NaN or Inf values: the weights are damaged.")
 
 
 def refuse_mismatch(where: object, missing: Collection[str], unused: Collection[str]) -> None:
@@ -117,7 +117,7 @@ def refuse_mismatch(where: object, missing: Collection[str], unused: Collection[
         if names
     ]
     if faults:
-        raise SnugfitError(f"{where} does not match the model's config: {'; '.join(faults)}")
+        raise SnugfitError(f"{where} does not match the model's config: {'; '.join(faults)}.")
 
 
 def write_safetensors(
@@ -178,9 +178,11 @@ def _read_header(path: Path) -> dict[str, Entry]:
             prefix = file.read(8)
             length = int.from_bytes(prefix, "little")
             if prefix == b"version ":
-                raise SnugfitError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
+                raise SnugfitError(
+                    f"{path} is a Git LFS pointer; run `git lfs pull` in its folder."
+                )
             if length > min(_MAX_HEADER_BYTES, size - 8):
-                raise SnugfitError(f"{path} is truncated or not safetensors; download it again")
+                raise SnugfitError(f"{path} is truncated or not safetensors; download it again.")
             header = json.loads(file.read(length))
         entries = {}
         for name, fields in header.items():
@@ -191,10 +193,14 @@ def _read_header(path: Path) -> dict[str, Entry]:
                     raise ValueError(name)
                 entries[name] = Entry(path, str(fields["dtype"]), shape, start, end)
     except OSError as error:
-        raise SnugfitError(f"cannot read {path}: {error.strerror}") from error
+        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise SnugfitError(f"{path} has a damaged safetensors header; download it again") from error
+        raise SnugfitError(
+            f"{path} has a damaged safetensors header; download it again."
+        ) from error
     needed = max((entry.end for entry in entries.values()), default=0)
     if needed > size:
-        raise SnugfitError(f"{path} is truncated ({size:,} of {needed:,} bytes); download it again")
+        raise SnugfitError(
+            f"{path} is truncated ({size:,} of {needed:,} bytes); download it again."
+        )
     return entries

@@ -118,8 +118,8 @@ class LanguageModel(nn.Module, ABC):
     def check_ids(self, ids: Tensor) -> None:
         if (largest := int(ids.max())) >= self.outline.vocabulary:
             raise SnugfitError(
-                f"the tokenizer gave token {largest}, but the model has only "
-                f"{self.outline.vocabulary} tokens: use the tokenizer that belongs to this model"
+                f"The tokenizer gave token {largest}, but the model has only "
+                f"{self.outline.vocabulary} tokens: use the tokenizer that belongs to this model."
             )
 
 

@@ -31,8 +31,8 @@ class Reference:
             self._file.flush()
         except OSError as error:
             raise SnugfitError(
-                f"cannot keep the first model's predictions: {error.strerror}; "
-                "use --limit, or set TMPDIR to a larger disk"
+                f"Cannot keep the first model's predictions: {error.strerror}; "
+                "use --limit, or set TMPDIR to a larger disk."
             ) from error
 
     def rewind(self) -> None:

@@ -174,7 +174,7 @@ def _read_attention(
     if query % key_value:
         raise settings.refusal("num_key_value_heads", f"it should divide the {query} heads")
     if size % 2 or not size:
-        raise SnugfitError(f"{settings.where}: RoPE needs an even head size, not {size}")
+        raise SnugfitError(f"{settings.where}: RoPE needs an even head size, not {size}.")
     scale = (_optional(settings, family, "query_pre_attn_scalar") or size) ** -0.5
     softcap = _optional(settings, family, "attn_logit_softcapping")
 

@@ -159,13 +159,13 @@ class TransformersModel(LanguageModel):
             first, output = self._run(torch.tensor([5, 6]), use_cache=False)
         second, _ = self._run(torch.tensor([5, 7]), use_cache=False)
         if (first[0] - second[0]).norm() > 1e-3 * first[0].norm():
-            raise SnugfitError(f"{name} is not a causal language model: a token sees later ones")
+            raise SnugfitError(f"{name} is not a causal language model: a token sees later ones.")
         config, logits = self.inner.config.get_text_config(), output.logits.flatten().float()
         cap = self.logit_softcap = getattr(config, "final_logit_softcapping", None) or 0.0
         scale = self.logit_scale = float(cap * torch.atanh(logits[0] / cap) if cap else logits[0])
         expected = cap * torch.tanh(ramp * scale / cap) if cap else ramp * scale
         if logits.shape != ramp.shape or not torch.allclose(logits, expected, rtol=1e-3):
-            raise SnugfitError(f"{name} changes its logits in a way that Snugfit does not know")
+            raise SnugfitError(f"{name} changes its logits in a way that Snugfit does not know.")
 
 
 def decoder_layers(inner: Any) -> list[Any]:
@@ -182,7 +182,7 @@ def read_skeleton(folder: Path, **changes: Any) -> Any:
             config.is_encoder_decoder
             or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         ):
-            raise SnugfitError(f"{config.model_type} is not a causal language model")
+            raise SnugfitError(f"{config.model_type} is not a causal language model.")
         return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
 
@@ -191,7 +191,7 @@ def read_outline(folder: Path) -> Outline:
     config = skeleton.config
     text, head = config.get_text_config(), skeleton.get_output_embeddings()
     if not isinstance(head, nn.Linear):
-        raise SnugfitError(f"{config.model_type} has no linear head, which Snugfit needs")
+        raise SnugfitError(f"{config.model_type} has no linear head, which Snugfit needs.")
     # The blocks are the modules in lists. A tower for images or sound is outside the decoder.
     decoder = skeleton.get_decoder() if text is not config else skeleton
     lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
@@ -248,7 +248,7 @@ def load_inner(folder: Path, dtype: torch.dtype | str, tensors: Mapping[str, Any
         for name, found, wanted in sorted(report["mismatched_keys"]):
             raise SnugfitError(
                 f"{folder}: tensor {name!r} has shape {list(found)}, "
-                f"but {CONFIG} implies {list(wanted)}"
+                f"but {CONFIG} implies {list(wanted)}."
             )
         return inner
 

@@ -115,7 +115,7 @@ def choose_tokens(
     scores = logits.cpu().numpy()  # NumPy's argmax is vectorized; PyTorch's is not
     best = scores.argmax(axis=1)
     if not np.isfinite(scores[np.arange(len(best)), best]).all():
-        raise SnugfitError("the model's logits are NaN or Inf; try --precision fp32")
+        raise SnugfitError("The model's logits are NaN or Inf; try --precision fp32.")
     if sampling.temperature == 0:
         return best.tolist()
     return [_draw(row, sampling, random) for row, random in zip(scores, randoms, strict=True)]
@@ -142,11 +142,11 @@ def _room(model: LanguageModel, prompt: Sequence[int], wanted: int) -> int:
     """How many tokens may follow a prompt."""
     context = model.outline.context_length
     if not prompt:
-        raise SnugfitError("the prompt is empty, and this model has no start token to continue")
+        raise SnugfitError("The prompt is empty, and this model has no start token to continue.")
     if context and len(prompt) >= context:
         raise SnugfitError(
-            f"a prompt of {len(prompt):,} tokens leaves no room to answer: "
-            f"the model's context length is {context:,}"
+            f"A prompt of {len(prompt):,} tokens leaves no room to answer: "
+            f"the model's context length is {context:,}."
         )
     model.check_ids(torch.tensor(prompt))
     return min(wanted, context - len(prompt)) if context else wanted

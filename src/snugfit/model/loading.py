@@ -36,9 +36,9 @@ def choose_device(requested: str) -> torch.device:
         device = torch.device(requested)
         module = torch.get_device_module(device)
     except RuntimeError as error:
-        raise SnugfitError(f"unknown device {requested!r}; try cpu, cuda or mps") from error
+        raise SnugfitError(f"Unknown device {requested!r}; try cpu, cuda or mps.") from error
     if not module.is_available() or (device.index or 0) >= module.device_count():
-        raise SnugfitError(f"the device {requested} is not available here; try --device cpu")
+        raise SnugfitError(f"The device {requested} is not available here; try --device cpu.")
     ops.warn_of_missing_kernels(device)
     return device
 
@@ -76,7 +76,7 @@ def load_model(
     config, checkpoint = decoder_config(folder), Checkpoint(folder)
     if checkpoint.quantized:
         if method == "full":
-            raise SnugfitError(f"{folder} is quantized, so its weights cannot be trained")
+            raise SnugfitError(f"{folder} is quantized, so its weights cannot be trained.")
         method = "lora"
     model: LanguageModel
     if config:
@@ -87,7 +87,7 @@ def load_model(
         model = fallback.load(folder, method, checkpoint).to(device)
         log.warning(
             "%s runs through Transformers, which is slower and takes more memory than Snugfit's "
-            "own decoder",
+            "own decoder.",
             model.outline.architecture,
         )
     model.precision = precision
@@ -114,14 +114,14 @@ def decoder_config(folder: Path) -> DecoderConfig | None:
     values = read_json(path)
     architecture = values.get("model_type")
     if not isinstance(architecture, str):
-        raise SnugfitError(f"{path} names no model_type")
+        raise SnugfitError(f"{path} names no model_type.")
     if read_description(folder) or (architecture in FAMILIES and is_bitsandbytes(values, path)):
         del values[KEY]
     if foreign := values.get(KEY) or values.get("quantization"):
         method = foreign.get("quant_method") if isinstance(foreign, dict) else None
         raise SnugfitError(
             f"{folder} is already quantized, by {method or 'another tool'}, which Snugfit cannot "
-            f"read for {architecture}; use the 16-bit model that it was made from"
+            f"read for {architecture}; use the 16-bit model that it was made from."
         )
     if architecture in FAMILIES:
         return read_config(values, str(path))
@@ -137,7 +137,7 @@ def checked_skeleton(config: DecoderConfig, checkpoint: Checkpoint, folder: Path
     """A decoder with no weights yet, whose tensors are exactly the checkpoint's."""
     weights = checkpoint.weights
     if config.tied and HEAD in weights.entries and not _drop_tied_copy(weights):
-        log.warning("The config ties the head to the embedding, but they differ: keeping both")
+        log.warning("The config ties the head to the embedding, but they differ: keeping both.")
         config = dataclasses.replace(config, tied=False)
     model = Decoder(config)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
@@ -209,5 +209,5 @@ def _check_tensors(
         if (found := found_shapes[name]) != shape:
             raise SnugfitError(
                 f"{folder}: tensor {name!r} has shape {list(found)}, "
-                f"but {CONFIG} implies {list(shape)}"
+                f"but {CONFIG} implies {list(shape)}."
             )

@@ -42,19 +42,19 @@ def check_adapter(adapter: Adapter, outline: Outline) -> None:
     stored = adapter.matrices.keys()
     refuse_mismatch("the adapter", targets - stored, stored - targets)
     if not targets:
-        raise SnugfitError("the adapter holds no tensors")
+        raise SnugfitError("The adapter holds no tensors.")
     for name, (a, b) in adapter.matrices.items():
         (outputs, inputs), rank = outline.linears[name], settings.rank_of(name)
         if a.shape != (rank, inputs) or b.shape != (outputs, rank):
             raise SnugfitError(
-                f"the adapter's matrices for {name} have shapes {list(a.shape)} and "
+                f"The adapter's matrices for {name} have shapes {list(a.shape)} and "
                 f"{list(b.shape)}, but this base at rank {rank} needs "
-                f"{[rank, inputs]} and {[outputs, rank]}"
+                f"{[rank, inputs]} and {[outputs, rank]}."
             )
     if (whole := settings.trained_whole or settings.replaced) and not outline.native:
         raise SnugfitError(
-            f"the adapter holds all of {whole[0]} (modules_to_save), which is not "
-            f"supported for {outline.architecture}; merge it with PEFT"
+            f"The adapter holds all of {whole[0]} (modules_to_save), which is not "
+            f"supported for {outline.architecture}; merge it with PEFT."
         )
 
 
@@ -101,12 +101,12 @@ def extract_adapter(
 def choose_targets(linears: Collection[str], targets: tuple[str, ...] | str) -> list[str]:
     """The names among `linears` that `targets` select. Each target must select some."""
     if not linears:
-        raise SnugfitError("this model has no linear layers to adapt; use --method full")
+        raise SnugfitError("This model has no linear layers to adapt; use --method full.")
     for target in [targets] if isinstance(targets, str) else [(each,) for each in targets]:
         if not any(is_target(name, target) for name in linears):
             raise SnugfitError(
-                f"no layer matches the target {''.join(target)!r}; "
-                f"this model has {', '.join(_last_parts(linears))}"
+                f"No layer matches the target {''.join(target)!r}; "
+                f"this model has {', '.join(_last_parts(linears))}."
             )
     return [name for name in linears if is_target(name, targets)]
 
@@ -125,4 +125,4 @@ def is_target(name: str, targets: tuple[str, ...] | str) -> bool:
     try:
         return re.fullmatch(targets, name) is not None
     except re.error as error:
-        raise SnugfitError(f"the targets {targets!r} are not a valid pattern: {error}") from error
+        raise SnugfitError(f"The targets {targets!r} are not a valid pattern: {error}.") from error

@@ -163,7 +163,7 @@ def narrowed(panels: Iterator[Tensor], like: Tensor, name: str) -> Tensor:
             check_finite(part, name)
         except SnugfitError:
             check_finite(panel, name)
-            raise SnugfitError(f"{name} has values too large for fp16; use bf16 or fp32") from None
+            raise SnugfitError(f"{name} has values too large for fp16; use bf16 or fp32.") from None
     return tensor
 
 
@@ -181,7 +181,7 @@ def _stored_name(module: str, shape: tuple[int, int], layout: Mapping[str, Tenso
     best = [name for name, score in likeness.items() if score == max(likeness.values())]
     if len(best) != 1:
         raise SnugfitError(
-            f"cannot tell which tensor of the checkpoint is the weight of {module}, so the adapter "
-            "cannot be merged; merge it with PEFT"
+            f"Cannot tell which tensor of the checkpoint is the weight of {module}, so the adapter "
+            "cannot be merged; merge it with PEFT."
         )
     return best[0]

@@ -110,8 +110,8 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
             base = _find_base(source, named, revision, weights)
         if record and weights and model_identity(base.folder) != record.base.identity:
             raise SnugfitError(
-                f"the base model {base.name} has changed since {name} was trained on it; "
-                "restore the original, or train again"
+                f"The base model {base.name} has changed since {name} was trained on it; "
+                "restore the original, or train again."
             )
     outline, description = read_outline(base.folder), read_description(base.folder)
     if adapter and (table := adapter.tensors.get(EMBEDDING)) is not None and table.ndim == 2:
@@ -131,18 +131,18 @@ def _find_base(
 ) -> ModelSource:
     if not name:
         raise SnugfitError(
-            f"{adapter.name} names no base: set base_model_name_or_path in its {ADAPTER_CONFIG}"
+            f"{adapter.name} names no base: set base_model_name_or_path in its {ADAPTER_CONFIG}."
         )
     path = Path(name)
     if path.is_absolute() and not path.is_dir():
         beside = adapter.folder.parent / path.name
         if not (beside / CONFIG).is_file():
             raise SnugfitError(
-                f"the base model of {adapter.name} is no longer at {name}; "
-                f"put it, or a link to it, there or at {beside}"
+                f"The base model of {adapter.name} is no longer at {name}; "
+                f"put it, or a link to it, there or at {beside}."
             )
         name = str(beside)
     try:
         return find_model(name, revision, weights=weights)
     except SnugfitError as error:
-        raise SnugfitError(f"cannot open the base of {adapter.name}: {error}") from error
+        raise SnugfitError(f"Cannot open the base of {adapter.name}: {error}") from error

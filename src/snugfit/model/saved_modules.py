@@ -45,8 +45,8 @@ def check_saved_modules(adapter: Adapter, model: Decoder) -> Replacements:
     for name, tensor in tensors.items():
         if tensor.shape != shapes[name]:
             raise SnugfitError(
-                f"the adapter's {name} has shape {list(tensor.shape)}, "
-                f"but this base needs {list(shapes[name])}"
+                f"The adapter's {name} has shape {list(tensor.shape)}, "
+                f"but this base needs {list(shapes[name])}."
             )
     return Replacements(tensors, tied, vocabulary)
 

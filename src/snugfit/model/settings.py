@@ -21,7 +21,7 @@ class Settings:
         """A positive number. Without a default it is required; a default of 0 means off."""
         value = self.get(key, default)
         if value is None:
-            raise SnugfitError(f"{self.where} lacks {key}")
+            raise SnugfitError(f"{self.where} lacks {key}.")
         valid = type(value) in (int, float) and (0 < value < math.inf or value == default)
         if not valid:
             raise self.refusal(key, "it should be a positive number")
@@ -35,7 +35,7 @@ class Settings:
 
     def refusal(self, key: str, reason: str) -> SnugfitError:
         shown = repr(self.values.get(key))[:80]
-        return SnugfitError(f"{self.where}: {key!r} = {shown} is not supported: {reason}")
+        return SnugfitError(f"{self.where}: {key!r} = {shown} is not supported: {reason}.")
 
     def refuse_unread(self) -> None:
         """A key that is null, false or empty turns nothing on, and passes."""

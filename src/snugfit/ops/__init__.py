@@ -61,7 +61,7 @@ def quantize_nf4(weight: Tensor, name: str) -> NF4:
     codes, scales = backend(weight).quantize_blocks(weight.detach())
     if not scales.isfinite().all():
         raise SnugfitError(
-            f"the weight {name} holds NaN or Inf: get an undamaged copy of the model"
+            f"The weight {name} holds NaN or Inf: get an undamaged copy of the model."
         )
     return NF4(codes, *nf4.pack_scales(scales), (rows, width))
 

@@ -44,7 +44,7 @@ class Curvature(NamedTuple):
         of a `group` stay together.
         """
         if not moments.isfinite().all():
-            raise SnugfitError("the model's activations on the calibration text are NaN or Inf")
+            raise SnugfitError("The model's activations on the calibration text are NaN or Inf.")
         energy = moments.diagonal()
         order = energy.argsort(descending=True, stable=True)
         if group:
@@ -67,7 +67,7 @@ class Curvature(NamedTuple):
                 return cls(
                     order, hessian, factor.div_(roots).T.contiguous(), roots.square(), shrinks
                 )
-        raise SnugfitError("the calibration text gives a Hessian that cannot be factored")
+        raise SnugfitError("The calibration text gives a Hessian that cannot be factored.")
 
     def solve(self, right: Tensor) -> Tensor:
         """`right @ H⁻¹`, with columns in their own order."""

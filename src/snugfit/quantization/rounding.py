@@ -144,7 +144,7 @@ def has_small_groups(scheme: Scheme) -> bool:
 def _search(groups: Tensor, grid: Grid, importance: Tensor | None) -> tuple[Tensor, Tensor | None]:
     scheme = grid.scheme
     if not float(groups.abs().max()) <= _LARGEST_FP16:
-        raise SnugfitError("a weight is NaN, Inf or too large for a 16-bit scale")
+        raise SnugfitError("A weight is NaN, Inf or too large for a 16-bit scale.")
 
     def total(values: Tensor) -> Tensor:
         return (values if importance is None else values * importance).sum(2)

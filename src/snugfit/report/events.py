@@ -19,7 +19,7 @@ _TAGS = {
 
 def require_tensorboard() -> None:
     if importlib.util.find_spec("tensorboard") is None:
-        raise SnugfitError(f"for --log tensorboard, run: {install_line('tensorboard')}")
+        raise SnugfitError(f"For --log tensorboard, run: {install_line('tensorboard')}")
 
 
 class EventLog:

@@ -113,7 +113,7 @@ def _create(partial: Path) -> IO[bytes] | None:
         return partial.open("x+b")
     except OSError as error:
         log.warning(
-            "cannot keep tokens in %s (%s); set SNUGFIT_CACHE", partial.parent, error.strerror
+            "Cannot keep tokens in %s (%s); set SNUGFIT_CACHE.", partial.parent, error.strerror
         )
         return None
 
@@ -136,6 +136,6 @@ def _write_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise SnugfitError(
-            f"cannot store the tokenized data: {error.strerror}; free some space, or point "
-            "SNUGFIT_CACHE and TMPDIR at another disk"
+            f"Cannot store the tokenized data: {error.strerror}; free some space, or point "
+            "SNUGFIT_CACHE and TMPDIR at another disk."
         ) from error

@@ -42,10 +42,10 @@ class PromptFormat:
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         match stored:
             case {"version": int(version)} if version > _FORMAT_VERSION:
-                raise SnugfitError("the run's prompt format is from a newer Snugfit; upgrade it")
+                raise SnugfitError("The run's prompt format is from a newer Snugfit; upgrade it.")
             case {"kind": "chat" | "plain" | "raw", "template": str(text), "stop_tokens": [*stops]}:
                 return cls(stored["kind"], text, tuple(map(str, stops)), stored.get("thinking"))
-        raise SnugfitError("the run's record of its prompt format is damaged")
+        raise SnugfitError("The run's record of its prompt format is damaged.")
 
 
 class Codec:
@@ -90,8 +90,13 @@ class Codec:
             fetch_weights()
             if not is_untrained(folder, tokenizer.added[end], tokenizer.added.values()):
                 return codec
-            log.warning("the model never learned %r, so its chat template is not used", end)
+            log.warning("The model never learned %r, so its chat template is not used.", end)
         return cls(tokenizer, tokens, PromptFormat("raw", PLAIN_TEMPLATE, tuple(stops)))
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Codecs that agree in this make the same examples of any data."""
+        return self.tokenizer.digest, self.tokens, self.format.template, self.format.stop_tokens
 
     def suited_to(self, examples: Examples) -> Self:
         """The codec that prompts a model as these examples did: the one to store with a run."""
@@ -109,10 +114,10 @@ class Codec:
         try:
             thread = self._prompt_thread(prompt)
         except BadRow as fault:
-            raise SnugfitError(f"cannot use the prompt: {fault}") from None
+            raise SnugfitError(f"Cannot use the prompt: {fault}.") from None
         ids = [i for piece in self.encode_threads([thread])[0] for i in piece]
         if not ids and self.eos_id is None:
-            raise SnugfitError("the prompt is empty")
+            raise SnugfitError("The prompt is empty.")
         return ids or [self.eos_id or 0]  # After the end of one text, a base model starts another.
 
     def encode_threads(self, threads: Sequence[Sequence[Piece]]) -> list[list[list[int]]]:

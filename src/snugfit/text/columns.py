@@ -21,7 +21,7 @@ class Columns:
     def __post_init__(self) -> None:
         if self.text and (self.prompt or self.response):
             raise SnugfitError(
-                "--text-column is for raw text: give it or --prompt-column and --response-column"
+                "--text-column is for raw text: give it or --prompt-column and --response-column."
             )
 
     @property

@@ -32,8 +32,8 @@ class Encoder:
     ) -> None:
         if codec.eos_id is None:
             raise SnugfitError(
-                "the model names no end-of-text token, so it could not learn to stop; "
-                "set eos_token in its tokenizer_config.json"
+                "The model names no end-of-text token, so it could not learn to stop; "
+                "set eos_token in its tokenizer_config.json."
             )
         self._codec, self._writer, self._summary = codec, writer, summary
         self._eos, self._max_length, self._limit = codec.eos_id, max_length, limit
@@ -91,8 +91,8 @@ class Encoder:
         threads = [thread for thread in rendered.threads if any(p.trained for p in thread)]
         if len(threads) > 1:
             self._summary.note(
-                "the chat template rewrites earlier turns, so a conversation gives an example for "
-                "each answer, with the prompt that generation would see"
+                "The chat template rewrites earlier turns, so a conversation gives an example for "
+                "each answer, with the prompt that generation would see."
             )
         self._summary.conversations += 1
         self._summary.reasoning |= rendered.reasoned

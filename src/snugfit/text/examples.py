@@ -146,11 +146,11 @@ def entry(start: int, tokens: NDArray[np.int32], prompt: int | None) -> tuple[in
 def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
     """Split off a seeded random draw that shares no prompt with the rest. Order is kept."""
     if not 0 <= fraction < 1:
-        raise SnugfitError(f"--eval-fraction must be at least 0 and below 1, not {fraction}")
+        raise SnugfitError(f"--eval-fraction must be at least 0 and below 1, not {fraction}.")
     _, group, sizes = np.unique(examples.prompt_keys, return_inverse=True, return_counts=True)
     if fraction == 0 or len(sizes) < 2:
         if fraction:
-            log.warning("nothing is held out, since there is only one prompt; see --eval-data")
+            log.warning("Nothing is held out, since there is only one prompt; see --eval-data.")
         return examples, examples[:0]
     wanted = min(max(round(fraction * len(examples)), sizes.min()), len(examples) - 1)
     order = np.random.default_rng(seed % 2**64).permutation(len(sizes))

@@ -33,19 +33,13 @@ def load_examples(
 ) -> Examples:
     """Read and tokenize files, folders or iterables of dicts, and log what was found."""
     if max_length < 2:
-        raise SnugfitError(f"--max-length must be at least 2, not {max_length}")
+        raise SnugfitError(f"--max-length must be at least 2, not {max_length}.")
     _check_limit(limit)
     expanded = expand(sources, _warn)
     files = [source for source in expanded if isinstance(source, Path)]
     path = None
     if len(files) == len(expanded):
-        model = (
-            codec.tokenizer.digest,
-            codec.tokens,
-            codec.format.template,
-            codec.format.stop_tokens,
-        )
-        path = cache.cache_path(files, (model, columns, max_length, skip_bad_rows, limit))
+        path = cache.cache_path(files, (codec.identity, columns, max_length, skip_bad_rows, limit))
 
     examples = cache.read_cached(path) if path else None
     if examples is not None:
@@ -68,13 +62,13 @@ def read_prompts(
     """A text file's lines, a table's prompts, or conversations up to their last answer."""
     _check_limit(limit)
     prompts: list[Conversation] = []
-    name = "the data"
+    name = "The data"
     for source in expand(sources, _warn):
         with opened(source, columns, _warn) as data:
             name = data.name
             prompts += islice(_prompts(data, columns), limit and limit - len(prompts))
     if not prompts:
-        raise SnugfitError(f"{name} holds no prompts")
+        raise SnugfitError(f"{name} holds no prompts.")
     return prompts
 
 
@@ -111,7 +105,7 @@ def _encode_prose(data: Opened, encoder: Encoder, summary: Summary) -> Iterator[
     for chunk in encoder.add_prose(data.prose):
         if not chunk.isascii() and (damaged := SURROGATE.search(chunk)):
             line += chunk.count("\n", 0, damaged.start())
-            raise SnugfitError(f"{data.name}, line {line}: a damaged character; save it as UTF-8")
+            raise SnugfitError(f"{data.name}, line {line}: a damaged character; save it as UTF-8.")
         line += chunk.count("\n")
         yield line
 
@@ -127,16 +121,16 @@ def _encode_records(
         except BadRow as fault:
             message = f"{data.name}, {data.unit} {number}: {fault}"
             if not skip_bad_rows:
-                raise SnugfitError(f"{message}; repair it, or pass --skip-bad-rows") from None
+                raise SnugfitError(f"{message}; repair it, or pass --skip-bad-rows.") from None
             summary.bad_rows += 1
             if summary.bad_rows <= 3:
-                summary.note(f"skipped {message}")
+                summary.note(f"Skipped {message}.")
         if encoder.full:
             break
         if count % 64 == 0:
             yield count
     if shape is None:
-        summary.note(f"{data.name} holds no examples")
+        summary.note(f"{data.name} holds no examples.")
     else:
         _extend(summary.shapes, [shape.name])
         _extend(summary.used, shape.used)
@@ -159,7 +153,7 @@ def _prompts(data: Opened, columns: Columns) -> Iterator[Conversation]:
             if not item.messages:
                 raise BadRow("it has no prompt")
         except BadRow as fault:
-            raise SnugfitError(f"{data.name}, {data.unit} {number}: {fault}") from None
+            raise SnugfitError(f"{data.name}, {data.unit} {number}: {fault}.") from None
         yield item
 
 
@@ -196,35 +190,35 @@ def _why_empty(files: list[Path], summary: Summary, max_length: int) -> str:
     name = str(files[0]) if len(files) == 1 else "the data"
     if summary.too_long:
         return (
-            f"no example in {name} has room for its answer within the maximum length of "
-            f"{max_length:,} tokens; raise --max-length"
+            f"No example in {name} has room for its answer within the maximum length of "
+            f"{max_length:,} tokens; raise --max-length."
         )
     if summary.bad_rows:
-        first = next((note for note in summary.notes if note.startswith("skipped")), "")
-        return f"every row of {name} is broken; {first}"
-    return f"{name} holds no examples"
+        first = next((note for note in summary.notes if note.startswith("Skipped")), "")
+        return f"Every row of {name} is broken. {first}"
+    return f"{name} holds no examples." if len(files) == 1 else "The data holds no examples."
 
 
 def _report(examples: Examples, max_length: int) -> None:
     summary = examples.summary
     level = logging.WARNING if summary.unused else logging.INFO
-    log.log(level, "%s examples: %s", f"{len(examples):,}", summary.describe())
+    log.log(level, "%s examples: %s.", f"{len(examples):,}", summary.describe())
     for note in summary.notes:
         _warn(note)
     if summary.bad_rows:
-        _warn(f"broken rows skipped: {summary.bad_rows:,}")
+        _warn(f"Broken rows skipped: {summary.bad_rows:,}.")
     if summary.too_long:
         _warn(
-            f"examples skipped because the prompt leaves no room for the answer within "
-            f"--max-length {max_length}: {summary.too_long:,}"
+            f"Examples skipped because the prompt leaves no room for the answer within "
+            f"--max-length {max_length}: {summary.too_long:,}."
         )
     if summary.truncated:
-        _warn(f"examples whose end is cut off at --max-length {max_length}: {summary.truncated:,}")
+        _warn(f"Examples whose end is cut off at --max-length {max_length}: {summary.truncated:,}.")
 
 
 def _check_limit(limit: int | None) -> None:
     if limit is not None and limit < 1:
-        raise SnugfitError(f"--limit must be at least 1, not {limit}")
+        raise SnugfitError(f"--limit must be at least 1, not {limit}.")
 
 
 def _extend(names: list[str], more: list[str]) -> None:

@@ -31,7 +31,7 @@ def compile_template(source: str, constants: Mapping[str, str]) -> Callable[...,
         template = environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise SnugfitError(
-            f"the model's chat template has a fault on line {error.lineno}: {error.message}"
+            f"The model's chat template has a fault on line {error.lineno}: {error.message}"
         ) from error
     # One flat dict: jinja2's chain of globals takes longer to copy than most templates to run.
     template.globals = {

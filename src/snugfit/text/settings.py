@@ -66,7 +66,7 @@ def _json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise SnugfitError(f"{path} is not valid JSON: {error}") from error
+        raise SnugfitError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(value, dict):
-        raise SnugfitError(f"{path} does not hold a JSON object")
+        raise SnugfitError(f"{path} does not hold a JSON object.")
     return value

@@ -190,12 +190,12 @@ class Shape:
         if any(_lookup(fields, given) is not None for fields in self._sample):
             return given
         hint = " (numbers start at 1)" if given.isdecimal() else ""
-        raise NoSuchColumn(f"{self._source} has no column {given!r}; it has {self._list()}{hint}")
+        raise NoSuchColumn(f"{self._source} has no column {given!r}; it has {self._list()}{hint}.")
 
     def _ambiguous(self) -> SnugfitError:
         return SnugfitError(
             f"{self._source} has the columns {self._list()}: choose with --prompt-column and "
-            "--response-column, or with --text-column for raw text"
+            "--response-column, or with --text-column for raw text."
         )
 
     def _list(self) -> str:

@@ -71,14 +71,14 @@ class ChatTemplate:
     ) -> Rendered:
         """Split into prompts and answers. `open_turn` ends on the prompt for one more answer."""
         if uses_tools(conversation) and not self._has_tools:
-            note("the prompt format has no place for tools, so they are written out as JSON text")
+            note("The prompt format has no place for tools, so they are written out as JSON text.")
             conversation = tools_as_text(conversation)
         try:
             return self._pieces(conversation, note, open_turn, thinking, verify=True)
         except Refused:
             note(
-                "the chat template refuses or drops some system turns, tool calls or orders of "
-                "turns, so those conversations are recast as alternating user and assistant turns"
+                "The chat template refuses or drops some system turns, tool calls or orders of "
+                "turns, so those conversations are recast as alternating user and assistant turns."
             )
         try:
             return self._pieces(alternating(conversation), note, open_turn, thinking, verify=False)
@@ -104,7 +104,7 @@ class ChatTemplate:
                 prompt, answer, thought = self._turn(messages[:end], messages[end], tools)
                 reasoned |= thought and is_trained(messages[end])
                 if messages[end].get("reasoning_content", "").strip() not in answer:
-                    note("the prompt format has no place for reasoning, so it is not trained")
+                    note("The prompt format has no place for reasoning, so it is not trained.")
             if verify and not all(_reached(message, prompt) for message in messages[start:end]):
                 raise Refused
             if not threads or not prompt.startswith(so_far):

@@ -34,7 +34,7 @@ class Tokenizer:
             definition = path.read_bytes()
             self._backend = backend = tokenizers.Tokenizer.from_buffer(definition)
         except Exception as error:  # The library raises nothing narrower.
-            raise SnugfitError(f"cannot read {path}: {error}") from error
+            raise SnugfitError(f"Cannot read {path}: {error}") from error
         self.digest = hashlib.sha256(definition).hexdigest()
         self.vocab_size: int = backend.get_vocab_size()
         backend.no_padding()

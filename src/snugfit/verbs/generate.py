@@ -38,7 +38,7 @@ class GenerateResult:
 def generate(options: GenerateOptions, on_text: OnText | None = None) -> GenerateResult:
     """`on_text` receives the answer to `options.prompt` piece by piece."""
     if options.prompt is None and options.prompts is None:
-        raise SnugfitError("give a prompt, or a file of them with --prompts")
+        raise SnugfitError("Give a prompt, or a file of them with --prompts.")
     stored = open_model(options.model)
     codec = stored.codec()
     if options.prompts is not None:
@@ -80,7 +80,7 @@ class Chat:
                 break
         [output] = _answer(self._model, self._codec, options, [text], [prompt], on_text)
         if first:
-            log.warning("The chat outgrew the model's context: its oldest turns are forgotten")
+            log.warning("The chat outgrew the model's context: its oldest turns are forgotten.")
         self.history = [*turns, {"role": "assistant", "content": output.text}]
         return output
 

@@ -83,7 +83,7 @@ def describe_kernels(device: torch.device | str) -> str:
 
 
 def int8_drops_a_bit(device: torch.device | str) -> bool:
-    """Without VNNI, x86 sums in 16 bits, which leaves weights only 7."""
+    """Without VNNI, x86 sums in 16 bits, which leaves weights only 7: csrc's `kWeightMax`."""
     return _level(device) in ("avx2", "avx512-bw")
 
 
@@ -96,9 +96,9 @@ def choose_precision(
     is_cuda = torch.device(device).type == "cuda"
     has_bf16 = not is_cuda or torch.cuda.is_bf16_supported(including_emulation=False)
     if requested == "bf16" and not has_bf16:
-        log.warning("This GPU has no bf16: using fp16 instead")
+        log.warning("This GPU has no bf16: using fp16 instead.")
     elif requested == "int8" and not has_int8:
-        log.warning("int8 needs the native CPU kernels and a frozen base: using auto instead")
+        log.warning("int8 needs the native CPU kernels and a frozen base: using auto instead.")
     elif requested != "auto":
         return cast(Precision, requested)
     # A base that was left in 16 bits was left so for accuracy: int8 would round it.

@@ -56,7 +56,7 @@ _CAPPED = {
 def _cap() -> str:
     cap = os.environ.get("SNUGFIT_ISA", "").strip().lower() or _RANKS[-1]
     if cap not in _CAPPED:
-        raise SnugfitError(f"SNUGFIT_ISA={cap!r} is unknown: use one of {', '.join(_RANKS)}")
+        raise SnugfitError(f"SNUGFIT_ISA={cap!r} is unknown: use one of {', '.join(_RANKS)}.")
     return cap
 
 

@@ -46,11 +46,11 @@ def expand(sources: Source | Sequence[Source], note: Callable[[str], None]) -> l
         if isinstance(source, (str, os.PathLike)):
             expanded += _files(Path(source).expanduser(), note)
         elif hasattr(source, "iterrows"):  # Iterating a DataFrame gives its column names.
-            raise SnugfitError("pass a DataFrame as frame.to_dict('records')")
+            raise SnugfitError("Pass a DataFrame as frame.to_dict('records').")
         elif isinstance(source, Mapping) or not isinstance(source, Iterable):
             raise SnugfitError(
-                f"data must be paths or an iterable of dicts, not a {type(source).__name__}; "
-                "of a dataset with splits, pass one split"
+                f"Data must be paths or an iterable of dicts, not a {type(source).__name__}; "
+                "of a dataset with splits, pass one split."
             )
         else:
             expanded.append(source)
@@ -79,7 +79,7 @@ def opened(source: Path | Rows, columns: Columns, note: Callable[[str], None]) -
             return
         with open_text(stream, name) as text:
             if text.encoding == "cp1252":
-                note(f"{name} is not UTF-8, and was read as Windows-1252")
+                note(f"{name} is not UTF-8, and was read as Windows-1252.")
             if suffix in _JSON:
                 yield Opened(name, "line", read_json(text, name), None, file.tell)
             elif suffix in _PROSE and not _is_tabbed_table(text, columns):
@@ -96,7 +96,7 @@ def read_errors(path: Path) -> Iterator[None]:
         yield
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise SnugfitError(f"cannot read {path}: {reason}") from error
+        raise SnugfitError(f"Cannot read {path}: {reason}.") from error
 
 
 def _is_tabbed_table(text: TextIO, columns: Columns) -> bool:
@@ -115,9 +115,9 @@ def _files(path: Path, note: Callable[[str], None]) -> list[Path]:
         if path.is_dir():
             return _folder(path, note)
         if not path.exists():
-            raise SnugfitError(f"no such data file or folder: {path}")
+            raise SnugfitError(f"No such data file or folder: {path}")
         if _suffix(path) not in _SUFFIXES or not path.is_file():
-            raise SnugfitError(f"cannot tell the format of {path}; {_FORMATS}")
+            raise SnugfitError(f"Cannot tell the format of {path}; {_FORMATS}.")
         return [path]
 
 
@@ -132,11 +132,11 @@ def _folder(folder: Path, note: Callable[[str], None]) -> list[Path]:
         else:
             others.append(str(inner))
     if not files:
-        raise SnugfitError(f"{folder} holds no data files; {_FORMATS}")
+        raise SnugfitError(f"{folder} holds no data files; {_FORMATS}.")
     if others:
         more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
-        note(f"{folder}: left out {', '.join(others[:5])}{more}")
+        note(f"{folder}: left out {', '.join(others[:5])}{more}.")
     splits = [path.name for path in files if re.match(r"(train|test|valid|val|dev)\b", path.name)]
     if len({name.startswith("train") for name in splits}) == 2:
-        note(f"{folder} holds several splits, and all are read; name one file to keep them apart")
+        note(f"{folder} holds several splits, and all are read; name one file to keep them apart.")
     return files

@@ -44,7 +44,7 @@ def sheet_rows(
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         sheet = max(book.worksheets, key=fitness)
         if others := [repr(other.title) for other in book.worksheets if other is not sheet]:
-            note(f"{name}: read the sheet {sheet.title!r}, and not {', '.join(others)}")
+            note(f"{name}: read the sheet {sheet.title!r}, and not {', '.join(others)}.")
         yield from _rows(sheet)
 
 
@@ -76,7 +76,7 @@ def _extra(module: str, name: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise SnugfitError(f"to read {name}, run: {install_line('tables')}") from None
+        raise SnugfitError(f"To read {name}, run: {install_line('tables')}") from None
 
 
 @contextmanager

@@ -50,10 +50,10 @@ def _detect_encoding(stream: BinaryIO, name: str) -> str:
         if block.startswith(mark):
             return encoding
     if block.startswith(b"version https://git-lfs"):
-        raise SnugfitError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`")
+        raise SnugfitError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`.")
     even, odd = block[::2].count(0), block[1::2].count(0)
     if block.startswith(_BINARY_STARTS) or min(even, odd) > max(len(block) // 16, 2):
-        raise SnugfitError(f"{name} is not a text file; check that its extension is right")
+        raise SnugfitError(f"{name} is not a text file; check that its extension is right.")
     if max(even, odd) > max(len(block) // 16, 2):
         return "utf-16-le" if odd > even else "utf-16-be"
 
@@ -67,5 +67,5 @@ def _detect_encoding(stream: BinaryIO, name: str) -> str:
     # Western text has an accent here and there; other scripts' code pages give runs of them.
     runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", block)]
     if 2 * sum(run for run in runs if run >= 4) > sum(runs):
-        raise SnugfitError(f"{name} is not UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+        raise SnugfitError(f"{name} is not UTF-8, UTF-16 or Windows-1252; save it as UTF-8.")
     return "cp1252"

@@ -63,9 +63,9 @@ def table_records(
     if has_header is None:
         has_header = bool(score) or _has_unfamiliar_header(grid[top:], name, columns)
     if top:
-        note(f"{name}: the table starts on line {numbers[top]}; what is above it is left out")
+        note(f"{name}: the table starts on line {numbers[top]}; what is above it is left out.")
     if not has_header and columns.header is None:
-        note(f"{name} seems to have no header, so its first row is data; if not, pass --header")
+        note(f"{name} seems to have no header, so its first row is data; if not, pass --header.")
 
     header = _trimmed(grid[top]) if has_header else []
     width = len(header) or Counter(len(_trimmed(row)) for row in grid[top:]).most_common(1)[0][0]
@@ -96,7 +96,7 @@ def _has_unfamiliar_header(grid: list[list[str]], name: str, columns: Columns) -
         return not all(given.isdecimal() for given in columns.given)
     raise SnugfitError(
         f"{name} starts with {', '.join(map(repr, first[:20]))}: if these are column names, choose "
-        "with --prompt-column and --response-column, or --text-column; if not, pass --no-header"
+        "with --prompt-column and --response-column, or --text-column; if not, pass --no-header."
     )
 
 

@@ -140,7 +140,7 @@ class _Scanner:
             else:
                 yield self._line, self._value()
         if in_array:
-            raise SnugfitError(f"{self._name}, line {self._line}: the file is cut short; no ']'")
+            raise SnugfitError(f"{self._name}, line {self._line}: the file is cut short; no ']'.")
 
     def _peek(self) -> str:
         while True:
@@ -156,7 +156,7 @@ class _Scanner:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._position)
             except RecursionError:
-                raise SnugfitError(f"{self._name}, line {self._line}: {too_deep()}") from None
+                raise SnugfitError(f"{self._name}, line {self._line}: {too_deep()}.") from None
             except ValueError as error:
                 at = getattr(error, "pos", self._position)
                 line = self._line + self._buffer.count("\n", self._position, at)
@@ -167,7 +167,7 @@ class _Scanner:
                         continue
                 # Past a fault in an array there is no telling where the next record starts.
                 raise SnugfitError(
-                    f"{self._name}, line {line}: not valid JSON ({_reason(error)}); repair it"
+                    f"{self._name}, line {line}: not valid JSON ({_reason(error)}); repair it."
                 ) from None
             if end - self._position > MAX_RECORD_CHARACTERS:
                 raise too_large(self._name, self._line)

@@ -25,7 +25,7 @@ Records = Iterator[Record]
 def too_large(name: str, line: int) -> SnugfitError:
     return SnugfitError(
         f"{name}, line {line}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} "
-        "characters; split it, or look for an unclosed quote"
+        "characters; split it, or look for an unclosed quote."
     )
 
 

@@ -156,7 +156,7 @@ class _Comparison:
         fault = "read the data as different tokens: only their bits per byte compare"
         if same_tokens:
             fault = "have vocabularies of different sizes: only their losses compare"
-        log.warning("%s and %s %s", first.stored.name, stored.name, fault)
+        log.warning("%s and %s %s.", first.stored.name, stored.name, fault)
         return False
 
 
@@ -177,20 +177,23 @@ def _read_data(options: EvalOptions, stored: list[StoredModel]) -> list[tuple[Co
         context = each.outline.context_length or length
         if options.max_length and length > context:
             raise SnugfitError(
-                f"--max-length {length:,} is past the context length of {each.name}, {context:,}"
+                f"--max-length {length:,} is past the context length of {each.name}, {context:,}."
             )
         length = min(length, context)
     sources = [options.data] * len(stored)
     if isinstance(options.data, Iterator):  # it can be read only once
         sources = list(itertools.tee(options.data, len(stored)))
-    data = []
+    data: list[tuple[Codec, Examples]] = []
+    read: dict[str, Examples] = {}  # so that the notes on the data are not repeated for each model
     for each, source in zip(stored, sources, strict=True):
         codec = each.codec()
-        examples = load_examples(
-            source, codec, columns, length, options.skip_bad_rows, options.limit
-        )
+        if (key := repr(codec.identity)) not in read:
+            read[key] = load_examples(
+                source, codec, columns, length, options.skip_bad_rows, options.limit
+            )
+        examples = read[key]
         if options.generate and examples.kind == "text":
-            raise SnugfitError("--generate needs prompts with answers, and this data is raw text")
+            raise SnugfitError("--generate needs prompts with answers, and this data is raw text.")
         data.append((codec.suited_to(examples), examples))
     return data
 

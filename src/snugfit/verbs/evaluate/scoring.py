@@ -73,7 +73,7 @@ def score(
             seconds += time.perf_counter() - started
             total, count = total + losses[own].sum(), count + batch.trained_tokens
             if not math.isfinite(total):
-                raise SnugfitError(f"the loss of {name} is NaN or Inf; try --precision fp32")
+                raise SnugfitError(f"The loss of {name} is NaN or Inf; try --precision fp32.")
             if reference and first:
                 reference.record(hidden)
             elif reference and len(hidden):

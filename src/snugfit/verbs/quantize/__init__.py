@@ -62,6 +62,7 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
         sample = batches[:_SENSITIVITY_BATCHES]
         measure = partial(source.costs, sample, compensated=job.calibrates, seed=options.seed)
         schemes = choose_schemes(job.choices, job.shapes, job.budget, measure, job.recipe.bundle_of)
+    _warn_if_a_fine_tune_may_be_lost(job, schemes)
     rounded = partial(_rounded, job, batches)
     packed = (
         trained(job, examples, schemes, rounded, checkpoints) if checkpoints else rounded(schemes)
@@ -89,6 +90,16 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
         seconds=time.perf_counter() - started,
         peak_memory_bytes=hardware.peak_memory(),
     )
+
+
+def _warn_if_a_fine_tune_may_be_lost(job: Job, schemes: Mapping[str, Scheme]) -> None:
+    """A fine-tune moves a weight by less than a 4-bit step, so plain rounding can take it back."""
+    is_coarse = any(schemes[name].bits <= 4 for name in schemes.keys() & job.source.linears.keys())
+    if (job.stored.record or job.stored.adapter) and is_coarse and not job.calibrates:
+        log.warning(
+            "Rounding to 4 bits or fewer without calibration can undo a fine-tune; use --method "
+            "gptq with its training data as --data, or check the result with `snugfit eval`."
+        )
 
 
 def _rounded(
