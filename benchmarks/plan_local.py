@@ -66,6 +66,10 @@ BUDGETS = [
 ]
 
 
+def chosen(arguments):
+    return [run for run in RUNS if arguments.model in (None, run[0])]
+
+
 def step_seconds(run):
     """The median after the first."""
     lines = (run / "metrics.jsonl").read_text().splitlines()
@@ -84,8 +88,7 @@ def times(arguments, folder):
     errors = defaultdict(list)
     names = "dry run", "profile", "analytic", "dry run's memory", "plan's memory"
     table(["run", "step, s", "peak, MiB", *names])
-    chosen = (run for run in RUNS if arguments.model in (None, run[0]))
-    for (name, method, length), alike in groupby(chosen, lambda run: run[:3]):
+    for (name, method, length), alike in groupby(chosen(arguments), lambda run: run[:3]):
         model, runs, profile = MODELS[name], list(alike), folder / "profile.json"
         job = [model, "--method", method, "--max-length", length]
         sizes = {run[3] for run in runs}
@@ -126,7 +129,7 @@ def cpu_times(arguments, folder):
     torch.set_num_threads(1)
     table(["run", "step, CPU s", "dry run"])
     errors = []
-    for name, method, length, micro_batch, batch, layers in RUNS:
+    for name, method, length, micro_batch, batch, layers in chosen(arguments):
         options = {"recompute_layers": layers} if layers else {"recompute": False}
         options |= {"method": method, "max_length": length, "micro_batch": micro_batch}
         options |= {"batch_size": batch, "steps": 3, "limit": 32, "eval_fraction": 0, "samples": 0}

@@ -1,6 +1,6 @@
 """A training step beside Transformers + PEFT + bitsandbytes: rank 16, 2 x 512 tokens.
 
-    python benchmarks/step.py [--avx2] [--models NAME...] [--steps 5]
+    python benchmarks/step.py [--avx2] [--models NAME...] [--steps 5] [--stock]
 
 Snugfit and one setting of the peer take steps in turn, each in its own process. The ratio is the
 median over those pairs, after two steps of warm-up.
@@ -33,7 +33,7 @@ def dtypes() -> dict[str, Any]:
     return {"dtypes": peer_dtypes()}
 
 
-def compare(model: str, count: int) -> None:
+def compare(model: str, count: int, tunes: bool) -> None:
     ours = turns(steps, model=model)
 
     def race(name: str, environment: dict[str, str] | None = None, **peer: Any) -> float:
@@ -58,6 +58,8 @@ def compare(model: str, count: int) -> None:
         for dtype in isolated(dtypes)["dtypes"]
     }
     best = min(stock, key=lambda name: race(name, **stock[name]))
+    if not tunes:
+        return
     race(f"{best}, checkpointing", checkpointing=True, **stock[best])
     race(f"{best}, tuned allocator", KEEP_PAGES, **stock[best])
     plain = best.replace("NF4", "LoRA")
@@ -68,10 +70,11 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--models", nargs="+", default=[SMALL, MEDIUM])
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--stock", action="store_true", help="leave out the peer's tuned settings")
     arguments = parser.parse_args()
     harness.start(arguments, "transformers", "peft", "bitsandbytes")
     for model in arguments.models:
-        compare(model, arguments.steps)
+        compare(model, arguments.steps, not arguments.stock)
 
 
 if __name__ == "__main__":

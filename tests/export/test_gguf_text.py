@@ -7,8 +7,9 @@ import subprocess
 from functools import partial
 
 import pytest
-from exporting import free_port, llama_ids, program, serving
+from exporting import free_port, llama_ids, serving
 from huggingface_hub import hf_hub_download
+from programs import program
 from tiny_models import edit_json, save_tiny_model
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as split
