@@ -123,7 +123,7 @@ def test_the_adapter_in_the_manual_works(config, tmp_path, pytestconfig):
         ({"tp": "1,3"}, "--tp 3 does not divide the 4 heads"),
         ({"micro_batch": "1,x"}, "--micro-batch must be whole numbers"),
         ({"precision": "fp8"}, "--precision must be among"),
-        ({"targets": "query"}, "no layer matches"),
+        ({"targets": "query"}, "No layer matches"),
         ({"adapter": "nope"}, "auto, megatron or a Python file"),
         ({"max_length": 1 << 20, "micro_batch": 1 << 20}, "tokens in a pass"),
     ],

@@ -232,7 +232,7 @@ def test_a_target_that_is_not_packed_is_named(caplog):
         ({"alpha": float("nan")}, "alpha must be"),
         ({"dropout": 1}, "dropout must be"),
         ({"targets": []}, "targets must be"),
-        ({"targets": ["q_proj"]}, "no layer matches the target 'q_proj'; this model has 0, 3, 5"),
+        ({"targets": ["q_proj"]}, "No layer matches the target 'q_proj'; this model has 0, 3, 5"),
     ],
 )
 def test_a_refused_lora_changes_nothing(network, options, message):

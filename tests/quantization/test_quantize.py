@@ -306,7 +306,7 @@ def test_only_coarse_plain_rounding_of_a_fine_tune_is_warned_of(tiny_model, tmp_
     run = tmp_path / "run"
     snugfit.finetune(tiny_model, ROWS, run, steps=1, samples=0)
     assert warns(run) and not warns(tiny_model)
-    assert not warns(run, type="int8") and not warns(run, data=ROWS)
+    assert not warns(run, type="int8") and not warns(run, data=ROWS * 5)
 
 
 def test_the_command_prints_the_real_types_and_bits(tiny_model, tmp_path, capsys):

@@ -196,7 +196,7 @@ def test_a_broken_row_is_placed_and_skipped_only_on_request(name, save, base, pa
         pairs(path)
     assert pairs(path, skip_bad_rows=True) == [("a", "b")] * 2
     assert load_examples(path, base, skip_bad_rows=True).skipped == 1
-    assert "broken rows skipped: 1" in caplog.text
+    assert "Broken rows skipped: 1" in caplog.text
 
 
 UNREADABLE = {
@@ -206,7 +206,7 @@ UNREADABLE = {
     "cut.json": (f"[{GOOD},{GOOD}", "line 3: the file is cut short"),
     "fault.json": (f"[{GOOD},{{oops}},{GOOD}]", "line 2: not valid JSON"),
     "deep.json": ("[" * 100_000, "limit of 64"),
-    "cut.csv.gz": (gzip.compress(CLEAN.encode())[:-12], "cannot read"),
+    "cut.csv.gz": (gzip.compress(CLEAN.encode())[:-12], "Cannot read"),
     "cyrillic.csv": ("text\n здравствуйте\n".encode("cp1251"), "save it as UTF-8"),
     "byte.txt": ("één\nmeer\n".encode() + b"\xff", "line 3: a damaged character"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
@@ -246,7 +246,7 @@ def test_folders_files_and_iterables(save, pairs, tmp_path):
     save("d/.hidden.csv", "x")
     assert pairs(tmp_path / "d") == pairs([first, str(second)]) == pairs(iter(RECORDS)) == ROWS
     assert pairs([first, RECORDS[2:]]) == ROWS
-    with pytest.raises(SnugfitError, match="no such data file"):
+    with pytest.raises(SnugfitError, match="No such data file"):
         pairs(tmp_path / "absent.csv")
     with pytest.raises(SnugfitError, match="pass one split"):
         pairs({"train": RECORDS})
