@@ -12,7 +12,7 @@ from typing import Any
 
 import harness
 import torch
-from contestants import Example, Ours, Peer, pair_example
+from contestants import Example, Ours, Peer, pair_example, peer_dtypes
 from harness import SMALL, isolated, row, table
 
 STEPS, BATCH, HELD_OUT, COSINE_BATCHES = 200, 2, 48, 6
@@ -39,7 +39,8 @@ def cosines(data: str) -> dict[str, Any]:
     """Of LoRA's gradient, to the peer's in fp32. B is random, or A's gradient would be zero."""
     some = batches(Path(data, "test.jsonl"), COSINE_BATCHES)
     contestants = {f"Snugfit {name}": Ours(SMALL, name) for name in ("fp32", "bf16", "int8")}
-    contestants["PEFT + bitsandbytes bf16"] = Peer(SMALL, "bfloat16")
+    if "bfloat16" in peer_dtypes():
+        contestants["PEFT + bitsandbytes bf16"] = Peer(SMALL, "bfloat16")
     oracle = Peer(SMALL)
     for contestant in oracle, *contestants.values():
         contestant.reset(b_bound=0.005)
