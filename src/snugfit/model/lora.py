@@ -40,7 +40,7 @@ def check_adapter(adapter: Adapter, outline: Outline) -> None:
     # PEFT lets a list name layers that only other families have.
     targets = {name for name in outline.linears if _is_adapted(name, settings, settings.targets)}
     stored = adapter.matrices.keys()
-    refuse_mismatch("the adapter", targets - stored, stored - targets)
+    refuse_mismatch("The adapter", targets - stored, stored - targets)
     if not targets:
         raise SnugfitError("The adapter holds no tensors.")
     for name, (a, b) in adapter.matrices.items():

@@ -145,4 +145,4 @@ def _find_base(
     try:
         return find_model(name, revision, weights=weights)
     except SnugfitError as error:
-        raise SnugfitError(f"Cannot open the base of {adapter.name}: {error}") from error
+        raise SnugfitError(f"Cannot open the base of {adapter.name}. {error}") from error

@@ -28,7 +28,7 @@ def check_saved_modules(adapter: Adapter, model: Decoder) -> Replacements:
     shapes = tensor_shapes(model)
     wanted = {name for name in shapes if settings.trains_whole(name)}
     known = wanted | {EMBEDDING, HEAD}
-    refuse_mismatch("the adapter", wanted - tensors.keys(), tensors.keys() - known)
+    refuse_mismatch("The adapter", wanted - tensors.keys(), tensors.keys() - known)
 
     tied = outline.tied
     if tied and wanted & {EMBEDDING, HEAD}:

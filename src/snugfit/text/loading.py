@@ -124,7 +124,7 @@ def _encode_records(
                 raise SnugfitError(f"{message}; repair it, or pass --skip-bad-rows.") from None
             summary.bad_rows += 1
             if summary.bad_rows <= 3:
-                summary.note(f"Skipped {message}.")
+                summary.note(f"{message}; skipped.")
         if encoder.full:
             break
         if count % 64 == 0:
@@ -194,7 +194,7 @@ def _why_empty(files: list[Path], summary: Summary, max_length: int) -> str:
             f"{max_length:,} tokens; raise --max-length."
         )
     if summary.bad_rows:
-        first = next((note for note in summary.notes if note.startswith("Skipped")), "")
+        first = next((note for note in summary.notes if note.endswith("; skipped.")), "")
         return f"Every row of {name} is broken. {first}"
     return f"{name} holds no examples." if len(files) == 1 else "The data holds no examples."
 

@@ -45,7 +45,7 @@ def compile_template(source: str, constants: Mapping[str, str]) -> Callable[...,
         try:
             return template.render(variables)
         except Exception as error:  # A template is a program, and can fail in any way.
-            reason = " ".join(str(error).split())[:200]
+            reason = " ".join(str(error).split())[:200].rstrip(".!")
             raise Refused(f"the model's chat template refuses it: {reason}") from error
 
     return render

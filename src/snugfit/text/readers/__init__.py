@@ -46,7 +46,7 @@ def expand(sources: Source | Sequence[Source], note: Callable[[str], None]) -> l
         if isinstance(source, (str, os.PathLike)):
             expanded += _files(Path(source).expanduser(), note)
         elif hasattr(source, "iterrows"):  # Iterating a DataFrame gives its column names.
-            raise SnugfitError("Pass a DataFrame as frame.to_dict('records').")
+            raise SnugfitError("Pass a DataFrame as `frame.to_dict('records')`.")
         elif isinstance(source, Mapping) or not isinstance(source, Iterable):
             raise SnugfitError(
                 f"Data must be paths or an iterable of dicts, not a {type(source).__name__}; "
@@ -60,7 +60,7 @@ def expand(sources: Source | Sequence[Source], note: Callable[[str], None]) -> l
 @contextmanager
 def opened(source: Path | Rows, columns: Columns, note: Callable[[str], None]) -> Iterator[Opened]:
     if not isinstance(source, Path):
-        yield Opened("the data", "row", (checked(*row) for row in enumerate(source, 1)))
+        yield Opened("The data", "row", (checked(*row) for row in enumerate(source, 1)))
         return
     name = str(source)
     with read_errors(source), source.open("rb") as file:

@@ -44,7 +44,7 @@ def _step_seconds(plan: Plan) -> float | None:
     try:
         slices, blocks = _measure(plan, size)
     except Exception as error:  # Transformers' models fail in any way when cut, yet train whole
-        log.info("The duration cannot be predicted: %s", error)
+        log.info("The duration cannot be predicted. %s", error)
         return None
     if not all(block.fits for block in blocks):
         return None
