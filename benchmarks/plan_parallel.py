@@ -22,6 +22,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from harness import row, table
 
+from snugfit import ops
 from snugfit.blocks import Setting
 from snugfit.blocks.adapter import from_batch
 from snugfit.blocks.decoder import ADAPTER
@@ -37,7 +38,8 @@ CONFIG = {  # SmolLM2's 9 and 15 heads cannot be halved
     "num_key_value_heads": 4,
     "vocab_size": 16384,
 }
-BATCH, LENGTH, STEPS, PRECISION = 4, 256, 5, "bf16"
+BATCH, LENGTH, STEPS = 4, 256, 5
+PRECISION = ops.choose_precision("auto", "cpu", quantized=False, trains_base=True)
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 
 
@@ -142,8 +144,7 @@ class Rank:
             norms = [g for name, g in gradients.items() if "layernorm" in name]
             torch._foreach_copy_(norms, list(reduced(torch.stack(norms))))
         torch._foreach_norm(self.buckets)
-        torch._foreach_mul_(self.buckets, self.size / BATCH)
-        self.optimizer.step(gradients, 1e-3)
+        self.optimizer.step(gradients, torch.tensor(self.size / BATCH), torch.tensor(False), 1e-3)
         torch._foreach_zero_(self.buckets)
         return reduced(torch.tensor(float(sum(losses)))).item() * self.size / BATCH / self.tp
 
