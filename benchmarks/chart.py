@@ -13,11 +13,11 @@ def main() -> None:
     text = (DOCS / "benchmarks.md").read_text("utf-8")
     table = re.search(r"(^\| 135M \|.*\n)+", text, re.M)[0]
     rows = [re.sub(r"[`*]|,(?=\d)", "", line).split(" | ")[1:] for line in table.splitlines()]
-    best = next(row for row, line in zip(rows, table.splitlines(), strict=True) if "**" in line)
     memory = re.search(r"peak resident memory is ([\d,]+) MiB", text)[1].replace(",", "")
     names = ["Snugfit, NF4", *(f"PEFT: {row[0]}" for row in rows)]
     panels = {
-        "tokens a second": [int(best[2]), *(int(row[1]) for row in rows)],
+        # The machine's speed drifts between rows, so only a row's own ratio compares.
+        "time, as a multiple of Snugfit's": [1, *(float(row[3].split()[0]) for row in rows)],
         "peak memory, MiB": [int(memory), *(int(row[4]) for row in rows)],
     }
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
@@ -25,7 +25,7 @@ def main() -> None:
     figure.suptitle("A training step of SmolLM2-135M, on two CPU cores")
     for each, (title, values) in zip(axes, panels.items(), strict=True):
         bars = each.barh(names, values, color=[OURS] + [THEIRS] * len(rows))
-        each.bar_label(bars, fmt="{:,.0f}", padding=3)
+        each.bar_label(bars, fmt="{:,g}", padding=3)
         each.set(xlabel=title, xticks=[], xlim=(0, 1.15 * max(values)), frame_on=False)
         each.tick_params(left=False)
     axes[0].invert_yaxis()
