@@ -8,7 +8,9 @@ import snugfit
 
 SPEAKERS = {"SnugfitError", "info", "warning", "note", "_warn"}
 # What is copied, or worded elsewhere, may end a message without a full stop.
-BORROWED = re.compile(r"(\{(error\b|cause|reason|suggestion|install_line|path).*\}|%s|\))$")
+BORROWED = re.compile(
+    r"(\{(error\b|cause|reason|suggestion|install_line|path).*\}|(^|\. )%s|: \S+\))$"
+)
 LOWER_CASE_NAMES = {"bitsandbytes", "fill", "gptq", "int8", "lr", "method", "precision", "rank"}
 LOWER_CASE_NAMES |= {"ranks", "schedule"}
 

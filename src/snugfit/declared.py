@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, ParamSpec, Self, TypeVar
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, unreadable
 
 Kind = Literal["flag", "int", "float", "text", "choice", "path", "paths", "names", "size", "data"]
 Arguments = ParamSpec("Arguments")
@@ -280,7 +280,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         values = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text)
     except OSError as error:
-        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from None
+        raise unreadable(path, error) from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SnugfitError(f"{path}{line}: {error.problem}.") from None

@@ -203,6 +203,7 @@ UNREADABLE = {
     "empty.csv": ("", "holds no examples"),
     "header.csv": ("prompt,response\n", "holds no examples"),
     "blank.txt": (" \n", "holds no examples"),
+    "broken.jsonl": ("{oops}\n" * 5, r"is broken, as at \S*broken.jsonl, line 1: "),
     "cut.json": (f"[{GOOD},{GOOD}", "line 3: the file is cut short"),
     "fault.json": (f"[{GOOD},{{oops}},{GOOD}]", "line 2: not valid JSON"),
     "deep.json": ("[" * 100_000, "limit of 64"),

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 from safetensors import SafetensorError
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, reason_of
 
 PARTIAL = ".partial"  # the suffix of whatever is still being written
 OLD = ".old"  # and of what it is about to replace
@@ -27,12 +27,13 @@ def beside(target: Path, suffix: str) -> Path:
 
 def abandoned(target: Path) -> list[Path]:
     """What lies `beside` the target for a process that is dead, or on another machine."""
-    ours = re.compile(rf"{re.escape(_hidden(target))}([0-9]{{1,9}})(.*)")
+    suffixes = "|".join(map(re.escape, (PARTIAL, OLD)))
+    ours = re.compile(rf"{re.escape(_hidden(target))}([0-9]{{1,9}})(?:{suffixes})")
     matches = (ours.fullmatch(path.name) for path in target.parent.glob(".*"))
     return [
         target.with_name(match[0])
         for match in matches
-        if match and match[2] in (PARTIAL, OLD) and not psutil.pid_exists(int(match[1]))
+        if match and not psutil.pid_exists(int(match[1]))
     ]
 
 
@@ -88,8 +89,7 @@ def explaining_failure(target: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise SnugfitError(f"Cannot write {target}: {reason}.") from error
+        raise SnugfitError(f"Cannot write {target}: {reason_of(error)}.") from error
 
 
 def _flush(path: Path) -> None:

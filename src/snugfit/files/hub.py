@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, unreadable
 from snugfit.files.run import RECORD
 from snugfit.progress import log
 
@@ -95,7 +95,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     except (ValueError, RecursionError) as error:
         raise SnugfitError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
@@ -139,7 +139,7 @@ def _file_digest(path: Path) -> str:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
-        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     if status.st_size >= _REMEMBER_DIGESTS_FROM_BYTES:
         with suppress(OSError):  # without a writable cache, the file is read again next time
             note.parent.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, unreadable
 
 FORMAT = "snugfit-plan"
 VERSION = 1
@@ -54,7 +54,7 @@ def read_document(path: Path, kind: str, version: int, writer: str) -> dict[str,
         # Given bytes, this also reads the UTF-16 that PowerShell's `>` writes.
         stored = json.loads(content) if len(content) <= _MOST_BYTES else None
     except OSError as error:
-        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from None
+        raise unreadable(path, error) from error
     except (ValueError, RecursionError):
         stored = None
     if not isinstance(stored, dict) or stored.get("format") != kind:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, unreadable
 from snugfit.files import atomic
 from snugfit.options import Method
 
@@ -79,7 +79,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
     except OSError as error:
-        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from None
+        raise unreadable(path, error) from error
     except (ValueError, RecursionError):
         raise SnugfitError(f"{path} is damaged: it is not JSON.") from None
     if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):

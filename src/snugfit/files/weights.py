@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, unreadable
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _CHECK_VALUES = 1 << 24
@@ -193,7 +193,7 @@ def _read_header(path: Path) -> dict[str, Entry]:
                     raise ValueError(name)
                 entries[name] = Entry(path, str(fields["dtype"]), shape, start, end)
     except OSError as error:
-        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise SnugfitError(
             f"{path} has a damaged safetensors header; download it again."

@@ -1,7 +1,8 @@
-"""A forward pass that holds one block at a time, for a model that need not fit in memory."""
+"""Our decoder with one block in memory at a time, for a model that need not fit."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,10 +14,11 @@ from snugfit.model.base import apply_head
 from snugfit.model.batch import Batch
 from snugfit.model.config import DecoderConfig
 from snugfit.model.decoder import Decoder
-from snugfit.model.layers import Matrix, frozen, placeholder
+from snugfit.model.layers import Matrix, frozen
 from snugfit.model.lora import adapt_layers
+from snugfit.model.rope import Rope
 from snugfit.model.saved_modules import EMBEDDING, HEAD
-from snugfit.ops.specs import Packed, Projection
+from snugfit.ops.specs import Packed, Projection, Rotation, Span
 
 
 class Tensors(NamedTuple):
@@ -26,33 +28,73 @@ class Tensors(NamedTuple):
     panels: Callable[[str], Iterable[Tensor]]  # the embedding or the head, a few rows at a time
 
 
+class Stream(NamedTuple):
+    """A batch on its way through the blocks."""
+
+    x: Tensor
+    rotations: dict[Rope, Rotation]
+    spans: Sequence[Span]
+
+
+class StreamedDecoder:
+    """A decoder without weights, whose modules get theirs from `read` while they are in use."""
+
+    def __init__(
+        self, config: DecoderConfig, read: Callable[[str], Tensor | Packed], device: torch.device
+    ) -> None:
+        self.model, self.device, self._read = Decoder(config).eval(), device, read
+        self.names = {module: name for name, module in self.model.named_modules()}
+
+    def weight_name(self, module: nn.Module) -> str:
+        return f"{self.names[module]}.weight"
+
+    def fill(self, module: nn.Module, without: Collection[str] = ()) -> None:
+        for owner, attribute, _ in _parameters(module):
+            if (name := f"{self.names[owner]}.{attribute}") in without:
+                continue
+            if isinstance(tensor := self._read(name), Tensor):
+                tensor = tensor.to(self.device)
+                setattr(owner, attribute, frozen(tensor if tensor.ndim > 1 else tensor.float()))
+            else:
+                assert isinstance(owner, Matrix)
+                owner.hold(tensor, self.device)
+
+    @contextmanager
+    def loaded(self, *modules: nn.Module) -> Iterator[None]:
+        placeholders = _parameters(*modules)
+        for module in modules:
+            self.fill(module)
+        yield
+        for owner, attribute, _ in _parameters(*modules):  # with packed parts and any adapter
+            setattr(owner, attribute, None)
+        for owner, attribute, placeholder in placeholders:
+            setattr(owner, attribute, placeholder)
+
+    def embed(self, batches: Sequence[Batch]) -> list[Stream]:
+        with self.loaded(self.model.model.embed_tokens):
+            for batch in batches:
+                self.model.check_ids(batch.ids)
+            embed = partial(self.model.embed, device=self.device)
+            return [Stream(*embed(each.ids, each.spans), each.spans) for each in batches]
+
+
+def _parameters(*modules: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]]:
+    return [
+        (owner, attribute, parameter)
+        for module in modules
+        for owner in module.modules()
+        for attribute, parameter in owner.named_parameters(recurse=False)
+    ]
+
+
 @torch.no_grad()
 def streamed_logits(
     config: DecoderConfig, tensors: Tensors, adapter: Adapter | None, batch: Batch
 ) -> Tensor:
     """In fp32, on the batch's device."""
-    model, device = Decoder(config).eval(), batch.device
+    decoder = StreamedDecoder(config, tensors.read, batch.device)
+    model, device = decoder.model, batch.device
     model.check_ids(batch.ids)
-    names = {module: name for name, module in model.named_modules()}
-
-    @contextmanager
-    def filled(root: nn.Module) -> Iterator[None]:
-        for module in root.modules():
-            for attribute, _ in list(module.named_parameters(recurse=False)):
-                tensor = tensors.read(f"{names[module]}.{attribute}")
-                if isinstance(tensor, Tensor):
-                    tensor = tensor.float() if tensor.ndim == 1 else tensor
-                    setattr(module, attribute, frozen(tensor))
-                else:
-                    assert isinstance(module, Matrix)
-                    module.hold(tensor)
-        if adapter:
-            adapt_layers({names[module]: module for module in root.modules()}, adapter, device)
-        root.to(device)
-        yield
-        for module in root.modules():
-            for attribute, _ in list(module.named_parameters(recurse=False)):
-                setattr(module, attribute, placeholder(0))
 
     # The tables are the largest tensors, so not even they are held whole.
     ids, places = batch.ids.unique(return_inverse=True)
@@ -63,9 +105,12 @@ def streamed_logits(
     model.model.embed_tokens.weight = frozen(torch.cat(rows).to(device))
     x, rotations = model.embed(places, batch.spans, device)
     for block in model.model.blocks:
-        with filled(block):
+        with decoder.loaded(block):
+            if adapter:
+                layers = {decoder.names[module]: module for module in block.modules()}
+                adapt_layers(layers, adapter, device)
             x = block(x, "fp32", rotations[block.rope], batch.spans)
-    with filled(model.model.norm):
+    with decoder.loaded(model.model.norm):
         x = ops.rms_norm(x, model.model.norm.norm())
     heads = (
         Projection(each.to(device)) for each in tensors.panels(EMBEDDING if config.tied else HEAD)

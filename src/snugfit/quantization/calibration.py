@@ -16,10 +16,10 @@ from snugfit.formats.grouped import Grouped, pack
 from snugfit.formats.scheme import Scheme
 from snugfit.model.batch import Batch
 from snugfit.model.decoder import Block, Stage
+from snugfit.model.streamed import Stream, StreamedDecoder
 from snugfit.ops.specs import Norm, Projection
 from snugfit.quantization.compensation import Curvature, compensate, kept_together
 from snugfit.quantization.moments import Moments
-from snugfit.quantization.streamed import Stream, StreamedDecoder
 
 # The share of the correction for earlier errors that is made. All of it would fit the text's noise.
 _TRUST = 0.5

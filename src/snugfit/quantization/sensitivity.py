@@ -16,12 +16,12 @@ from snugfit.formats.scheme import Scheme
 from snugfit.model.base import LanguageModel
 from snugfit.model.batch import Batch
 from snugfit.model.decoder import Stage
+from snugfit.model.streamed import StreamedDecoder
 from snugfit.ops.specs import Projector
 from snugfit.progress import progress
 from snugfit.quantization.compensation import Curvature
 from snugfit.quantization.moments import Moments
 from snugfit.quantization.rounding import fit_scales, rounded
-from snugfit.quantization.streamed import StreamedDecoder
 
 Costs = dict[str, dict[Scheme, float]]  # for each layer and scheme
 

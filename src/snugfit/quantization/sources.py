@@ -13,14 +13,15 @@ from snugfit.formats.grouped import Grouped
 from snugfit.formats.scheme import Scheme
 from snugfit.model.base import LanguageModel
 from snugfit.model.batch import Batch
+from snugfit.model.config import read_config
 from snugfit.model.layers import Matrix, Table
 from snugfit.model.merging import Merged
 from snugfit.model.opening import StoredModel
+from snugfit.model.streamed import StreamedDecoder
 from snugfit.model.swapped import SwappedLinear, are_plain_experts
 from snugfit.quantization.calibration import Calibration
 from snugfit.quantization.recipe import Shape
 from snugfit.quantization.sensitivity import Costs, decoder_costs, drawn_losses
-from snugfit.quantization.streamed import StreamedDecoder
 from snugfit.quantization.watching import calibrated, watched_costs
 
 
@@ -73,7 +74,9 @@ def open_source(stored: StoredModel, device: torch.device) -> Source:
 class _Decoder(Source):
     def __init__(self, stored: StoredModel, device: torch.device) -> None:
         self._merged = Merged(stored)
-        self._decoder = StreamedDecoder(self._merged, device)
+        config = read_config(self._merged.config, stored.name)
+        self._decoder = StreamedDecoder(config, self._merged.read, device)
+        self._decoder.model.precision = ops.choose_precision("auto", device, quantized=True)
         self.config, self.layout = self._merged.config, self._merged.layout
         modules = self._decoder.model.named_modules()
         self.layers = {f"{name}.weight": each for name, each in modules if isinstance(each, Matrix)}

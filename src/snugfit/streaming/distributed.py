@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, unreadable
 from snugfit.streaming import pickles
 from snugfit.streaming.copying import FilePlan
 from snugfit.streaming.lazy import LazyTensor, Shape
@@ -44,7 +44,7 @@ class Reader:
         try:
             self._list(pickles.loads((folder / METADATA).read_bytes()).state)
         except OSError as error:
-            raise SnugfitError(f"Cannot read {folder / METADATA}: {error.strerror}.") from None
+            raise unreadable(folder / METADATA, error) from error
         except DAMAGE:
             raise SnugfitError(f"{folder / METADATA} is truncated or damaged.") from None
 

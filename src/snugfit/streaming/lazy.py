@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, unreadable
 
 BLOCK_BYTES = 4 << 20
 
@@ -54,7 +54,7 @@ class InFile(NamedTuple):
                     file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=start - lead
                 )
         except OSError as error:
-            raise SnugfitError(f"Cannot read {self.path}: {error.strerror}.") from None
+            raise unreadable(self.path, error) from error
         except ValueError:
             raise SnugfitError(f"{self.path} changed while it was being read.") from None
         target[...] = piece.within(pages, lead, target)

@@ -11,7 +11,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, unreadable
 from snugfit.streaming import pickles
 from snugfit.streaming.copying import FilePlan
 from snugfit.streaming.lazy import InFile, LazyTensor
@@ -48,7 +48,7 @@ def read_torch_file(path: Path, start: int = 0, length: int | None = None) -> An
             window = _Window(file, start, path.stat().st_size if length is None else length)
             return _Archive(path, window).content()
     except OSError as error:
-        raise SnugfitError(f"Cannot read {path}: {error.strerror}.") from None
+        raise unreadable(path, error) from error
     except (*DAMAGE, zipfile.BadZipFile, struct.error, EOFError, RuntimeError):
         raise SnugfitError(
             f"{path} is truncated or damaged, or PyTorch 1.6 or later did not save it; "

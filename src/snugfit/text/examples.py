@@ -33,6 +33,7 @@ class Summary:
     used: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     bad_rows: int = 0
+    first_fault: str = ""
     too_long: int = 0
     """Examples left out because no answer token fits."""
     truncated: int = 0

@@ -123,6 +123,7 @@ def _encode_records(
             if not skip_bad_rows:
                 raise SnugfitError(f"{message}; repair it, or pass --skip-bad-rows.") from None
             summary.bad_rows += 1
+            summary.first_fault = summary.first_fault or message
             if summary.bad_rows <= 3:
                 summary.note(f"{message}; skipped.")
         if encoder.full:
@@ -194,8 +195,7 @@ def _why_empty(files: list[Path], summary: Summary, max_length: int) -> str:
             f"{max_length:,} tokens; raise --max-length."
         )
     if summary.bad_rows:
-        first = next((note for note in summary.notes if note.endswith("; skipped.")), "")
-        return f"Every row of {name} is broken. {first}"
+        return f"Every row of {name} is broken, as at {summary.first_fault}."
     return f"{name} holds no examples." if len(files) == 1 else "The data holds no examples."
 
 

@@ -1,10 +1,9 @@
 """What a model's folder says about its special tokens and chat template."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from snugfit.errors import SnugfitError
+from snugfit.files.hub import read_json
 from snugfit.text.readers import read_errors
 from snugfit.text.tokenizer import Tokenizer
 
@@ -59,14 +58,4 @@ def read_template(folder: Path) -> str | None:
 
 
 def _json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    with read_errors(path):
-        content = path.read_bytes()
-    try:
-        value = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise SnugfitError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(value, dict):
-        raise SnugfitError(f"{path} does not hold a JSON object.")
-    return value
+    return read_json(path) if path.is_file() else {}

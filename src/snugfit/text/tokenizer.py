@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tokenizers
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, unreadable
 from snugfit.text.readers.characters import SURROGATE
 from snugfit.text.readers.records import BadRow
 
@@ -34,7 +34,7 @@ class Tokenizer:
             definition = path.read_bytes()
             self._backend = backend = tokenizers.Tokenizer.from_buffer(definition)
         except Exception as error:  # The library raises nothing narrower.
-            raise SnugfitError(f"Cannot read {path}: {error}") from error
+            raise unreadable(path, error) from error
         self.digest = hashlib.sha256(definition).hexdigest()
         self.vocab_size: int = backend.get_vocab_size()
         backend.no_padding()

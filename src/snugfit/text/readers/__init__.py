@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO, cast
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, unreadable
 from snugfit.text.columns import Columns
 from snugfit.text.readers.binary_tables import read_parquet, sheet_rows
 from snugfit.text.readers.characters import open_text
@@ -95,8 +95,7 @@ def read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise SnugfitError(f"Cannot read {path}: {reason}.") from error
+        raise unreadable(path, error) from error
 
 
 def _is_tabbed_table(text: TextIO, columns: Columns) -> bool:
