@@ -44,6 +44,7 @@ class Option:
     positional: bool = False
     short: str | None = None
     section: str | None = None  # this option opens a new section of `--help`
+    switch: tuple[str, str] | None = None  # the choices that false and true stand for
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class Declared:
     @property
     def label(self) -> str:
         return self.name.upper() if self.option.positional else flag(self.name)
+
+    @property
+    def is_list(self) -> bool:
+        return self.kind in ("paths", "data")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,6 +235,8 @@ def _checked(field: Declared, value: Any) -> Any:
 
 def _converted(field: Declared, value: Any) -> Any:
     """Raises TypeError or ValueError if `value` is not of the field's kind."""
+    if isinstance(value, bool) and field.option.switch:
+        return field.option.switch[value]
     if isinstance(value, bool) != (field.kind == "flag"):
         raise TypeError
     match field.kind, value:

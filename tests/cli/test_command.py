@@ -8,6 +8,7 @@ import sys
 import time
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -63,6 +64,48 @@ def test_flags_and_arguments_mix_in_any_order():
     assert parse(["generate", "m", "--seed", "1", "--", "--help"]).options.prompt == "--help"
 
 
+@pytest.mark.parametrize(
+    ("line", "taken"),
+    [
+        ("finetune m t.csv -o r --eval-data a.csv b.jsonl", "b.jsonl is taken as DATA"),
+        ("finetune m -o r --eval-data a.csv b.csv t.csv", "b.csv is taken as DATA"),
+        ("eval run --data a.csv b.csv", "b.csv is taken as MODELS"),
+        ("finetune m --eval-data a.csv t.csv -o r", None),
+        ("finetune m t.csv u.csv --eval-data a.csv --eval-data b.csv -o r", None),
+        ("eval --data a.csv run small", None),
+    ],
+)
+def test_a_second_path_after_a_data_flag_is_pointed_out(caplog, line, taken):
+    parse(line.split())
+    assert [each.partition(",")[0] for each in caplog.messages] == ([taken] if taken else [])
+
+
+def test_plan_takes_the_switches_of_finetune():
+    flags = ["--recompute"], ["--no-recompute"], ["--recompute", "selective"], []
+    found = [parse(["plan", "m", *each]).options.recompute for each in flags]
+    assert found == ["full", "none", "selective", None]
+
+
+def test_the_usage_brackets_only_what_may_be_left_out():
+    assert parse(["plan", "-h"]).startswith("usage: snugfit plan MODEL [-o PATH] [options]")
+    assert parse(["export", "-h"]).startswith("usage: snugfit export MODEL -o PATH [options]")
+
+
+def test_the_version_is_that_of_the_package():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert parse(["--version"]) == f"snugfit {project['version']}"
+
+
+def test_info_lists_the_gpus(command, monkeypatch):
+    cards = [SimpleNamespace(name=name, total_memory=n << 30) for name, n in (("A", 80), ("B", 24))]
+    cuda = SimpleNamespace(
+        is_available=lambda: True, device_count=lambda: 2, get_device_properties=cards.__getitem__
+    )
+    seen = SimpleNamespace(cuda=cuda, __version__="2", get_num_threads=lambda: 1)
+    monkeypatch.setattr("snugfit.verbs.info.torch", seen)
+    assert re.search(r"cuda:0 +A, 80.* GiB\ncuda:1 +B, 24.* GiB\n", command("info")[1])
+
+
 def test_a_config_file_can_hold_the_whole_command(tmp_path):
     (tmp_path / "run.yaml").write_text(
         "model: m\ndata: [a.csv]\noutput: run\nrank: 2\nresume: true"
@@ -88,6 +131,8 @@ def test_a_config_file_can_hold_the_whole_command(tmp_path):
         ("generate MODEL two words", 2, "in quotes"),
         ("generate MODEL --json", 1, "prompt"),
         ("eval MODEL", 2, "Missing --data"),
+        ("quantize MODEL -o out --data DATA DATA", 2, "--data takes one path; repeat it"),
+        ("finetune --targets q_proj MODEL DATA -o run", 2, "put MODEL and DATA first"),
     ],
 )
 def test_a_mistake_gets_one_line(

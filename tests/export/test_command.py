@@ -73,6 +73,12 @@ def test_overwrite_replaces_nothing_but_an_export(base, qlora, tmp_path):
             snugfit.export(qlora, path, overwrite=True)
 
 
+def test_the_export_of_a_later_release_is_not_replaced(base, tmp_path):
+    (tmp_path / "snugfit_export.json").write_text('{"version": 2, "files": []}')
+    with pytest.raises(SnugfitError, match=r"version 2.*upgrade"):
+        snugfit.export(base, tmp_path, overwrite=True)
+
+
 def test_a_place_that_cannot_take_the_export_is_refused_first(base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SnugfitError, match="current folder"):

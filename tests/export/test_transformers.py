@@ -155,6 +155,7 @@ def test_a_bitsandbytes_checkpoint_is_a_base(train, tmp_path, options):
     peer = load_packed(base, quantization_config=nf4(**options))
     peer.save_pretrained(base)
     assert_same_logits(base, peer)
+    assert snugfit.info(base).model.bitsandbytes
     run = train(base)
     assert_same_logits(run, PeftModel.from_pretrained(peer, run))
     for kind in ("hf", "bitsandbytes"):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import edit_json, save_tiny_model
 
 from snugfit.errors import SnugfitError
-from snugfit.files.hub import read_json
+from snugfit.files.documents import read_json
 from snugfit.files.weights import Weights, write_safetensors
 from snugfit.model import choose_device, load_model, loading, read_outline
 from snugfit.model.config import read_config

@@ -18,7 +18,7 @@ RESULTS = {
     "export": ["ExportResult"],
     "finetune.results": ["FinetuneResult", "DryRun", "Sample"],
     "generate": ["GenerateResult", "Output"],
-    "info": ["InfoResult", "ModelInfo", "AdapterInfo", "RunInfo"],
+    "info": ["InfoResult", "ModelInfo", "AdapterInfo", "RunInfo", "GpuInfo"],
     "plan": ["PlanResult", "Strategy"],
     "profile": ["ProfileResult"],
     "quantize": ["QuantizeResult"],

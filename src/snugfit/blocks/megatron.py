@@ -15,7 +15,8 @@ from torch import Tensor
 from snugfit.blocks.adapter import Adapter, Block, Setting, Values, weightless
 from snugfit.blocks.decoder import shard_heads
 from snugfit.errors import SnugfitError
-from snugfit.files.hub import CONFIG, read_json
+from snugfit.files.documents import read_json
+from snugfit.files.hub import CONFIG
 from snugfit.megatron.architecture import Architecture, read_architecture
 from snugfit.megatron.layout import Layout, check_layout
 from snugfit.ops.specs import ACTIVATION_DTYPES

@@ -1,7 +1,6 @@
 """Opening a Hugging Face model, a run or a quantized folder."""
 
 import functools
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ from snugfit.checkpoints.families.family import Family, matches
 from snugfit.errors import SnugfitError
 from snugfit.files.description import KEY as QUANTIZATION
 from snugfit.files.description import read_description
-from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, find_model, read_json, weight_files
+from snugfit.files.documents import read_json, write_config
+from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, find_model, weight_files
 from snugfit.files.run import is_run
 from snugfit.megatron.architecture import Architecture, read_architecture
 from snugfit.operators import Rename, Tie
@@ -92,10 +92,6 @@ def set_aside(family: Family, tensors: Tensors) -> tuple[Tensors, Tensors]:
     return {name: tensor for name, tensor in tensors.items() if name not in aside}, aside
 
 
-def write_config(config: dict[str, Any], folder: Path) -> None:
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-
-
 def _merged(name: str, folder: Path) -> tuple[dict[str, Any], Checkpoint]:
     from snugfit.model.merging import Merged
     from snugfit.model.opening import open_model
@@ -107,6 +103,6 @@ def _merged(name: str, folder: Path) -> tuple[dict[str, Any], Checkpoint]:
 
     def write_companions(target: Path) -> None:
         save_codec(opened.codec(), opened.base.folder, target)
-        write_config(merged.config, target)
+        write_config(target / CONFIG, merged.config)
 
     return merged.config, Checkpoint([folder, opened.base.folder], stored, stored, write_companions)

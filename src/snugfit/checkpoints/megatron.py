@@ -9,11 +9,12 @@ from typing import Any
 from snugfit.checkpoints.checkpoint import Checkpoint, Tensors, check_tensors, copy_companions
 from snugfit.checkpoints.families import describe
 from snugfit.checkpoints.families.family import Family, matches
-from snugfit.checkpoints.hugging_face import set_aside, usual_spelling, write_config
+from snugfit.checkpoints.hugging_face import set_aside, usual_spelling
 from snugfit.checkpoints.record import HF_FOLDER, UNCONVERTED, read_record
 from snugfit.errors import SnugfitError
 from snugfit.files.description import KEY as QUANTIZATION
-from snugfit.files.hub import CONFIG, TOKENIZER_FILES, find_model, read_json, weight_files
+from snugfit.files.documents import read_json, write_config
+from snugfit.files.hub import CONFIG, TOKENIZER_FILES, find_model, weight_files
 from snugfit.megatron import keys
 from snugfit.megatron.architecture import Architecture, read_architecture
 from snugfit.megatron.folder import read_args, read_iteration
@@ -50,7 +51,7 @@ def open_megatron(
         write_companions = functools.partial(_copy_companions, folder, own)
     else:
         model = fallback or _derived(args, iteration)
-        write_companions = functools.partial(write_config, dict(model.outer_config.values))
+        write_companions = functools.partial(_write_derived, dict(model.outer_config.values))
     check_args(args, model, iteration)
     if given and own:
         _check_against_own(model, _described_in(own), iteration, has_args=bool(args))
@@ -134,13 +135,17 @@ def _check_against_own(
         )
 
 
+def _write_derived(config: dict[str, Any], target: Path) -> None:
+    write_config(target / CONFIG, config)
+
+
 def _copy_companions(folder: Path, own: Path | None, target: Path) -> None:
     if own and not any((folder / name).is_file() for name in TOKENIZER_FILES):
         copy_companions(own, target)
     copy_companions(folder, target)
     config = read_json(folder / CONFIG)
     if config.pop(QUANTIZATION, None):  # Megatron's weights are dense
-        write_config(config, target)
+        write_config(target / CONFIG, config)
 
 
 def _derived(args: dict[str, Any], iteration: Path) -> Architecture:

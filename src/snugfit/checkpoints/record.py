@@ -1,11 +1,10 @@
 """What `convert` notes in its output, so that the way back restores the original files."""
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from snugfit.errors import SnugfitError
-from snugfit.files.run import read_versioned
+from snugfit.files.documents import read_versioned, write_config
 
 RECORD = "snugfit_convert.json"
 VERSION = 1
@@ -22,8 +21,7 @@ class Record:
     padded_vocabulary: int | None
 
     def write(self, folder: Path) -> None:
-        text = json.dumps({"version": VERSION, **asdict(self)}, indent=2)
-        (folder / RECORD).write_text(text + "\n", encoding="utf-8")
+        write_config(folder / RECORD, {"version": VERSION, **asdict(self)})
 
 
 def read_record(folder: Path) -> Record | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from snugfit import __version__
+from snugfit.cli.positionals import positionals, refuse_swallowed
 from snugfit.declared import Declared, Options, declared, flag, suggestion
 from snugfit.errors import SnugfitError
 from snugfit.options.convert import ConvertOptions
@@ -75,12 +76,8 @@ def parse(arguments: Sequence[str]) -> Request | str:
         word = unknown[0].partition("=")[0]
         raise SnugfitError(f"Unknown option {word}; {suggestion(word, flags)}")
     words = given.pop("words", []) + rest[end + 1 :]
-    for field in fields:
-        if field.option.positional and words:
-            many = field.kind in ("paths", "data")
-            given[field.name], words = (words, []) if many else (words[0], words[1:])
-    if words:
-        raise SnugfitError(f"Unexpected argument {words[0]!r}; put text with spaces in quotes.")
+    given |= positionals(words, fields, rest[:end])
+    refuse_swallowed(given, fields)
     as_json = given.pop("json", False)
     return Request(COMMANDS[command].build(given), as_json)
 
@@ -96,7 +93,7 @@ def _overview() -> str:
 
 
 def _parser(command: str, fields: Sequence[Declared]) -> _Parser:
-    positionals = [field for field in fields if field.option.positional]
+    placed = [field for field in fields if field.option.positional]
     words = [_usage(f) for f in fields if f.option.positional or f.required or f.option.short]
     width = min(100, shutil.get_terminal_size().columns - 2)
     parser = _Parser(
@@ -104,7 +101,7 @@ def _parser(command: str, fields: Sequence[Declared]) -> _Parser:
         usage=f"snugfit {command} {' '.join(words)} [options]",
         description="\n".join(
             [f"{COMMANDS[command].__doc__}\n"]
-            + [f"  {field.label:<8}{field.option.help}" for field in positionals]
+            + [f"  {field.label:<8}{field.option.help}" for field in placed]
         ),
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 30, width),
         argument_default=argparse.SUPPRESS,  # so that a config file can fill what was not given
@@ -119,6 +116,9 @@ def _parser(command: str, fields: Sequence[Declared]) -> _Parser:
         if not field.option.positional:
             names = [name for name in (field.option.short, flag(field.name)) if name]
             (general if field.name == "config" else group).add_argument(*names, **_argument(field))
+        if field.option.switch:
+            off, meaning = flag(f"no_{field.name}"), f"{field.label} {field.option.switch[0]}"
+            group.add_argument(off, dest=field.name, action="store_false", help=meaning)
     general.add_argument("--json", action="store_true", help="print the result as one JSON object")
     general.add_argument("-h", "--help", action="store_true", help="show this help")
     return parser
@@ -131,9 +131,9 @@ def _placeholder(field: Declared) -> str:
 
 
 def _usage(field: Declared) -> str:
-    if not field.option.positional:
-        return f"{field.option.short or field.label} {_placeholder(field)}"
-    word = field.label + "..." * (field.kind in ("paths", "data"))
+    word = f"{field.option.short or field.label} {_placeholder(field)}"
+    if field.option.positional:
+        word = field.label + "..." * field.is_list
     return word if field.required else f"[{word}]"
 
 
@@ -149,5 +149,7 @@ def _argument(field: Declared) -> dict[str, Any]:
     if field.kind == "names":
         argument.update(action="extend", nargs="+")
     elif field.kind == "data":
-        argument.update(action="append")
+        argument.update(action="append", help=f"{field.option.help}; repeat it for several")
+    elif field.option.switch:
+        argument.update(nargs="?", const=True)
     return argument

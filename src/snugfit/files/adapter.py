@@ -1,7 +1,6 @@
 """LoRA adapters in PEFT's format: `adapter_config.json` and `adapter_model.safetensors`."""
 
 import dataclasses
-import json
 import math
 import re
 import shutil
@@ -14,7 +13,8 @@ import torch
 from torch import Tensor
 
 from snugfit.errors import SnugfitError
-from snugfit.files.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_FILES, read_json
+from snugfit.files.documents import read_json, write_config
+from snugfit.files.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_FILES
 from snugfit.files.weights import Weights, write_safetensors
 from snugfit.progress import log
 
@@ -137,7 +137,7 @@ def write_adapter(folder: Path, adapter: Adapter) -> None:
     for name in TOKENIZER_FILES:
         if settings.tokenizer and (file := settings.tokenizer / name).is_file():
             shutil.copyfile(file, folder / name)
-    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    write_config(folder / ADAPTER_CONFIG, config)
 
 
 def read_adapter(folder: Path) -> Adapter:

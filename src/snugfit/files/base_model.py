@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from snugfit.errors import SnugfitError
-from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, find_model, read_json
+from snugfit.files.documents import read_json
+from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, find_model
 
 
 def find_config(model: str | os.PathLike[str]) -> Path:

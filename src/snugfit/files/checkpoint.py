@@ -8,7 +8,8 @@ from torch import Tensor
 from snugfit.errors import SnugfitError
 from snugfit.files.bitsandbytes import find_matrices, is_bitsandbytes
 from snugfit.files.description import PackedTensor, read_description
-from snugfit.files.hub import CONFIG, read_json, weight_files
+from snugfit.files.documents import read_json
+from snugfit.files.hub import CONFIG, weight_files
 from snugfit.files.weights import Weights, check_finite
 from snugfit.formats.grouped import Grouped
 from snugfit.formats.nf4 import NF4

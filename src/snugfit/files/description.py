@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.errors import SnugfitError
-from snugfit.files.hub import CONFIG, read_json
+from snugfit.files.documents import check_version, read_json
+from snugfit.files.hub import CONFIG
 from snugfit.formats.scheme import Scheme
 
 KEY = "quantization_config"
@@ -54,12 +55,8 @@ def read_description(folder: Path) -> Description | None:
     stored = read_json(path).get(KEY)
     if not isinstance(stored, dict) or stored.get("quant_method") != _OURS:
         return None
+    check_version(stored, VERSION, path)
     try:
-        if stored["version"] > VERSION:
-            raise SnugfitError(
-                f"{path} has format version {stored['version']}, and this Snugfit reads up to "
-                f"{VERSION}; upgrade Snugfit."
-            )
         description = Description(
             str(stored["method"]),
             {name: _tensor(each) for name, each in stored["tensors"].items()},

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from snugfit.errors import SnugfitError, unreadable
+from snugfit.files.documents import read_json
 from snugfit.files.run import RECORD
 from snugfit.progress import log
 
@@ -89,18 +89,6 @@ def has_weights(source: ModelSource) -> bool:
         or (source.revision and not _mark_of_absence(source.folder, file).exists())
         for file in (WEIGHTS, WEIGHTS_INDEX)
     )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except (ValueError, RecursionError) as error:
-        raise SnugfitError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise SnugfitError(f"{path} should hold a JSON object.")
-    return content
 
 
 def weight_files(folder: Path) -> list[Path]:

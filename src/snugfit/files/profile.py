@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from snugfit.errors import SnugfitError
-from snugfit.files.plan import read_document
+from snugfit.files.documents import read_document
 from snugfit.options import Method
 
 FORMAT = "snugfit-profile"

@@ -1,13 +1,13 @@
 """The record of a run: what was trained, on which base and data, and how it ended."""
 
 import dataclasses
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from snugfit.errors import SnugfitError, unreadable
+from snugfit.errors import SnugfitError
 from snugfit.files import atomic
+from snugfit.files.documents import read_versioned
 from snugfit.options import Method
 
 RECORD = "snugfit_run.json"
@@ -72,21 +72,3 @@ def read_finished_record(folder: Path) -> RunRecord:
             f"The run in {folder} has not finished; repeat its command with --resume."
         )
     return record
-
-
-def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """A JSON object whose `version` is no newer than ours."""
-    try:
-        stored = json.loads(path.read_bytes())
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except (ValueError, RecursionError):
-        raise SnugfitError(f"{path} is damaged: it is not JSON.") from None
-    if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
-        raise SnugfitError(f"{path} is damaged: it has no version.")
-    if stored["version"] > version:
-        raise SnugfitError(
-            f"{path} has format version {stored['version']}, and this Snugfit reads up to "
-            f"{version}; upgrade Snugfit."
-        )
-    return stored

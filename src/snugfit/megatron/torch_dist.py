@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.errors import SnugfitError
-from snugfit.files.hub import read_json
+from snugfit.files.documents import read_json
 from snugfit.megatron import keys
 from snugfit.megatron.architecture import Architecture
 from snugfit.megatron.layout import Layout

@@ -20,7 +20,8 @@ from transformers.pytorch_utils import Conv1D
 from snugfit.errors import SnugfitError
 from snugfit.files.checkpoint import Checkpoint
 from snugfit.files.description import KEY
-from snugfit.files.hub import CONFIG, read_json
+from snugfit.files.documents import read_json
+from snugfit.files.hub import CONFIG
 from snugfit.files.weights import Whole, check_finite, refuse_mismatch
 from snugfit.formats.grouped import Grouped
 from snugfit.model.base import Feed, LanguageModel, Outline, Reader

@@ -1,7 +1,6 @@
 """From a Hugging Face folder to a model, one tensor at a time, and back."""
 
 import dataclasses
-import json
 import math
 import shutil
 from collections.abc import Callable
@@ -17,7 +16,8 @@ from snugfit.errors import SnugfitError, install_line
 from snugfit.files.bitsandbytes import is_bitsandbytes
 from snugfit.files.checkpoint import Checkpoint
 from snugfit.files.description import KEY, read_description
-from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, read_json
+from snugfit.files.documents import read_json, write_config
+from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES
 from snugfit.files.weights import Weights, Whole, refuse_mismatch
 from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.config import FAMILIES, DecoderConfig, read_config
@@ -104,8 +104,7 @@ def save_model(
             shutil.copyfile(base_folder / name, folder / name)
     config = read_json(base_folder / CONFIG) | {"tie_word_embeddings": model.outline.tied}
     config |= dict.fromkeys(config.keys() & {"torch_dtype"} | {"dtype"}, "float32")
-    text = json.dumps(config, indent=2, sort_keys=True)
-    (folder / CONFIG).write_text(text + "\n", encoding="utf-8")
+    write_config(folder / CONFIG, dict(sorted(config.items())))
 
 
 def decoder_config(folder: Path) -> DecoderConfig | None:

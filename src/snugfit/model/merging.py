@@ -17,7 +17,8 @@ from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.files.checkpoint import Checkpoint
 from snugfit.files.description import KEY
-from snugfit.files.hub import CONFIG, read_json
+from snugfit.files.documents import read_json
+from snugfit.files.hub import CONFIG
 from snugfit.files.weights import check_finite
 from snugfit.formats.grouped import Grouped, split_rows
 from snugfit.formats.nf4 import NF4

@@ -10,6 +10,7 @@ from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, LoraSettings, read_adapter
 from snugfit.files.bitsandbytes import is_bitsandbytes
 from snugfit.files.description import Description, read_description
+from snugfit.files.documents import read_json
 from snugfit.files.hub import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -17,7 +18,6 @@ from snugfit.files.hub import (
     find_model,
     has_weights,
     model_identity,
-    read_json,
 )
 from snugfit.files.run import RunRecord, is_run, read_finished_record
 from snugfit.model.base import LanguageModel, Outline

@@ -95,8 +95,8 @@ class PlanOptions(Options):
     micro_batch: Annotated[int | None, _size("examples in one pass")] = None
     sequence_parallel: Annotated[bool | None, Option("cut the norms' tokens over tp too")] = None
     recompute: Annotated[
-        Literal["none", "selective", "partial", "full"] | None,
-        Option("nothing, attention's scores, some layers, or all"),
+        Literal["none", "selective", "partial", "full"] | bool | None,
+        Option("nothing, attention's scores, some layers, or all", switch=("none", "full")),
     ] = None
     recompute_layers: Annotated[int | None, _size("partial: so many of each chunk")] = None
     layers_per_stage: Annotated[

@@ -14,7 +14,6 @@ from snugfit.options import (
     File,
     Header,
     Limit,
-    Model,
     Overwrite,
     Precision,
     PromptColumn,
@@ -36,7 +35,7 @@ _TRAINING = ("loss", "steps", "batch_size", "micro_batch", "lr", "rank", "precis
 class QuantizeOptions(Options):
     """Make a smaller model."""
 
-    model: Model
+    model: Annotated[File, Option("a hub name, a Hugging Face folder or a run", positional=True)]
     output: Annotated[File, Option("the model folder to write", short="-o")]
     _: KW_ONLY
 

@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from snugfit.files.hub import CONFIG, TOKENIZER_FILES, read_json
+from snugfit.files.documents import read_json_if_any, write_config
+from snugfit.files.hub import CONFIG, TOKENIZER_FILES
 from snugfit.text.codec import Codec
 
 _PROBE = [{"role": "user", "content": "probe"}]
@@ -51,7 +52,7 @@ def save_codec(codec: Codec, base: Path, folder: Path) -> None:
     for name in TOKENIZER_FILES:
         if (source / name).is_file() and name != "chat_template.jinja":
             shutil.copyfile(source / name, folder / name)
-    described = _read(source / "tokenizer_config.json")
+    described = read_json_if_any(source / "tokenizer_config.json")
     described = {key: described[key] for key in described if key not in _OVERRIDES}
     described.pop("chat_template", None)
     described |= codec.tokens
@@ -62,20 +63,12 @@ def save_codec(codec: Codec, base: Path, folder: Path) -> None:
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8", newline="")
     write_config(folder / "tokenizer_config.json", described)
 
-    config = _read(base / CONFIG)
+    config = read_json_if_any(base / CONFIG)
     generation: dict[str, Any] = {
         key: config[key] for key in ("bos_token_id", "pad_token_id") if key in config
     }
-    generation |= _read(base / "generation_config.json")
+    generation |= read_json_if_any(base / "generation_config.json")
     generation.pop("_from_model_config", None)
     if stops := codec.ordered_stop_ids:
         generation["eos_token_id"] = stops
     write_config(folder / "generation_config.json", generation)
-
-
-def write_config(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}

@@ -1,9 +1,9 @@
 """What a model's folder says about its special tokens and chat template."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from snugfit.files.hub import read_json
+from snugfit.files.documents import read_json_if_any
 from snugfit.text.readers import read_errors
 from snugfit.text.tokenizer import Tokenizer
 
@@ -19,16 +19,18 @@ class Settings(NamedTuple):
 def read_settings(folder: Path, tokenizer: Tokenizer) -> Settings:
     """`folder` is the model's. An adapter may have brought the tokenizer from another."""
     own = tokenizer.folder
-    described = _json(own / "tokenizer_config.json")
+    described = read_json_if_any(own / "tokenizer_config.json")
     tokens = {}
-    for file in (_json(own / "special_tokens_map.json"), described):
+    for file in (read_json_if_any(own / "special_tokens_map.json"), described):
         for name, value in file.items():
             spelling = value.get("content") if isinstance(value, dict) else value
             if name.endswith("_token") and isinstance(spelling, str):
                 tokens[name] = spelling
 
-    config = _json(folder / "config.json")
-    generation = [_json(each / "generation_config.json") for each in dict.fromkeys([folder, own])]
+    config = read_json_if_any(folder / "config.json")
+    generation = [
+        read_json_if_any(each / "generation_config.json") for each in dict.fromkeys([folder, own])
+    ]
     configs = [config, config.get("text_config") or {}, *generation]
 
     def declared(name: str) -> list[str]:
@@ -45,17 +47,13 @@ def read_settings(folder: Path, tokenizer: Tokenizer) -> Settings:
 
 
 def read_template(folder: Path) -> str | None:
-    described = _json(folder / "tokenizer_config.json")
+    described = read_json_if_any(folder / "tokenizer_config.json")
     if (path := folder / "chat_template.jinja").is_file():
         with read_errors(path):
             return path.read_text("utf-8-sig")
     key = "chat_template"
-    template = described.get(key) or _json(folder / "chat_template.json").get(key)
+    template = described.get(key) or read_json_if_any(folder / "chat_template.json").get(key)
     if isinstance(template, list):  # Several, by name.
         named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
         template = named.get("default")
     return template if isinstance(template, str) else None
-
-
-def _json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from snugfit.errors import SnugfitError
 from snugfit.files import atomic
-from snugfit.files.run import read_versioned
+from snugfit.files.documents import read_versioned
 from snugfit.files.weights import Whole, write_safetensors
 
 VERSION = 1

@@ -3,7 +3,7 @@
 import os
 import platform
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -33,6 +33,13 @@ class ModelInfo:
     targets: list[str]  # what `--targets` can name
     weight_bytes: dict[str, int]  # resident while training, by method
     quantization: dict[str, int] | None = None  # of what `quantize` wrote: tensors by scheme
+    bitsandbytes: bool = False  # it is stored in that library's NF4
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    name: str
+    memory_bytes: int
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,7 @@ class InfoResult:
     model: ModelInfo | None = None
     adapter: AdapterInfo | None = None
     run: RunInfo | None = None
+    gpus: list[GpuInfo] = field(default_factory=list)
 
 
 def info(options: InfoOptions) -> InfoResult:
@@ -83,8 +91,16 @@ def info(options: InfoOptions) -> InfoResult:
         ops.kernels(device),
         ops.describe_kernels(device),
         ops.choose_precision("auto", device, quantized=True),
-        *(() if options.model is None else _describe(os.fspath(options.model))),
+        *((None, None, None) if options.model is None else _describe(os.fspath(options.model))),
+        _gpus(),
     )
+
+
+def _gpus() -> list[GpuInfo]:
+    """Not their free memory, as asking for it would take some on each."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    cards = map(torch.cuda.get_device_properties, range(count))
+    return [GpuInfo(card.name, card.total_memory) for card in cards]
 
 
 def _describe(name: str) -> tuple[ModelInfo | None, AdapterInfo | None, RunInfo | None]:
@@ -120,6 +136,7 @@ def _describe(name: str) -> tuple[ModelInfo | None, AdapterInfo | None, RunInfo 
         targets=list(dict.fromkeys(each.rpartition(".")[2] for each in outline.linears)),
         weight_bytes={each: weight_bytes(outline, each) for each in methods},
         quantization=dict(schemes.most_common()) or None,
+        bitsandbytes=stored.bitsandbytes,
     )
     if stored.adapter:
         settings, matrices = stored.adapter.settings, stored.adapter.matrices.values()

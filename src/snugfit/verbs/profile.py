@@ -17,7 +17,7 @@ from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.files.adapter import LoraSettings
 from snugfit.files.base_model import find_config
-from snugfit.files.hub import read_json
+from snugfit.files.documents import read_json
 from snugfit.files.output import Output
 from snugfit.files.profile import FORMAT, VERSION, Machine, Profile
 from snugfit.model import choose_device

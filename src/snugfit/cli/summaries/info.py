@@ -12,6 +12,10 @@ def summary(result: InfoResult) -> Iterator[str]:
         ("snugfit", f"{result.version} (Python {result.python}, PyTorch {result.torch})"),
         ("cpu", result.cpu),
         ("free memory", format_size(result.free_memory_bytes)),
+        *(
+            (f"cuda:{index}", f"{gpu.name}, {format_size(gpu.memory_bytes)}")
+            for index, gpu in enumerate(result.gpus)
+        ),
         ("device", result.device),
         ("kernels", result.kernels_detail),
         ("precision", f"{result.precision} for a 4-bit base"),
@@ -30,6 +34,8 @@ def summary(result: InfoResult) -> Iterator[str]:
         if model.quantization:
             schemes = (f"{count} in {scheme}" for scheme, count in model.quantization.items())
             rows.append(("quantized", ", ".join(schemes)))
+        elif model.bitsandbytes:
+            rows.append(("quantized", "bitsandbytes' NF4"))
     if adapter := result.adapter:
         size = f"{adapter.parameters:,} parameters in {adapter.layers} layers"
         rows.append(("adapter", f"rank {adapter.rank}, alpha {adapter.alpha:g}, {size}"))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from snugfit import hardware, ops
 from snugfit.errors import SnugfitError
+from snugfit.files.documents import check_version, write_config
 from snugfit.files.output import Output
 from snugfit.model import choose_device
 from snugfit.model.opening import open_model
@@ -53,7 +54,7 @@ def export(options: ExportOptions) -> ExportResult:
             write_card(partial, target, check)
             names = sorted(file.name for file in partial.iterdir())
             manifest = {"version": _VERSION, "format": options.format, "files": names}
-            (partial / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+            write_config(partial / _MANIFEST, manifest)
     files = [path] if options.is_one_file else sorted(path.iterdir())
     return ExportResult(
         output=str(path),
@@ -92,7 +93,9 @@ def _is_earlier(path: Path) -> bool:
         if path.is_file():
             with path.open("rb") as file:
                 return file.read(4) == b"GGUF"
-        written = {_MANIFEST, ".DS_Store", *json.loads((path / _MANIFEST).read_bytes())["files"]}
+        manifest = json.loads((path / _MANIFEST).read_bytes())
+        check_version(manifest, _VERSION, path / _MANIFEST)
+        written = {_MANIFEST, ".DS_Store", *manifest["files"]}
         return all(file.name in written for file in path.iterdir())
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return False

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from snugfit.errors import SnugfitError
 from snugfit.files.description import KEY
-from snugfit.files.hub import CONFIG, read_json, weight_files
+from snugfit.files.documents import read_json
+from snugfit.files.hub import CONFIG, weight_files
 from snugfit.files.weights import Weights
 from snugfit.formats.grouped import Grouped, unpack
 from snugfit.formats.scheme import Scheme

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from snugfit.declared import parse_size
+from snugfit.files.documents import write_config
 from snugfit.files.hub import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from snugfit.files.weights import safetensors_writer
 from snugfit.model import Batch
 from snugfit.model.opening import open_model
 from snugfit.progress import progress
-from snugfit.text.portable import save_codec, write_config
+from snugfit.text.portable import save_codec
 from snugfit.verbs.export.target import Source, Target, Written, logits_of
 
 _COMPANIONS = ("LICENSE*", "NOTICE*", "*processor_config.json")

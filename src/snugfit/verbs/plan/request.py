@@ -7,7 +7,7 @@ from typing import Any
 
 from snugfit.errors import SnugfitError
 from snugfit.files.base_model import find_config
-from snugfit.files.hub import read_json
+from snugfit.files.documents import read_json
 from snugfit.files.profile import Profile, read_profile
 from snugfit.options import DEFAULT_MAX_LENGTH, Method, named_targets
 from snugfit.options.plan import PlanOptions

@@ -8,7 +8,8 @@ from typing import Any
 
 from snugfit.errors import SnugfitError
 from snugfit.files.description import KEY, read_description
-from snugfit.files.hub import ADAPTER_CONFIG, find_model, read_json
+from snugfit.files.documents import read_json
+from snugfit.files.hub import ADAPTER_CONFIG, find_model
 from snugfit.planning.footprint import NF4_BYTES
 from snugfit.planning.shape import Shape
 from snugfit.progress import log

@@ -8,8 +8,8 @@ from typing import Any
 from gguf import TokenType
 
 from snugfit.errors import SnugfitError
+from snugfit.files.documents import read_json
 from snugfit.files.gguf_file import Value
-from snugfit.files.hub import read_json
 from snugfit.text import Codec
 from snugfit.text.portable import portable_template
 

@@ -1,0 +1,71 @@
+"""Small JSON files: other tools' configs, and our own records, which carry a version."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from snugfit.errors import SnugfitError, unreadable
+
+_MOST_BYTES = 64 << 20
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (ValueError, RecursionError) as error:
+        raise SnugfitError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise SnugfitError(f"{path} should hold a JSON object.")
+    return content
+
+
+def read_json_if_any(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def write_config(path: Path, values: dict[str, Any]) -> None:
+    """Not atomic, so for a folder that is still to be moved into place."""
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A record within one of our folders."""
+    stored = _parsed(path)
+    if stored is None:
+        raise SnugfitError(f"{path} is damaged: it is not JSON.")
+    check_version(stored, version, path)
+    return stored
+
+
+def read_document(path: Path, kind: str, version: int, writer: str) -> dict[str, Any]:
+    """A file that the user names, whose `format` is `kind`. `writer` is what makes one."""
+    stored = _parsed(path)
+    if not isinstance(stored, dict) or stored.get("format") != kind:
+        raise SnugfitError(f"{path} is not a file that `{writer}` wrote.")
+    check_version(stored, version, path)
+    return stored
+
+
+def check_version(stored: Any, newest: int, path: Path) -> None:
+    if not isinstance(stored, dict) or type(stored.get("version")) is not int:
+        raise SnugfitError(f"{path} is damaged: it has no version.")
+    if stored["version"] > newest:
+        raise SnugfitError(
+            f"{path} has format version {stored['version']}, and this Snugfit reads up to "
+            f"{newest}; upgrade Snugfit."
+        )
+
+
+def _parsed(path: Path) -> Any:
+    """None if it is not JSON, or is far too large to be ours."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        # Given bytes, this also reads the UTF-16 that PowerShell's `>` writes.
+        return json.loads(content) if len(content) <= _MOST_BYTES else None
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (ValueError, RecursionError):
+        return None
