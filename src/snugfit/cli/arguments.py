@@ -38,7 +38,7 @@ _PLACEHOLDERS = {
     "float": "X",
     "path": "PATH",
     "data": "PATH",
-    "names": "NAME",
+    "names": "ITEM",
     "size": "SIZE",
 }
 
