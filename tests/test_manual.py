@@ -78,7 +78,7 @@ def test_the_commands_run(block, capsys):
         capsys.readouterr()
         status, (out, err) = main(arguments), capsys.readouterr()
         assert status == 0, f"{line}\n{err}"
-        assert out and not re.search(r"[\r\x1b]", out + err)
+        assert out and not re.search(r"[\r\x1b]| no effect ", out + err)
 
 
 @pytest.mark.usefixtures("desk")

@@ -34,6 +34,14 @@ def test_a_config_file_gives_options_and_flags_override_it(tmp_path, name, conte
     assert build(config=path).rank == 8
 
 
+def test_a_number_in_yaml_means_what_it_does_in_a_flag(tmp_path):
+    lines = "steps: 0100\nseed: 0x2a\nlimit: 1_000\nresponse_column: 2024_01\nmemory: 2_000_000"
+    (tmp_path / "a.yaml").write_text(lines)
+    read = build(config=tmp_path / "a.yaml")
+    assert (read.steps, read.seed, read.limit, read.memory) == (100, 42, 1000, 2_000_000)
+    assert read.response_column == "2024_01"
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -1,4 +1,4 @@
-"""How options are declared, checked, and read from a `--config` file."""
+"""How options are declared and checked."""
 
 import dataclasses
 import difflib
@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, ParamSpec, Self, TypeVar
 
-from snugfit.errors import SnugfitError, unreadable
+from snugfit.errors import SnugfitError
+from snugfit.progress import log
 
 Kind = Literal["flag", "int", "float", "text", "choice", "path", "paths", "names", "size", "data"]
 Arguments = ParamSpec("Arguments")
@@ -88,13 +89,20 @@ class Options:
         _refuse_unknown(given, fields, "Unknown option")
         values = {}
         if given.get("config") is not None:
+            from snugfit.config_file import read_config_file  # `--help` need not wait for YAML
+
             path = Path(_checked(fields["config"], given["config"]))
-            values = _read_config(path)
+            values = read_config_file(path)
             _refuse_unknown(values, fields.keys() - {"config"}, f"{path}: unknown key")
         values.update(given)
         missing = [f.label for f in fields.values() if f.required and f.name not in values]
         if missing:
             raise SnugfitError(f"Missing {' and '.join(missing)}; see --help.")
+        for name, value in values.items():
+            if fields[name].kind == "size" and re.fullmatch(r"[0-9.]{1,5}", str(value)):
+                log.warning(
+                    "%s %s means bytes; give a unit, as in %sGiB.", flag(name), value, value
+                )
         return cls(**values)
 
     @classmethod
@@ -121,6 +129,12 @@ class Options:
         values = getattr(self, first), getattr(self, second)
         if all(value is not None and value is not False for value in values):
             raise SnugfitError(f"Give {flag(first)} or {flag(second)}, not both.")
+
+    def warn_of_unused(self, names: Iterable[str], when: str) -> None:
+        """For a verb to call, since options are checked again whenever they are copied."""
+        if used := [flag(n) for n in names if getattr(self, n) != getattr(type(self), n)]:
+            verb = "has" if len(used) == 1 else "have"
+            log.warning("%s %s no effect %s.", " and ".join(used), verb, when)
 
 
 def taking(
@@ -174,7 +188,8 @@ def declared(options: type[Options]) -> tuple[Declared, ...]:
 
 def parse_size(size: int | str) -> int:
     """Bytes in `900MB`, `6 GiB` or `1.5g`. Units without an `i` are powers of 1,000."""
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    text = str(size).strip().lower().replace("_", "")
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text)
     if match is None:
         raise ValueError(size)
     number, prefix, binary = match.groups()
@@ -273,26 +288,3 @@ def _path(value: Any) -> str:
     if not isinstance(path, str) or not path or "\0" in path:
         raise ValueError
     return os.path.expanduser(path)  # noqa: PTH111 (Path would rewrite the slash in a hub name)
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    import tomllib
-
-    import yaml
-
-    if path.suffix.lower() not in (".yaml", ".yml", ".toml"):
-        raise SnugfitError(f"{path}: --config takes a .yaml, .yml or .toml file.")
-    try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        values = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text)
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SnugfitError(f"{path}{line}: {error.problem}.") from None
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise SnugfitError(f"{path}: {' '.join(str(error).split())}.") from None
-    if not isinstance(values, dict | None):
-        raise SnugfitError(f"{path} must hold option names and their values, as in `rank: 8`.")
-    return {str(key).replace("-", "_"): value for key, value in (values or {}).items()}

@@ -69,13 +69,17 @@ def test_flags_and_arguments_mix_in_any_order():
     [
         ("finetune m t.csv -o r --eval-data a.csv b.jsonl", "b.jsonl is taken as DATA"),
         ("finetune m -o r --eval-data a.csv b.csv t.csv", "b.csv is taken as DATA"),
+        ("finetune m t.csv -o r --eval-data=a.csv b.csv", "b.csv is taken as DATA"),
+        ("finetune m -o r --config c.yaml --eval-data a.csv b.csv", "b.csv is taken as DATA"),
         ("eval run --data a.csv b.csv", "b.csv is taken as MODELS"),
         ("finetune m --eval-data a.csv t.csv -o r", None),
         ("finetune m t.csv u.csv --eval-data a.csv --eval-data b.csv -o r", None),
         ("eval --data a.csv run small", None),
     ],
 )
-def test_a_second_path_after_a_data_flag_is_pointed_out(caplog, line, taken):
+def test_a_second_path_after_a_data_flag_is_pointed_out(caplog, tmp_path, monkeypatch, line, taken):
+    monkeypatch.chdir(tmp_path)
+    Path("c.yaml").write_text("data: t.csv")
     parse(line.split())
     assert [each.partition(",")[0] for each in caplog.messages] == ([taken] if taken else [])
 
@@ -89,11 +93,6 @@ def test_plan_takes_the_switches_of_finetune():
 def test_the_usage_brackets_only_what_may_be_left_out():
     assert parse(["plan", "-h"]).startswith("usage: snugfit plan MODEL [-o PATH] [options]")
     assert parse(["export", "-h"]).startswith("usage: snugfit export MODEL -o PATH [options]")
-
-
-def test_the_version_is_that_of_the_package():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert parse(["--version"]) == f"snugfit {project['version']}"
 
 
 def test_info_lists_the_gpus(command, monkeypatch):

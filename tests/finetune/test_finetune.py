@@ -207,7 +207,10 @@ def test_a_new_run_can_start_where_another_ended(tune, data, tmp_path, method):
 
 @pytest.mark.parametrize(
     ("options", "warning"),
-    [({"method": "full", "rank": 8}, "ignores --rank"), ({"warmup": 100}, "--lr is not reached")],
+    [
+        ({"method": "full", "rank": 8}, "--rank has no effect"),
+        ({"warmup": 100}, "--lr is not reached"),
+    ],
 )
 def test_an_option_that_cannot_have_its_effect_is_warned_of(tune, caplog, options, warning):
     tune(dry_run=True, **options)

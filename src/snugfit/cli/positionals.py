@@ -27,14 +27,17 @@ def positionals(
     words: list[str], fields: Sequence[Declared], line: Sequence[str]
 ) -> dict[str, Any]:
     """Deal `words` out to the fields. `line`, the whole command, shows what each followed."""
+    line = [part for word in line for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+    if line.count("--config") > 1:
+        log.warning("Only the last --config is read.")
     followers, given = _after_data_flags(line, fields), dict[str, Any]()
     for field in fields:
         if not (field.option.positional and words):
             continue
         taken, words = (words, []) if field.is_list else (words[:1], words[1:])
         given[field.name] = taken if field.is_list else taken[0]
-        if field.required and len(taken) == 1:
-            continue  # the command needs this word here
+        if field.required and len(taken) == 1 and "--config" not in line:
+            continue  # nothing else could fill the field
         for word in taken:
             # A test file that became training data would spoil a run with no other sign.
             if (pair := followers.get(word)) and (field.kind == "data" or pair.is_like(word)):

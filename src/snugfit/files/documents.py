@@ -6,7 +6,7 @@ from typing import Any
 
 from snugfit.errors import SnugfitError, unreadable
 
-_MOST_BYTES = 64 << 20
+_LARGEST_DOCUMENT_BYTES = 64 << 20  # so that a wrong file, of weights, is not read
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 def read_document(path: Path, kind: str, version: int, writer: str) -> dict[str, Any]:
     """A file that the user names, whose `format` is `kind`. `writer` is what makes one."""
-    stored = _parsed(path)
+    stored = _parsed(path, _LARGEST_DOCUMENT_BYTES)
     if not isinstance(stored, dict) or stored.get("format") != kind:
         raise SnugfitError(f"{path} is not a file that `{writer}` wrote.")
     check_version(stored, version, path)
@@ -58,13 +58,12 @@ def check_version(stored: Any, newest: int, path: Path) -> None:
         )
 
 
-def _parsed(path: Path) -> Any:
-    """None if it is not JSON, or is far too large to be ours."""
+def _parsed(path: Path, most_bytes: int = -1) -> Any:
+    """None if it is not JSON, as a file that is cut off at `most_bytes` is not."""
     try:
         with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        # Given bytes, this also reads the UTF-16 that PowerShell's `>` writes.
-        return json.loads(content) if len(content) <= _MOST_BYTES else None
+            # Given bytes, this also reads the UTF-16 that PowerShell's `>` writes.
+            return json.loads(file.read(most_bytes))
     except OSError as error:
         raise unreadable(path, error) from error
     except (ValueError, RecursionError):

@@ -9,6 +9,7 @@ from os import PathLike
 from typing import Annotated, Any, Literal
 
 from snugfit.declared import Option
+from snugfit.progress import log
 
 File = str | PathLike[str]  # always a `str` once checked
 # Once checked: a tuple of paths as `str`, or the caller's iterable of rows, untouched.
@@ -44,4 +45,8 @@ Overwrite = Annotated[bool, Option("replace an earlier output")]
 
 def named_targets(targets: Sequence[str] | None) -> tuple[str, ...]:
     """None are named where all are meant: by default, or by PEFT's word for that."""
-    return () if targets is None or "all-linear" in targets else tuple(targets)
+    if targets is not None and "all-linear" not in targets:
+        return tuple(targets)
+    if others := [name for name in targets or () if name != "all-linear"]:
+        log.warning("The target all-linear stands alone, so %s is ignored.", " ".join(others))
+    return ()

@@ -39,6 +39,7 @@ def generate(options: GenerateOptions, on_text: OnText | None = None) -> Generat
     """`on_text` receives the answer to `options.prompt` piece by piece."""
     if options.prompt is None and options.prompts is None:
         raise SnugfitError("Give a prompt, or a file of them with --prompts.")
+    _warn_of_unused(options)
     stored = open_model(options.model)
     codec = stored.codec()
     if options.prompts is not None:
@@ -62,6 +63,7 @@ class Chat:
     """A loaded model and the conversation so far."""
 
     def __init__(self, options: GenerateOptions) -> None:
+        _warn_of_unused(options)
         stored = open_model(options.model)
         self._options, self._codec = options, stored.codec()
         self._model = stored.load(options.precision, options.device)
@@ -83,6 +85,13 @@ class Chat:
             log.warning("The chat outgrew the model's context: its oldest turns are forgotten.")
         self.history = [*turns, {"role": "assistant", "content": output.text}]
         return output
+
+
+def _warn_of_unused(options: GenerateOptions) -> None:
+    if not options.temperature:
+        options.warn_of_unused(["top_k", "top_p"], "without a --temperature above 0")
+    if options.prompts is None:
+        options.warn_of_unused(["prompt_column", "header", "limit"], "without --prompts")
 
 
 def _answer(

@@ -51,6 +51,8 @@ def profile(options: ProfileOptions) -> ProfileResult:
     if device.type == "cuda" and device.index is None:
         device = choose_device(f"cuda:{here.local_rank}")
     method: Method = options.method or ("qlora" if options.adapter == "auto" else "full")
+    if method == "full":
+        options.warn_of_unused(["rank", "targets"], "with --method full")
     targets = named_targets(options.targets)
     lora = LoraSettings(options.rank or LoraSettings.rank, targets=targets)
     precisions = dict.fromkeys(

@@ -58,6 +58,8 @@ def _evaluate(options: EvalOptions, team: Team) -> EvalResult:
     )
     if report:
         report.check(files)
+    if not options.generate:
+        options.warn_of_unused(["max_new_tokens", "batch_size"], "without --generate")
     stored = [open_model(name) for name in names]
     data = _read_data(options, stored)  # every fault in the input shows before any work is done
     if len(set(team.gather(tuple(examples.fingerprint for _, examples in data)))) > 1:

@@ -68,6 +68,13 @@ def make_plan(options: FinetuneOptions, team: Team, resumed: RunRecord | None = 
             f"{options.model} is quantized; use --method qlora, or the model that it was made from."
         )
     lora = _lora(options, start.adapter)
+    if start.record and start.adapter and start.record.method != options.method:
+        log.warning(
+            f"{options.model} was trained with --method {start.record.method}, and goes on with "
+            f"{options.method}, whose base is not rounded alike."
+        )
+    if team.size == 1:
+        options.warn_of_unused(["shard"], "in one process")
     shards = team.size if options.shard else 1
     if shards > 1:
         _check_sharding(start)
@@ -188,8 +195,7 @@ def _lora(options: FinetuneOptions, adapter: Adapter | None) -> LoraSettings | N
     if options.method == "full":
         if adapter:
             raise SnugfitError(f"{options.model} is an adapter; use --method qlora or lora.")
-        if asked != LoraSettings():
-            log.warning("--method full ignores --rank, --alpha, --dropout and --targets.")
+        options.warn_of_unused(["rank", "alpha", "dropout", "targets"], "with --method full")
         return None
     if adapter is None:
         return asked

@@ -69,7 +69,10 @@ class Launcher:
             precision=None if options.precision == "auto" and not job.profile else job.precision
         )
         if job.method != "full" and not self._request.start.rank:
-            made.add(rank=job.rank, targets=",".join(job.targets) or None)
+            targets = (options.targets or job.targets) if job.targets else ()
+            made.add(rank=job.rank, targets=",".join(targets) or None)
+            if any(part.isdecimal() for name in targets for part in name.split(".")):
+                notes.append("The estimate counts each target in every layer, so it is too high.")
         if job.is_ours:
             made.add(
                 micro_batch=strategy.micro_batch,

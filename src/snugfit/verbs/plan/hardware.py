@@ -16,6 +16,7 @@ from snugfit.progress import log
 _GIGA, _TERA = 1e9, 1e12
 _PCIE, _ETHERNET = 32e9, 12.5e9
 _USUAL_NODE = 8
+_OF_A_CARD = ("name", "memory", "tflops", "memory_bandwidth")
 _LEAST_MEMORY = 10**6
 
 
@@ -26,6 +27,10 @@ def read_cluster(options: PlanOptions, profile: Profile | None) -> Cluster:
         given = dataclasses.replace(given, gpus=None, nodes=None)
     shared = (each.name for each in dataclasses.fields(given) if each.name != "config")
     flags = {name: value for name in shared if (value := getattr(options, name, None))}
+    if options.gpu and (kept := [k for k in _OF_A_CARD if getattr(given, k) and k not in flags]):
+        log.warning(
+            f"{options.hardware} overrides the {' and '.join(kept)} of --gpu {options.gpu}."
+        )
     given = dataclasses.replace(given, **flags)
 
     devices, per_node = 1, _USUAL_NODE
@@ -34,6 +39,8 @@ def read_cluster(options: PlanOptions, profile: Profile | None) -> Cluster:
         _check_profile(device, profile)
     elif profile:
         device = _profiled(profile)
+        if not device.is_cpu:
+            options.warn_of_unused(["device"], "with the profile of a GPU")
         devices, per_node = profile.machine.processes, profile.machine.processes_per_node
         per_node = per_node if devices > per_node else max(per_node, _USUAL_NODE)
     else:

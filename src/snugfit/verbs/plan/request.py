@@ -83,8 +83,8 @@ def _method(options: PlanOptions, start: Start, profile: Profile | None) -> Meth
             f"{options.model} is an adapter, which keeps its rank and targets; for --rank, "
             "--targets or --method full, name its base."
         )
-    if method == "full" and (options.rank or options.targets):
-        log.warning("--method full ignores --rank and --targets.")
+    if method == "full":
+        options.warn_of_unused(["rank", "targets"], "with --method full")
     return method
 
 

@@ -22,6 +22,8 @@ from snugfit.verbs.quantize.writing import companions, is_quantized_model
 
 _DESCRIPTION_BYTES = 800  # at most, for each tensor, in the config and the weights' header
 
+_READING = ("prompt_column", "response_column", "text_column", "header", "limit", "skip_bad_rows")
+
 
 @dataclass(frozen=True)
 class Job:
@@ -56,6 +58,10 @@ def make_job(options: QuantizeOptions) -> Job:
     output = Output(Path(options.output), options.overwrite, is_quantized_model)
     data = options.data if isinstance(options.data, tuple) else ()
     output.check([str(options.model), *(each for each in data if isinstance(each, str))])
+    if options.data is None:
+        options.warn_of_unused(_READING, "without --data")
+    if options.method != "qat":
+        options.warn_of_unused(["save_minutes"], "without --method qat")
     stored = open_model(options.model)
     if stored.prequantized and not stored.adapter:
         raise SnugfitError(
