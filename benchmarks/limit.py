@@ -2,8 +2,9 @@
 
     python benchmarks/limit.py [--avx2]
 
-The peak is a loop of int8 products that never leaves the registers. A CPU's clock drifts, so it is
-measured again beside every sample.
+The peak is a loop of int8 products that never leaves the registers. It is measured beside every
+sample. Other tenants slow it more than they slow real work, which would flatter a share of medians,
+so the fastest sample is set against the highest peak of the whole run.
 """
 
 import json
@@ -30,14 +31,10 @@ def peak() -> float:
     return native.kernels().spin("int8", 10_000_000) / (time.perf_counter() - started)
 
 
-def share(work: Callable[[], object], operations: float, samples: int) -> dict[str, Any]:
+def rates(work: Callable[[], object], operations: float, samples: int) -> dict[str, Any]:
     work()
     pairs = [(operations / seconds(work), peak()) for _ in range(samples)]
-    return {
-        "rate": median(rate for rate, _ in pairs),
-        "peak": median(most for _, most in pairs),
-        "share": median(rate / most for rate, most in pairs),
-    }
+    return {"rate": max(rate for rate, _ in pairs), "peak": max(most for _, most in pairs)}
 
 
 def shapes(model: str) -> tuple[dict[str, Any], list[tuple[int, list[int]]]]:
@@ -65,7 +62,7 @@ def products(model: str) -> dict[str, Any]:
         for x, layers, dy in cases * 5:
             torch.autograd.grad(ops.project(x, layers, "int8"), x, dy)
 
-    return share(work, 5 * 4 * TOKENS * weights, 15)
+    return rates(work, 5 * 4 * TOKENS * weights, 15)
 
 
 def step(model: str) -> dict[str, Any]:
@@ -76,7 +73,7 @@ def step(model: str) -> dict[str, Any]:
     attention = 6 * 2 * width * (LENGTH + 1) / 2
     token = config["num_hidden_layers"] * (linear + attention) + 4 * width * config["vocab_size"]
     ours, examples = Ours(model, "int8"), random_examples(BATCH, LENGTH, 0)
-    return share(lambda: ours.step(examples), token * TOKENS, 7)
+    return rates(lambda: ours.step(examples), token * TOKENS, 7)
 
 
 def threads() -> dict[str, Any]:
@@ -96,12 +93,15 @@ def threads() -> dict[str, Any]:
 
 def main() -> None:
     harness.start(harness.parser(__doc__).parse_args())
-    table(["work", "Gop/s", "peak", "share"])
-    for model in SMALL, MEDIUM:
-        for function, name in (step, "a whole step"), (products, "4-bit products"):
-            result = isolated(function, model=model)
-            rates = (f"{result[key] / 1e9:,.0f}" for key in ("rate", "peak"))
-            row(f"{harness.short(model)}, {name}", *rates, f"{result['share']:.0%}")
+    results = {
+        f"{harness.short(model)}, {name}": isolated(function, model=model)
+        for model in (SMALL, MEDIUM)
+        for function, name in ((step, "a whole step"), (products, "4-bit products"))
+    }
+    most = max(result["peak"] for result in results.values())
+    table(["work", "Gop/s", f"share of {most / 1e9:,.0f}"])
+    for name, result in results.items():
+        row(name, f"{result['rate'] / 1e9:,.0f}", f"{result['rate'] / most:.0%}")
     gain = isolated(threads)
     print(f"\nA second thread: {gain['step']:.2f}x for a step, {gain['peak']:.2f}x for the peak")
 
