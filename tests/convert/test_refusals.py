@@ -71,9 +71,9 @@ def test_every_source_tensor_is_accounted_for(source, refused, change, message):
         ({"model_type": "gemma2"}, "'gemma2'; the families are llama"),
         ({"model_type": ["llama"]}, "no Megatron form"),
         ({"tie_word_embeddings": True}, "set tie_word_embeddings to false"),
-        ({"num_hidden_layers": 10**9}, "num_hidden_layers should be a whole number up to"),
-        ({"hidden_size": "32"}, "hidden_size should be a positive number"),
-        ({"rope_parameters": 3}, "rope_parameters should be a JSON object"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers.* should be a whole number up to"),
+        ({"hidden_size": "32"}, "hidden_size.* should be a positive number"),
+        ({"rope_parameters": 3}, "rope_parameters.* should be a JSON object"),
         ({"quantization_config": {"quant_method": "fp8"}}, "dequantize"),
     ],
 )

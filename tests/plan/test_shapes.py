@@ -41,11 +41,11 @@ def test_an_unknown_family_is_planned_with_a_warning(caplog):
     ("changes", "message"),
     [
         ({"model_type": "mamba", "num_attention_heads": None}, "lacks num_attention_heads"),
-        ({"hidden_size": "64"}, "hidden_size must be a whole number"),
-        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be"),
-        ({"vocab_size": float("nan")}, "vocab_size must be"),
+        ({"hidden_size": "64"}, "hidden_size.* should be a positive number"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers.* up to 1,024"),
+        ({"vocab_size": float("nan")}, "vocab_size.* should be a positive number"),
         ({"num_key_value_heads": 3}, "do not suit 3"),
-        ({"num_experts": 4, "num_experts_per_tok": 5}, "num_experts_per_tok must be"),
+        ({"num_experts": 4, "num_experts_per_tok": 5}, "num_experts_per_tok.* up to 4"),
     ],
 )
 def test_a_config_that_cannot_be_planned_is_refused(changes, message):

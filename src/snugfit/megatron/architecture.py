@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from snugfit.errors import SnugfitError
-from snugfit.megatron.config import DEFAULTS, Config
+from snugfit.files.config import Config
+from snugfit.megatron.defaults import DEFAULTS
 
 FAMILIES = tuple(DEFAULTS)
 
@@ -112,7 +113,7 @@ def read_architecture(values: Mapping[str, Any], where: str = "config.json") -> 
     latent = _latent(config) if "deepseek" in family and config.get("use_mla", True) else None
     groups = heads if latent else config.count("num_key_value_heads", heads)
     if heads % groups:
-        raise config.refusal("num_key_value_heads", f"a divisor of the {heads} heads")
+        raise config.refusal("num_key_value_heads", f"it should divide the {heads} heads")
     experts = _experts(family, config, layers)
     reads_bias = not family.startswith(("mistral", "mixtral", "qwen2"))
     attention_bias = reads_bias and bool(config.get("attention_bias"))
@@ -146,7 +147,7 @@ def read_architecture(values: Mapping[str, Any], where: str = "config.json") -> 
 def _gpt2(config: Config) -> Architecture:
     width, heads = config.count("n_embd", 768), config.count("n_head", 12, _MOST_HEADS)
     if width % heads:
-        raise config.refusal("n_head", f"a divisor of the width {width}")
+        raise config.refusal("n_head", f"it should divide the width, {width}")
     return Architecture(
         family="gpt2",
         config=config,
@@ -176,7 +177,7 @@ def _experts(family: str, config: Config, layers: int) -> Experts | None:
     if family == "mixtral":
         width, present = config.count("intermediate_size"), [True] * layers
     elif family == "qwen3_moe":
-        step, dense = config.count("decoder_sparse_step", 1), config.listed("mlp_only_layers") or []
+        step, dense = config.count("decoder_sparse_step", 1), config.listed("mlp_only_layers")
         width = config.count("moe_intermediate_size")
         present = [(layer + 1) % step == 0 and layer not in dense for layer in range(layers)]
     elif "deepseek" in family:

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from snugfit.files.config import Config
 from snugfit.megatron.architecture import Architecture, Experts, Latent
-from snugfit.megatron.config import Config
 from snugfit.megatron.layout import Layout
 
 _PRECISIONS = {"bfloat16": "--bf16", "float16": "--fp16"}

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from snugfit.errors import SnugfitError
+from snugfit.files.config import Config
 from snugfit.model.rope import Rope, read_rope
-from snugfit.model.settings import Settings
 from snugfit.ops.specs import Gate, Heads
 
 
@@ -131,7 +131,7 @@ def stored_dtype(values: Mapping[str, Any]) -> torch.dtype:
 
 def read_config(values: Mapping[str, Any], where: str) -> DecoderConfig:
     family = FAMILIES[values["model_type"]]
-    settings = Settings({**family.defaults, **values}, where)
+    settings = Config({**family.defaults, **values}, where)
     settings.unread = {key for key in settings.unread if not _INERT.fullmatch(key)}
     own = family.defaults.__contains__
 
@@ -160,12 +160,12 @@ def read_config(values: Mapping[str, Any], where: str) -> DecoderConfig:
     return config
 
 
-def _optional(settings: Settings, family: Family, key: str) -> float:
+def _optional(settings: Config, family: Family, key: str) -> float:
     return settings.number(key, 0) if key in family.defaults else 0
 
 
 def _read_attention(
-    settings: Settings, family: Family, width: int, context: int
+    settings: Config, family: Family, width: int, context: int
 ) -> tuple[tuple[Heads, Rope], ...]:
     layers = settings.count("num_hidden_layers", most=_MAX_LAYERS)
     query = settings.count("num_attention_heads")
@@ -193,7 +193,7 @@ def _read_attention(
     )
 
 
-def _per_layer(settings: Settings, key: str, layers: int, allowed: tuple[Any, ...]) -> list[Any]:
+def _per_layer(settings: Config, key: str, layers: int, allowed: tuple[Any, ...]) -> list[Any]:
     listed = settings.get(key)
     if (
         not isinstance(listed, list)
@@ -204,7 +204,7 @@ def _per_layer(settings: Settings, key: str, layers: int, allowed: tuple[Any, ..
     return listed[:layers]
 
 
-def _layer_kinds(settings: Settings, family: Family, layers: int, window: int) -> list[str]:
+def _layer_kinds(settings: Config, family: Family, layers: int, window: int) -> list[str]:
     period = _optional(settings, family, "sliding_window_pattern")
     first = _optional(settings, family, "max_window_layers")
     if settings.get("layer_types"):
@@ -215,20 +215,17 @@ def _layer_kinds(settings: Settings, family: Family, layers: int, window: int) -
     ]
 
 
-def _layers_with_rope(settings: Settings, family: Family, layers: int) -> list[bool]:
+def _layers_with_rope(settings: Config, family: Family, layers: int) -> list[bool]:
     period = _optional(settings, family, "no_rope_layer_interval")
     if period and settings.get("no_rope_layers"):  # despite its name, 1 marks a layer with RoPE
         return _per_layer(settings, "no_rope_layers", layers, (0, 1))
     return [not period or (index + 1) % period > 0 for index in range(layers)]
 
 
-def _read_rope(settings: Settings, family: Family, kind: str, size: int, context: int) -> Rope:
+def _read_rope(settings: Config, family: Family, kind: str, size: int, context: int) -> Rope:
     """Bring both layouts, `rope_theta` with `rope_scaling` and `rope_parameters`, into one."""
-    for key in ("rope_scaling", "rope_parameters"):
-        if not isinstance(settings.get(key, {}), dict):
-            raise settings.refusal(key, "it should be a JSON object")
-    theta, scaling = settings.number("rope_theta", 1e4), settings.get("rope_scaling", {})
-    parameters = settings.get("rope_parameters", {})
+    scaling, parameters = (settings.part(key).values for key in ("rope_scaling", "rope_parameters"))
+    theta = settings.number("rope_theta", 1e4)
     if local_theta := _optional(settings, family, "rope_local_base_freq"):  # one RoPE per kind
         if not all(key in (_FULL, _SLIDING) and type(x) is dict for key, x in parameters.items()):
             raise settings.refusal("rope_parameters", "it should hold an object per layer type")
@@ -243,7 +240,7 @@ def _read_rope(settings: Settings, family: Family, kind: str, size: int, context
         values["original_max_position_embeddings"] = original
     if family.fused and values.get("rope_type", values.get("type")) in ("su", "yarn"):
         values["rope_type"] = "longrope"  # Phi-3's earlier names for it
-    rope = Settings(values, f"{settings.where}, RoPE")
+    rope = Config(values, f"{settings.where}, RoPE")
     share = rope.number("partial_rotary_factor", 1.0)
     if share > 1 or (share < 1 and "partial_rotary_factor" not in family.defaults):
         raise rope.refusal("partial_rotary_factor", "this family turns all channels")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snugfit.model.settings import Settings
+from snugfit.files.config import Config
 from snugfit.ops import send
 from snugfit.ops.specs import Rotation, Span
 
@@ -31,7 +31,7 @@ class Rope:
         return Rotation(angles.cos() * self.gain, angles.sin() * self.gain)
 
 
-def read_rope(settings: Settings, channels: int, context: int) -> Rope:
+def read_rope(settings: Config, channels: int, context: int) -> Rope:
     """`settings` are in the layout of `rope_parameters`."""
     older_spelling = settings.get("type", "default")
     kind = settings.get("rope_type", older_spelling)
@@ -60,14 +60,14 @@ def _slowed(speeds: Tensor, factor: float, share: Tensor) -> Tensor:
     return torch.lerp(speeds, speeds / factor, share.clamp(0, 1))
 
 
-def _llama3(settings: Settings, speeds: Tensor, original: int) -> Rope:
+def _llama3(settings: Config, speeds: Tensor, original: int) -> Rope:
     """Pairs that turn few times within the original context are slowed; fast ones are kept."""
     few, many = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     turns = speeds * original / math.tau
     return Rope(_slowed(speeds, settings.number("factor"), (many - turns) / (many - few)))
 
 
-def _yarn(settings: Settings, speeds: Tensor, theta: float, original: int, context: int) -> Rope:
+def _yarn(settings: Config, speeds: Tensor, theta: float, original: int, context: int) -> Rope:
     """The same idea, blended by the index of the pair, with a gain (Peng et al., 2023)."""
     factor, pairs = settings.number("factor", context / original), len(speeds)
     first, last = (
@@ -86,7 +86,7 @@ def _yarn(settings: Settings, speeds: Tensor, theta: float, original: int, conte
     return Rope(_slowed(speeds, factor, share), settings.number("attention_factor", gain))
 
 
-def _longrope(settings: Settings, speeds: Tensor, original: int, context: int) -> Rope:
+def _longrope(settings: Config, speeds: Tensor, original: int, context: int) -> Rope:
     def divided(key: str) -> Tensor:
         factors = settings.get(key)
         is_list = isinstance(factors, list) and len(factors) == len(speeds)

@@ -140,7 +140,7 @@ def deepseek_vl(model: Architecture) -> Family:
 def _deepseek_projector(model: Architecture) -> Shapes:
     config = model.outer_config.part("projector_config")
     if config.get("projector_type", kind := "downsample_mlp_gelu") != kind:
-        raise config.refusal("projector_type", kind)
+        raise config.refusal("projector_type", f"it should be {kind}")
     output, depth = config.count("n_embed", 2048), config.count("depth", 2, most=64)
     sizes = [config.count("input_dim", 1152) * config.count("downsample_ratio", 2) ** 2]
     sizes += [output * config.count("mlp_ratio", 1)] * max(1, depth - 1) + [output]

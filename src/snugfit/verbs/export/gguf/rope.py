@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from snugfit.errors import SnugfitError
+from snugfit.files.config import Config
 from snugfit.files.gguf_file import Value
 from snugfit.model.config import DecoderConfig
 from snugfit.model.rope import Rope, read_rope
-from snugfit.model.settings import Settings
 
 _SCALING = "{arch}.rope.scaling."
 
@@ -99,7 +99,7 @@ def _yarn_factor(
         values.get("max_position_embeddings", 0) / original,
     ):
         usual = {"rope_type": "yarn", "rope_theta": theta, "factor": max(factor, 1)}
-        speeds = read_rope(Settings(usual, "RoPE"), 2 * len(rope.speeds), original).speeds
+        speeds = read_rope(Config(usual, "RoPE"), 2 * len(rope.speeds), original).speeds
         if _same(rope.speeds, speeds):
             return factor
     return None

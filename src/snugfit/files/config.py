@@ -1,16 +1,20 @@
-"""Typed access to a JSON config, which notices the keys that nobody asked for."""
+"""Checked access to a model's `config.json`, which notices the keys that nobody asked for."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from snugfit.errors import SnugfitError
 
 
-class Settings:
-    def __init__(self, values: Mapping[str, Any], where: str) -> None:
-        self.values, self.where = values, where
-        self.unread = set(values)
+@dataclass
+class Config:
+    values: Mapping[str, Any]
+    where: str
+
+    def __post_init__(self) -> None:
+        self.unread = set(self.values)
 
     def get(self, key: str, default: Any = None) -> Any:
         self.unread.discard(key)
@@ -18,12 +22,11 @@ class Settings:
         return default if value is None else value
 
     def number(self, key: str, default: float | None = None) -> float:
-        """A positive number. Without a default it is required; a default of 0 means off."""
+        """Without a default it is required. Zero passes only where the default is zero."""
         value = self.get(key, default)
         if value is None:
             raise SnugfitError(f"{self.where} lacks {key}.")
-        valid = type(value) in (int, float) and (0 < value < math.inf or value == default)
-        if not valid:
+        if type(value) not in (int, float) or not (0 < value < math.inf or value == default):
             raise self.refusal(key, "it should be a positive number")
         return value
 
@@ -33,8 +36,22 @@ class Settings:
             raise self.refusal(key, f"it should be a whole number up to {most:,}")
         return int(value)
 
+    def listed(self, key: str, at_least: int = 0) -> list[Any]:
+        """Empty if the key is not set."""
+        if (value := self.get(key)) is None:
+            return []
+        if not isinstance(value, list) or len(value) < at_least:
+            length = f" of {at_least} entries" if at_least else ""
+            raise self.refusal(key, f"it should be a list{length}")
+        return value
+
+    def part(self, key: str) -> "Config":
+        if not isinstance(value := self.get(key, {}), dict):
+            raise self.refusal(key, "it should be a JSON object")
+        return Config(value, f"{self.where}, {key}")
+
     def refusal(self, key: str, reason: str) -> SnugfitError:
-        shown = repr(self.values.get(key))[:80]
+        shown = f"{self.values.get(key)!r:.80}"
         return SnugfitError(f"{self.where}: {key!r} = {shown} is not supported: {reason}.")
 
     def refuse_unread(self) -> None:
