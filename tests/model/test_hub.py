@@ -63,6 +63,16 @@ def test_only_needed_files_are_fetched_and_then_no_network_is_needed(hub):
     assert find_model(NAME) == find_model(NAME, COMMIT) == source
 
 
+def test_each_download_says_what_it_brings(hub, caplog):
+    caplog.set_level("INFO", "snugfit")
+    find_model(NAME, weights=False)
+    find_model(NAME)
+    assert caplog.messages == [
+        f"Downloading the config and tokenizer of {NAME}.",
+        f"Downloading {NAME}.",
+    ]
+
+
 def test_an_interrupted_download_is_completed(hub):
     shard = max(find_model(NAME).folder.glob("*.safetensors"))
     shard.unlink()

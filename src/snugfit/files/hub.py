@@ -227,7 +227,7 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
             raise SnugfitError(f"{name} is not a Hugging Face model: it has no {CONFIG}.")
         if weights and not files & {WEIGHTS, WEIGHTS_INDEX}:
             raise _no_safetensors(name, files)
-        log.info("Downloading %s.", name)
+        log.info("Downloading %s%s.", "" if weights else "the config and tokenizer of ", name)
         folder = [fetch(file) for file in SMALL_FILES if file in files][-1].parent
         if ADAPTER_WEIGHTS in files and _is_quantized(folder):
             fetch(ADAPTER_WEIGHTS)
