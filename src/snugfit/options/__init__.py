@@ -37,6 +37,9 @@ PromptColumn = Annotated[str | None, Option("column of prompts: a name, number o
 ResponseColumn = Annotated[str | None, Option("column of answers")]
 TextColumn = Annotated[str | None, Option("column of raw text, all of which carries loss")]
 Header = Annotated[bool | None, Option("whether tables have a header row (default: detected)")]
+Encoding = Annotated[
+    str | None, Option("encoding of text files, as in cp1252 (default: UTF-8, or UTF-16)")
+]
 Limit = Annotated[int | None, Option("keep only the first N examples", at_least=1)]
 SkipBadRows = Annotated[bool, Option("skip and count broken rows instead of stopping")]
 MaxNewTokens = Annotated[int, Option("longest answer, in tokens", at_least=1)]

@@ -11,6 +11,7 @@ from snugfit.options import (
     MODEL_HELP,
     Data,
     Device,
+    Encoding,
     File,
     Header,
     Limit,
@@ -40,6 +41,7 @@ class EvalOptions(Options):
     response_column: ResponseColumn = None
     text_column: TextColumn = None
     header: Header = None
+    encoding: Encoding = None
     max_length: Annotated[
         int | None,
         Option(

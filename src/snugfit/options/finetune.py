@@ -11,6 +11,7 @@ from snugfit.options import (
     DEFAULT_MAX_LENGTH,
     Data,
     Device,
+    Encoding,
     File,
     Header,
     Limit,
@@ -52,6 +53,7 @@ class FinetuneOptions(Options):
     response_column: ResponseColumn = None
     text_column: TextColumn = None
     header: Header = None
+    encoding: Encoding = None
     max_length: Annotated[
         int | None,
         Option(

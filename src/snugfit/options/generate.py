@@ -8,6 +8,7 @@ from snugfit.errors import SnugfitError
 from snugfit.options import (
     Data,
     Device,
+    Encoding,
     Header,
     Limit,
     MaxNewTokens,
@@ -30,6 +31,7 @@ class GenerateOptions(Options):
     ] = None
     prompt_column: PromptColumn = None
     header: Header = None
+    encoding: Encoding = None
     limit: Limit = None
     system: Annotated[str | None, Option("a system message to put before the prompt")] = None
     max_new_tokens: MaxNewTokens = 256

@@ -11,6 +11,7 @@ from snugfit.options import (
     DATA_HELP,
     Data,
     Device,
+    Encoding,
     File,
     Header,
     Limit,
@@ -79,6 +80,7 @@ class QuantizeOptions(Options):
     response_column: ResponseColumn = None
     text_column: TextColumn = None
     header: Header = None
+    encoding: Encoding = None
     max_length: Annotated[
         int | None, Option(f"most tokens in an example (default: {CALIBRATION_LENGTH})", at_least=2)
     ] = None

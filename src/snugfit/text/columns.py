@@ -17,6 +17,8 @@ class Columns:
     text: str | None = None
     header: bool | None = None
     """Whether a table's first row names its columns."""
+    encoding: str | None = None
+    """Of text files. Without it they are UTF-8, or UTF-16 with a byte-order mark."""
 
     def __post_init__(self) -> None:
         if self.text and (self.prompt or self.response):

@@ -43,9 +43,11 @@ def generate(options: GenerateOptions, on_text: OnText | None = None) -> Generat
     stored = open_model(options.model)
     codec = stored.codec()
     if options.prompts is not None:
-        columns = Columns(options.prompt_column, header=options.header)
+        columns = Columns(options.prompt_column, header=options.header, encoding=options.encoding)
         if (known := stored.usage and stored.usage.columns) and options.prompt_column is None:
-            columns = PreferredColumns(known.get("prompt"), header=options.header)
+            columns = PreferredColumns(
+                known.get("prompt"), header=options.header, encoding=options.encoding
+            )
         conversations, on_text = read_prompts(options.prompts, columns, options.limit), None
     else:
         conversations = [Conversation([_user_turn(codec, options.prompt or "")])]

@@ -174,6 +174,7 @@ def _read_data(options: EvalOptions, stored: list[StoredModel]) -> list[tuple[Co
         columns = PreferredColumns(**record.columns or {})
     if options.header is not None:
         columns = dataclasses.replace(columns, header=options.header)
+    columns = dataclasses.replace(columns, encoding=options.encoding)
     length = options.max_length or (record and record.max_length) or DEFAULT_MAX_LENGTH
     for each in stored:
         context = each.outline.context_length or length

@@ -85,7 +85,11 @@ def make_plan(options: FinetuneOptions, team: Team, resumed: RunRecord | None = 
 
     codec = start.codec(download=not options.dry_run)
     columns = Columns(
-        options.prompt_column, options.response_column, options.text_column, options.header
+        options.prompt_column,
+        options.response_column,
+        options.text_column,
+        options.header,
+        options.encoding,
     )
 
     def load(data: Data, limit: int | None = None) -> Examples:

@@ -53,7 +53,7 @@ def columns_of(job: Job) -> Columns:
     if usage and usage.columns and columns == Columns():
         columns = PreferredColumns(**usage.columns)
     header = columns.header if options.header is None else options.header
-    return dataclasses.replace(columns, header=header)
+    return dataclasses.replace(columns, header=header, encoding=options.encoding)
 
 
 def calibration_batches(job: Job, examples: Examples) -> list[Batch]:

@@ -66,8 +66,8 @@ class Checkpoints:
         if self.last is None:
             return None
         extra = checkpoint.read_state(self.last)["extra"]
-        for key, value in settings.items():
-            if extra["settings"].get(key) != value:
+        for key, value in extra["settings"].items():  # an option that is newer had no part in it
+            if settings.get(key) != value:
                 raise SnugfitError(
                     f"Cannot resume: the training in {self.folder.path} had another "
                     f"{key.replace('_', '-')}; repeat its command, or use --overwrite instead."
