@@ -170,7 +170,9 @@ def declared(options: type[Options]) -> tuple[Declared, ...]:
     """The fields of a class of options, its own first."""
     hints = typing.get_type_hints(options, include_extras=True)
     found = []
-    for field in sorted(dataclasses.fields(options), key=lambda field: field.name == "config"):
+    fields = {field.name: field for field in dataclasses.fields(options)}
+    names = (name for each in options.__mro__ for name in inspect.get_annotations(each))
+    for field in (fields[name] for name in names if name in fields):
         hint, option, *placed = typing.get_args(hints[field.name])
         if placed:
             option = dataclasses.replace(option, section=placed[0].section)

@@ -110,9 +110,11 @@ def _parser(command: str, fields: Sequence[Declared]) -> _Parser:
     )
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     group = general = parser.add_argument_group("options")
+    titles = dict.fromkeys(field.option.section for field in fields)
+    sections = {title: parser.add_argument_group(title) for title in titles if title}
     for field in fields:
         if field.option.section:
-            group = parser.add_argument_group(field.option.section)
+            group = sections[field.option.section]
         if not field.option.positional:
             names = [name for name in (field.option.short, flag(field.name)) if name]
             (general if field.name == "config" else group).add_argument(*names, **_argument(field))

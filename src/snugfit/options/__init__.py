@@ -33,15 +33,6 @@ Processes = Annotated[
     Option("processes that share the work, one to a GPU (default: 1, or torchrun's)", at_least=1),
 ]
 Seed = Annotated[int, Option("seed of every random choice", at_least=0, below=2**63)]
-PromptColumn = Annotated[str | None, Option("column of prompts: a name, number or dotted path")]
-ResponseColumn = Annotated[str | None, Option("column of answers")]
-TextColumn = Annotated[str | None, Option("column of raw text, all of which carries loss")]
-Header = Annotated[bool | None, Option("whether tables have a header row (default: detected)")]
-Encoding = Annotated[
-    str | None, Option("encoding of text files, as in cp1252 (default: UTF-8, or UTF-16)")
-]
-Limit = Annotated[int | None, Option("keep only the first N examples", at_least=1)]
-SkipBadRows = Annotated[bool, Option("skip and count broken rows instead of stopping")]
 MaxNewTokens = Annotated[int, Option("longest answer, in tokens", at_least=1)]
 Overwrite = Annotated[bool, Option("replace an earlier output")]
 

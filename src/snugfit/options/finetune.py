@@ -4,32 +4,26 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
-from snugfit.declared import Option, Options, parse_size
+from snugfit.declared import Option, parse_size
 from snugfit.errors import SnugfitError
 from snugfit.options import (
     DATA_HELP,
     DEFAULT_MAX_LENGTH,
     Data,
     Device,
-    Encoding,
     File,
-    Header,
-    Limit,
     Method,
     Model,
     Precision,
     Processes,
-    PromptColumn,
-    ResponseColumn,
     Schedule,
     Seed,
-    SkipBadRows,
-    TextColumn,
 )
+from snugfit.options.reading import ReadingOptions
 
 
 @dataclass(frozen=True)
-class FinetuneOptions(Options):
+class FinetuneOptions(ReadingOptions):
     """Fine-tune a model on your data."""
 
     model: Model
@@ -49,20 +43,14 @@ class FinetuneOptions(Options):
         Option("layers to adapt, as in q_proj,v_proj (default: every linear layer)", kind="names"),
     ] = None
 
-    prompt_column: Annotated[PromptColumn, Option(section="data")] = None
-    response_column: ResponseColumn = None
-    text_column: TextColumn = None
-    header: Header = None
-    encoding: Encoding = None
     max_length: Annotated[
         int | None,
         Option(
             f"most tokens in an example (default: {DEFAULT_MAX_LENGTH}, or the model's limit)",
             at_least=2,
+            section="data",
         ),
     ] = None
-    limit: Limit = None
-    skip_bad_rows: SkipBadRows = False
 
     steps: Annotated[
         int | None, Option("optimizer steps to take", at_least=1, section="training")
@@ -134,8 +122,6 @@ class FinetuneOptions(Options):
         self.refuse_together("steps", "epochs")
         self.refuse_together("eval_data", "eval_fraction")
         self.refuse_together("resume", "overwrite")
-        self.refuse_together("text_column", "prompt_column")
-        self.refuse_together("text_column", "response_column")
         if self.recompute is not None and self.recompute_layers:
             raise SnugfitError("Give --recompute-layers without --recompute or --no-recompute.")
         if self.output is None and not self.dry_run:

@@ -3,23 +3,14 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-from snugfit.declared import Option, Options
+from snugfit.declared import Option
 from snugfit.errors import SnugfitError
-from snugfit.options import (
-    Data,
-    Device,
-    Encoding,
-    Header,
-    Limit,
-    MaxNewTokens,
-    Model,
-    Precision,
-    PromptColumn,
-)
+from snugfit.options import Data, Device, MaxNewTokens, Model, Precision
+from snugfit.options.reading import ReadingOptions
 
 
 @dataclass(frozen=True)
-class GenerateOptions(Options):
+class GenerateOptions(ReadingOptions):
     """Answer a prompt or a file of prompts, or chat."""
 
     model: Model
@@ -29,10 +20,6 @@ class GenerateOptions(Options):
     prompts: Annotated[
         Data | None, Option("a data file, or a text file with a prompt on each line", kind="data")
     ] = None
-    prompt_column: PromptColumn = None
-    header: Header = None
-    encoding: Encoding = None
-    limit: Limit = None
     system: Annotated[str | None, Option("a system message to put before the prompt")] = None
     max_new_tokens: MaxNewTokens = 256
     temperature: Annotated[float, Option("0 always takes the likeliest token", at_least=0)] = 0.0

@@ -4,25 +4,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
-from snugfit.declared import Option, Options, flag
+from snugfit.declared import Option, flag
 from snugfit.errors import SnugfitError
 from snugfit.formats.scheme import Grid
-from snugfit.options import (
-    DATA_HELP,
-    Data,
-    Device,
-    Encoding,
-    File,
-    Header,
-    Limit,
-    Overwrite,
-    Precision,
-    PromptColumn,
-    ResponseColumn,
-    Seed,
-    SkipBadRows,
-    TextColumn,
-)
+from snugfit.options import DATA_HELP, Data, Device, File, Overwrite, Precision, Seed
+from snugfit.options.reading import ReadingOptions
 
 QuantizeMethod = Literal["rtn", "dynamic", "gptq", "qat"]
 ExportFormat = Literal["gguf", "compressed-tensors", "bitsandbytes"]
@@ -33,7 +19,7 @@ _TRAINING = ("loss", "steps", "batch_size", "micro_batch", "lr", "rank", "precis
 
 
 @dataclass(frozen=True)
-class QuantizeOptions(Options):
+class QuantizeOptions(ReadingOptions):
     """Make a smaller model."""
 
     model: Annotated[File, Option("a hub name, a Hugging Face folder or a run", positional=True)]
@@ -76,16 +62,9 @@ class QuantizeOptions(Options):
     calibration_tokens: Annotated[
         int, Option("how much text to calibrate on", at_least=FEWEST_CALIBRATION_TOKENS)
     ] = 32_768
-    prompt_column: PromptColumn = None
-    response_column: ResponseColumn = None
-    text_column: TextColumn = None
-    header: Header = None
-    encoding: Encoding = None
     max_length: Annotated[
         int | None, Option(f"most tokens in an example (default: {CALIBRATION_LENGTH})", at_least=2)
     ] = None
-    limit: Limit = None
-    skip_bad_rows: SkipBadRows = False
 
     loss: Annotated[
         Literal["distill", "data"],
@@ -110,8 +89,6 @@ class QuantizeOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.refuse_together("bits_per_weight", "size")
-        self.refuse_together("text_column", "prompt_column")
-        self.refuse_together("text_column", "response_column")
         for name in _TRAINING:
             if self.method != "qat" and getattr(self, name) != getattr(QuantizeOptions, name):
                 raise SnugfitError(f"{flag(name)} is for --method qat.")

@@ -2,10 +2,13 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from snugfit.errors import SnugfitError
+from snugfit.options.reading import ReadingOptions
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,24 @@ class Columns:
             raise SnugfitError(
                 "--text-column is for raw text: give it or --prompt-column and --response-column."
             )
+
+    @staticmethod
+    def from_options(
+        options: ReadingOptions, recorded: Mapping[str, Any] | None = None
+    ) -> "Columns":
+        """`recorded` is how a run read its own data, and fills in what the options leave open.
+
+        Its encoding does not: that was a fact about the run's files.
+        """
+        kind, recorded = Columns, recorded or {}
+        prompt, response, text = options.prompt_column, options.response_column, options.text_column
+        if recorded and prompt is None and response is None and text is None:
+            kind = PreferredColumns
+            prompt, response, text = map(recorded.get, ("prompt", "response", "text"))
+        header = options.header
+        if header is None and kind is PreferredColumns:
+            header = recorded.get("header")
+        return kind(prompt, response, text, header, options.encoding)
 
     @property
     def given(self) -> list[str]:

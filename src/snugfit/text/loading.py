@@ -57,16 +57,21 @@ def load_examples(
 
 
 def read_prompts(
-    sources: Source | Sequence[Source], columns: Columns = _DETECTED, limit: int | None = None
+    sources: Source | Sequence[Source],
+    columns: Columns = _DETECTED,
+    skip_bad_rows: bool = False,
+    limit: int | None = None,
 ) -> list[Conversation]:
     """A text file's lines, a table's prompts, or conversations up to their last answer."""
     _check_limit(limit)
     prompts: list[Conversation] = []
-    name = "The data"
+    name, summary = "The data", Summary()
     for source in expand(sources, _warn):
         with opened(source, columns, _warn) as data:
             name = data.name
-            prompts += islice(_prompts(data, columns), limit and limit - len(prompts))
+            found = _prompts(data, columns, summary, skip_bad_rows)
+            prompts += islice(found, limit and limit - len(prompts))
+    _warn_of_bad_rows(summary)
     if not prompts:
         raise SnugfitError(f"{name} holds no prompts.")
     return prompts
@@ -119,13 +124,7 @@ def _encode_records(
         try:
             encoder.add(_read(shape, fields))
         except BadRow as fault:
-            message = f"{data.name}, {data.unit} {number}: {fault}"
-            if not skip_bad_rows:
-                raise SnugfitError(f"{message}; repair it, or pass --skip-bad-rows.") from None
-            summary.bad_rows += 1
-            summary.first_fault = summary.first_fault or message
-            if summary.bad_rows <= 3:
-                summary.note(f"{message}; skipped.")
+            _skip_or_stop(f"{data.name}, {data.unit} {number}: {fault}", summary, skip_bad_rows)
         if encoder.full:
             break
         if count % 64 == 0:
@@ -138,7 +137,18 @@ def _encode_records(
         _extend(summary.unused, shape.unused)
 
 
-def _prompts(data: Opened, columns: Columns) -> Iterator[Conversation]:
+def _skip_or_stop(fault: str, summary: Summary, skip_bad_rows: bool) -> None:
+    if not skip_bad_rows:
+        raise SnugfitError(f"{fault}; repair it, or pass --skip-bad-rows.") from None
+    summary.bad_rows += 1
+    summary.first_fault = summary.first_fault or fault
+    if summary.bad_rows <= 3:
+        summary.note(f"{fault}; skipped.")
+
+
+def _prompts(
+    data: Opened, columns: Columns, summary: Summary, skip_bad_rows: bool
+) -> Iterator[Conversation]:
     if data.prose is not None:
         texts = (trimmed(line) for _, line in lines(data.prose, data.name))
         yield from (Conversation([{"role": "user", "content": text}]) for text in texts if text)
@@ -154,8 +164,9 @@ def _prompts(data: Opened, columns: Columns) -> Iterator[Conversation]:
             if not item.messages:
                 raise BadRow("it has no prompt")
         except BadRow as fault:
-            raise SnugfitError(f"{data.name}, {data.unit} {number}: {fault}.") from None
-        yield item
+            _skip_or_stop(f"{data.name}, {data.unit} {number}: {fault}", summary, skip_bad_rows)
+        else:
+            yield item
 
 
 def _detect(
@@ -203,10 +214,7 @@ def _report(examples: Examples, max_length: int) -> None:
     summary = examples.summary
     level = logging.WARNING if summary.unused else logging.INFO
     log.log(level, "%s examples: %s.", f"{len(examples):,}", summary.describe())
-    for note in summary.notes:
-        _warn(note)
-    if summary.bad_rows:
-        _warn(f"Broken rows skipped: {summary.bad_rows:,}.")
+    _warn_of_bad_rows(summary)
     if summary.too_long:
         _warn(
             f"Examples skipped because the prompt leaves no room for the answer within "
@@ -214,6 +222,13 @@ def _report(examples: Examples, max_length: int) -> None:
         )
     if summary.truncated:
         _warn(f"Examples whose end is cut off at --max-length {max_length}: {summary.truncated:,}.")
+
+
+def _warn_of_bad_rows(summary: Summary) -> None:
+    for note in summary.notes:
+        _warn(note)
+    if summary.bad_rows:
+        _warn(f"Broken rows skipped: {summary.bad_rows:,}.")
 
 
 def _check_limit(limit: int | None) -> None:

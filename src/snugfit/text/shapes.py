@@ -34,7 +34,7 @@ class Shape:
     def __init__(
         self, source: str, sample: Sequence[Fields], columns: Columns, needs_answers: bool
     ) -> None:
-        self._source, self._sample = source, sample
+        self._source, self._sample, self._needs_answers = source, sample, needs_answers
         self._keys = list(dict.fromkeys(key for fields in sample for key in fields))
         self._seen: dict[str, None] = {}
         self._chat: str | None = None
@@ -85,7 +85,7 @@ class Shape:
             prompt[-1]["content"] += "\n\n" + context
             self._used[self._context or ""] = None
         messages += prompt
-        if self._response is not None:
+        if self._response is not None and self._needs_answers:
             messages += _turns(_required(fields, self._response), "assistant")
         return Conversation(messages, tools)
 

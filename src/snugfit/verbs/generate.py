@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from snugfit import ops
+from snugfit.declared import declared
 from snugfit.errors import SnugfitError
 from snugfit.model import LanguageModel, Sampling, complete
 from snugfit.model.generation import complete_with_progress
 from snugfit.model.opening import open_model
 from snugfit.options.generate import GenerateOptions
+from snugfit.options.reading import ReadingOptions
 from snugfit.progress import log
 from snugfit.text import Codec, Columns, Conversation, read_prompts
-from snugfit.text.columns import PreferredColumns
 from snugfit.text.conversation import Message, trimmed
 
 OnText = Callable[[str], None]
@@ -43,12 +44,11 @@ def generate(options: GenerateOptions, on_text: OnText | None = None) -> Generat
     stored = open_model(options.model)
     codec = stored.codec()
     if options.prompts is not None:
-        columns = Columns(options.prompt_column, header=options.header, encoding=options.encoding)
-        if (known := stored.usage and stored.usage.columns) and options.prompt_column is None:
-            columns = PreferredColumns(
-                known.get("prompt"), header=options.header, encoding=options.encoding
-            )
-        conversations, on_text = read_prompts(options.prompts, columns, options.limit), None
+        recorded = (stored.usage and stored.usage.columns) or {}
+        # A file of prompts need not be laid out like the run's data, which has answers too.
+        columns = Columns.from_options(options, {"prompt": recorded.get("prompt")})
+        conversations = read_prompts(options.prompts, columns, options.skip_bad_rows, options.limit)
+        on_text = None
     else:
         conversations = [Conversation([_user_turn(codec, options.prompt or "")])]
     questions = [each.question for each in conversations]
@@ -93,7 +93,8 @@ def _warn_of_unused(options: GenerateOptions) -> None:
     if not options.temperature:
         options.warn_of_unused(["top_k", "top_p"], "without a --temperature above 0")
     if options.prompts is None:
-        options.warn_of_unused(["prompt_column", "header", "limit"], "without --prompts")
+        names = [each.name for each in declared(ReadingOptions) if each.name != "config"]
+        options.warn_of_unused(names, "without --prompts")
 
 
 def _answer(

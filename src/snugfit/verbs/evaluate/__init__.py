@@ -25,7 +25,6 @@ from snugfit.parallel.team import Team, expected_team, joined
 from snugfit.progress import log
 from snugfit.report.comparison import render_comparison
 from snugfit.text import Codec, Columns, Examples, load_examples
-from snugfit.text.columns import PreferredColumns
 from snugfit.verbs.evaluate import resources
 from snugfit.verbs.evaluate.results import EvalResult, Score
 from snugfit.verbs.evaluate.scoring import Sums, batches, score, scored_bytes
@@ -169,12 +168,7 @@ def _exp(loss: float) -> float:
 def _read_data(options: EvalOptions, stored: list[StoredModel]) -> list[tuple[Codec, Examples]]:
     """The first run supplies the defaults for all models, so that all see the same examples."""
     record = next((each.usage for each in stored if each.usage and each.usage.max_length), None)
-    columns = Columns(options.prompt_column, options.response_column, options.text_column)
-    if record and columns == Columns():
-        columns = PreferredColumns(**record.columns or {})
-    if options.header is not None:
-        columns = dataclasses.replace(columns, header=options.header)
-    columns = dataclasses.replace(columns, encoding=options.encoding)
+    columns = Columns.from_options(options, record.columns if record else None)
     length = options.max_length or (record and record.max_length) or DEFAULT_MAX_LENGTH
     for each in stored:
         context = each.outline.context_length or length

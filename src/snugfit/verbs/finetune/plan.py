@@ -14,18 +14,18 @@ from snugfit.files.run import RunRecord
 from snugfit.model import MemoryEstimate, Outline, choose_device, estimate_memory
 from snugfit.model.opening import StoredModel, open_model
 from snugfit.ops.specs import Precision
-from snugfit.options import DEFAULT_MAX_LENGTH, Data, named_targets
+from snugfit.options import named_targets
 from snugfit.options.finetune import FinetuneOptions
 from snugfit.parallel.team import Team
 from snugfit.progress import log
-from snugfit.text import Codec, Columns, Examples, hold_out, load_examples, overlap
+from snugfit.text import Codec, Columns, Examples
 from snugfit.training.batches import steps_per_epoch
+from snugfit.verbs.finetune.data import load_data
 from snugfit.verbs.finetune.passes import Passes, Workload, choose_passes
 
 _ADAPTER_LR, _FULL_LR = 5e-4, 5e-5
 _SMALL_DATA, _SMALL_DATA_EPOCHS = 1000, 3
 _ANSWER_TOKENS = 32
-_HELD_OUT_FRACTION, _HELD_OUT_EXAMPLES, _HELD_OUT_TOKENS = 0.05, 200, 16_384
 
 
 @dataclass(frozen=True)
@@ -81,32 +81,8 @@ def make_plan(options: FinetuneOptions, team: Team, resumed: RunRecord | None = 
     estimate = estimate_memory(start.outline, options.method, precision, lora, device, shards)
     if start.adapter:
         estimate = _with_saved_modules(estimate, start.adapter, shards)
-    max_length = _max_length(options, start.outline.context_length)
-
-    codec = start.codec(download=not options.dry_run)
-    columns = Columns(
-        options.prompt_column,
-        options.response_column,
-        options.text_column,
-        options.header,
-        options.encoding,
-    )
-
-    def load(data: Data, limit: int | None = None) -> Examples:
-        return load_examples(data, codec, columns, max_length, options.skip_bad_rows, limit)
-
-    examples = load(options.data, options.limit)
-    if options.eval_data is None:
-        train, held_out = hold_out(examples, _eval_fraction(options, examples), options.seed)
-    else:
-        train, held_out = examples, load(options.eval_data)
-    if shared := overlap(train, held_out):
-        log.warning(
-            "%d of %d held-out examples share a prompt with the training data, so the held-out "
-            "loss will look better than it is.",
-            shared,
-            len(held_out),
-        )
+    data = load_data(options, start, resumed)
+    codec, train, held_out = data.codec, data.train, data.held_out
 
     keep_best = options.keep_best or options.patience is not None
     if (keep_best or options.eval_every) and not held_out:
@@ -129,13 +105,13 @@ def make_plan(options: FinetuneOptions, team: Team, resumed: RunRecord | None = 
         source=start.base,
         outline=start.outline,
         adapter=start.adapter,
-        codec=codec.suited_to(examples),
-        columns=columns,
-        max_length=max_length,
-        examples=examples,
+        codec=codec,
+        columns=data.columns,
+        max_length=data.max_length,
+        examples=data.examples,
         train=train,
         held_out=held_out,
-        overlap=shared,
+        overlap=data.overlap,
         lora=lora,
         steps=steps,
         warmup=warmup,
@@ -221,22 +197,6 @@ def _with_saved_modules(estimate: MemoryEstimate, adapter: Adapter, shards: int)
     return dataclasses.replace(
         estimate, trained_parameters=trained, training_bytes=4 * (4 * trained // shards + pieces)
     )
-
-
-def _max_length(options: FinetuneOptions, context_length: int | None) -> int:
-    if options.max_length and context_length and options.max_length > context_length:
-        raise SnugfitError(
-            f"--max-length must be at most {context_length}, the longest input of "
-            f"{options.model}, not {options.max_length}."
-        )
-    return options.max_length or min(DEFAULT_MAX_LENGTH, context_length or DEFAULT_MAX_LENGTH)
-
-
-def _eval_fraction(options: FinetuneOptions, examples: Examples) -> float:
-    if options.eval_fraction is not None:
-        return options.eval_fraction
-    caps = _HELD_OUT_EXAMPLES / len(examples), _HELD_OUT_TOKENS / examples.tokens
-    return min(_HELD_OUT_FRACTION, *caps)
 
 
 def _steps(options: FinetuneOptions, examples: int) -> int:

@@ -1,6 +1,5 @@
 """The text to calibrate and train on: the user's, or what the model writes itself."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -12,7 +11,6 @@ from snugfit.ops import choose_precision
 from snugfit.options.quantize import CALIBRATION_LENGTH, FEWEST_CALIBRATION_TOKENS
 from snugfit.progress import log
 from snugfit.text import Codec, Columns, Example, Examples, load_examples
-from snugfit.text.columns import PreferredColumns
 from snugfit.training.batches import passes_by_tokens
 from snugfit.verbs.quantize.job import Job
 
@@ -48,12 +46,8 @@ def length_of(job: Job) -> int:
 
 
 def columns_of(job: Job) -> Columns:
-    options, usage = job.options, job.stored.usage
-    columns = Columns(options.prompt_column, options.response_column, options.text_column)
-    if usage and usage.columns and columns == Columns():
-        columns = PreferredColumns(**usage.columns)
-    header = columns.header if options.header is None else options.header
-    return dataclasses.replace(columns, header=header, encoding=options.encoding)
+    usage = job.stored.usage
+    return Columns.from_options(job.options, usage.columns if usage else None)
 
 
 def calibration_batches(job: Job, examples: Examples) -> list[Batch]:
