@@ -42,6 +42,17 @@ def test_a_number_in_yaml_means_what_it_does_in_a_flag(tmp_path):
     assert read.response_column == "2024_01"
 
 
+def test_yaml_may_repeat_a_value_with_an_alias(tmp_path):
+    (tmp_path / "a.yaml").write_text("rank: &r 4\nbatch_size: *r")
+    assert build(config=tmp_path / "a.yaml").batch_size == 4
+
+
+def nested_aliases(form):
+    """Twelve lines, each of which holds the one before it nine times."""
+    lines = [f"a{n}: &a{n} " + form.format(", ".join([f"*a{n - 1}"] * 9)) for n in range(1, 12)]
+    return "\n".join(["a0: &a0 {x: 1}", *lines])
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -52,10 +63,16 @@ def test_a_number_in_yaml_means_what_it_does_in_a_flag(tmp_path):
         ("a.yaml", "rank: true", "--rank must be a whole number"),
         ("a.toml", "rank = ", "a.toml: "),
         ("a.ini", "", "takes a .yaml"),
+        ("a.yaml", "rank: 2\ndata: März.csv", "a.yaml, line 2: it is not UTF-8"),
+        ("a.toml", 'rank = 2\ndata = "März.csv"', "a.toml, line 2: it is not UTF-8"),
+        ("a.yaml", "targets: &self [*self]", "line 1: its aliases expand past the limit"),
+        pytest.param("a.yaml", nested_aliases("[{}]"), "aliases expand past", id="lists"),
+        pytest.param("a.yaml", nested_aliases("{{<<: [{}]}}"), "aliases expand past", id="merges"),
+        pytest.param("a.yaml", "#" * 256_001, "limit of 256,000 bytes", id="large"),
     ],
 )
 def test_a_bad_config_file_is_explained(tmp_path, name, content, message):
-    (tmp_path / name).write_text(content)
+    (tmp_path / name).write_text(content, "cp1252")
     with pytest.raises(SnugfitError, match=message):
         build(config=tmp_path / name)
 

@@ -1,5 +1,6 @@
 """A Megatron checkpoint folder: a tracker file that names the folder of one iteration."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,8 +31,7 @@ def find_iteration(path: Path) -> Path | None:
         return None
     with (path / TRACKER).open("rb") as file:
         raw = file.read(100)
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = raw.decode(encoding, "replace").strip()
+    text = raw.decode(json.detect_encoding(raw), "replace").strip()
     if not re.fullmatch(f"[0-9]+|{_RELEASE}", text):
         raise SnugfitError(f"{path / TRACKER} should hold a number or `release`, not {text!r:.40}.")
     folder = path / (text if text == _RELEASE else f"iter_{int(text):07}")
