@@ -68,8 +68,8 @@ SAVED = {
     "joined-arrays.json": json.dumps(RECORDS[:2]) + "\n" + json.dumps(RECORDS[2:]),
     "bom.csv": codecs.BOM_UTF8 + CLEAN.encode(),
     "utf16.csv": CLEAN.encode("utf-16"),
-    "utf16-no-mark.csv": CLEAN.encode("utf-16-be"),
-    "windows.csv": CLEAN.encode("cp1252"),
+    "utf16-big-endian.csv": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+    "utf32.csv": CLEAN.encode("utf-32"),
     "crlf.csv": CLEAN.replace("\n", "\r\n"),
     "cr.csv": CLEAN.replace("\n", "\r"),
     "decomposed.csv": unicodedata.normalize("NFD", CLEAN),
@@ -96,6 +96,19 @@ SAVED = {
     "array.jsonl": json.dumps(RECORDS),
     "objects.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "described.json": json.dumps({"version": 1, "name": "x", "message": "ok", "data": RECORDS}),
+    "any-key.json": json.dumps({"count": 3, "tickets": RECORDS}, indent=1),
+    "wrapped-twice.json": json.dumps({"status": 200, "data": {"total": 3, "items": RECORDS}}),
+    "pages.jsonl": [{"page": 1, "of": 2, "results": page} for page in (RECORDS[:2], RECORDS[2:])],
+    "pandas-split.json": json.dumps({"columns": [*RECORDS[0]], "index": [0, 1, 2], "data": ROWS}),
+    "pandas-index.json": json.dumps(dict(enumerate(RECORDS))),
+    "pandas-table.json": json.dumps({"schema": {"fields": [{"name": "text"}]}, "data": RECORDS}),
+    "by-id.json": json.dumps(dict(zip("abc", RECORDS, strict=True))),
+    "a-record-a-line.json": '{"data": [' + ",\n".join(map(json.dumps, RECORDS)) + "]}",
+    "lines.txt": LINES,
+    "array.txt": json.dumps(RECORDS, indent=2),
+    "conversations.txt": CONVERSATIONS,
+    "commas.txt": "\n" + CLEAN,
     "table.parquet": parquet(RECORDS),
 }
 
@@ -112,6 +125,17 @@ def test_a_workbook_is_read_from_the_sheet_with_the_table(tmp_path, pairs, caplo
     workbook([["Notes"], ["Ask before sharing."]], data).save(tmp_path / "a.xlsx")
     assert pairs(tmp_path / "a.xlsx") == ROWS
     assert "read the sheet 'Sheet1', and not 'Sheet'" in caplog.text
+
+
+def test_hidden_rows_and_sheets_are_left_out_and_counted(tmp_path, pairs, caplog):
+    header = ["text", "category"]
+    book = workbook([header, ["old", "x"]], [header, ROWS[0], ["a", "x"], ["b", 2], *ROWS[1:]])
+    book.worksheets[0].sheet_state, book.active = "hidden", 1
+    for number in (3, 4, 9):  # The last is empty.
+        book.worksheets[1].row_dimensions[number].hidden = True
+    book.save(tmp_path / "a.xlsx")
+    assert pairs(tmp_path / "a.xlsx") == ROWS
+    assert "hidden rows left out: 2, from row 3" in caplog.text
 
 
 def test_sheet_cells_are_read_as_shown(tmp_path, pairs):
@@ -151,6 +175,67 @@ def test_a_tsv_that_quotes_nothing(save, pairs):
     assert pairs(path) == [('"Hi" she said', "1"), ('"unclosed', "2"), ("last", "3")]
 
 
+@pytest.mark.parametrize("last", ['It is 12"\tsize', 'How long?\t12"'])
+@pytest.mark.parametrize("first", ['"Pending\tstate', 'Say\t"Pending'])
+def test_two_stray_quotes_do_not_join_the_rows_of_a_tsv(first, last, save, pairs):
+    path = save("a.tsv", f"prompt\tanswer\na\tb\n{first}\nc\td\n\n{last}\n")
+    with pytest.raises(SnugfitError, match="line 3: its quote closes on line 6"):
+        pairs(path)
+    assert pairs(path, skip_bad_rows=True) == [("a", "b"), ("c", "d"), tuple(last.split("\t"))]
+
+
+def test_a_tsv_may_quote_lines_that_are_indented_with_tabs(save, pairs):
+    rows = [("Write f", "def f():\n\tx = 1\n\treturn x"), ("a\tb\nc\td", "e")]
+    assert pairs(save("a.tsv", table(rows, delimiter="\t"))) == rows
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"prompt": "a"} is what the server takes.\nIt answers at once.',
+        "Input, output, and all that lies between them\nare the subject of this book.",
+        "[1] A note.\n[2] Another.",
+    ],
+)
+def test_prose_that_starts_like_records_stays_raw_text(text, save, base):
+    (example,) = load_examples(save("a.txt", text), base)
+    assert base.decode(example.ids) == text + "<|endoftext|>"
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("key", ["items", "sources"])
+def test_a_record_that_holds_a_list_of_objects_is_no_wrapper(count, key, save, pairs):
+    extra = {key: [{"id": 1, "text": "x"}]}
+    turns = [{"role": "user", "text": "a"}, {"role": "assistant", "text": "b"}]
+    for record in ({"prompt": "a", "response": "b"}, {"messages": turns}):
+        assert pairs(save("a.jsonl", [record | extra] * count)) == [("a", "b")] * count
+
+
+def test_a_wrapper_names_the_records_that_are_not_read(save, pairs, caplog):
+    path = save("a.json", json.dumps({"test": RECORDS[:1], "train": RECORDS, "seed": 0}))
+    assert pairs(path) == ROWS
+    assert "read the records under 'train', and not 'test'." in caplog.text
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_table_in_one_object_may_be_larger_than_a_record(indent, save, monkeypatch):
+    texts = [f"{n} " + "x" * (MAX_RECORD_CHARACTERS // 16) for n in range(17)]
+    content = json.dumps({"data": [{"text": text} for text in texts], "n": 17}, indent=indent)
+    path = save("a.json", content)
+    assert [prompt.question for prompt in read_prompts(path)] == texts
+    with pytest.raises(SnugfitError, match=r"line \d+: not valid JSON"):
+        read_prompts(save("cut.json", content[:-30]))
+    monkeypatch.setattr(json_files, "MAX_TABLE_CHARACTERS", len(content) - 1)
+    with pytest.raises(SnugfitError, match="for a table; save it as JSON Lines"):
+        read_prompts(path)
+
+
+def test_a_record_in_a_table_keeps_its_limit(save):
+    path = save("a.json", json.dumps({"data": [{}, {"text": "x" * MAX_RECORD_CHARACTERS}]}))
+    with pytest.raises(SnugfitError, match="record 2: the record is over the limit"):
+        read_prompts(path)
+
+
 def test_a_long_cell(save):
     text = "word " * 100_000 + "end"
     assert read_prompts(save("a.csv", table([(text, "x")])))[0].question == text
@@ -180,6 +265,12 @@ BROKEN = {
     "first.jsonl": ('{"prompt": "a\n' + GOOD * 2, "line 1: it is not valid JSON"),
     "title.jsonl": ("My data\n" + GOOD * 2, "line 1: it is not valid JSON"),
     "missing.jsonl": ('{"prompt": "a"}\n' + GOOD * 2, "line 1: 'response' is missing"),
+    "split.json": (
+        '{"columns": ["prompt", "response"], "data": [["a", "b"], ["c"], ["a", "b"]]}',
+        "record 2: it is not a list of 2 cells",
+    ),
+    "wrapped.json": (f'{{"data": [{GOOD},{GOOD},{{"prompt": "a"}}]}}', "record 3: 'response' is"),
+    "broken.txt": ('{"prompt": "a\n' + GOOD * 2, "line 1: it is not valid JSON"),
     "list.jsonl": (GOOD + "[1]\n" + GOOD, "line 2: it is not an object"),
     "half.jsonl": (GOOD * 2 + GOOD.replace("b", "\\ud83d"), "line 3: .*damaged character"),
     "deep.jsonl": (GOOD * 2 + '{"a":' * 65 + "1" + "}" * 65, "line 3: .*limit of 64"),
@@ -208,12 +299,13 @@ UNREADABLE = {
     "fault.json": (f"[{GOOD},{{oops}},{GOOD}]", "line 2: not valid JSON"),
     "deep.json": ("[" * 100_000, "limit of 64"),
     "cut.csv.gz": (gzip.compress(CLEAN.encode())[:-12], "Cannot read"),
-    "cyrillic.csv": ("text\n здравствуйте\n".encode("cp1251"), "save it as UTF-8"),
-    "byte.txt": ("één\nmeer\n".encode() + b"\xff", "line 3: a damaged character"),
+    "byte.txt": ("één\nmeer\n".encode() + b"\xff", "line 3: it holds a damaged character"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     "sheet.csv": (b"PK\x03\x04rest", "not a text file"),
     "text.xlsx": (CLEAN, "not a readable xlsx"),
     "text.parquet": (CLEAN, "not a readable Parquet"),
+    "text.arrow": (CLEAN, "not a readable Arrow"),
+    "two-lists.json": (f'{{"old": [{GOOD}], "new": [{GOOD}]}}', "records under 'old', 'new'"),
     "data.pkl": ("", "the formats are .csv"),
 }
 
@@ -258,7 +350,8 @@ def test_limit_reads_no_further(save, pairs):
 
 
 @pytest.mark.parametrize(
-    ("name", "module"), [("a.parquet", "pyarrow.parquet"), ("a.xlsx", "openpyxl")]
+    ("name", "module"),
+    [("a.parquet", "pyarrow.parquet"), ("a.arrow", "pyarrow.ipc"), ("a.xlsx", "openpyxl")],
 )
 def test_a_missing_extra_gives_the_install_line(name, module, save, pairs, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)

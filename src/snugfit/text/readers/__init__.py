@@ -2,7 +2,6 @@
 
 import gzip
 import os
-import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,19 +10,20 @@ from typing import Any, BinaryIO, NamedTuple, TextIO, cast
 
 from snugfit.errors import SnugfitError, unreadable
 from snugfit.text.columns import Columns
-from snugfit.text.readers.binary_tables import read_parquet, sheet_rows
-from snugfit.text.readers.characters import open_text
-from snugfit.text.readers.delimited import delimited_rows
-from snugfit.text.readers.header import find_header, table_records
-from snugfit.text.readers.json_files import read_json
-from snugfit.text.readers.records import Records, checked
+from snugfit.text.readers import hf_datasets
+from snugfit.text.readers.binary_tables import read_arrow, read_parquet, sheet_rows
+from snugfit.text.readers.characters import find_damage, open_text, with_damage_as_bad_rows
+from snugfit.text.readers.delimited import delimited_rows, starts_as_table
+from snugfit.text.readers.header import table_records
+from snugfit.text.readers.json_files import read_json, starts_as_json
+from snugfit.text.readers.records import Records
 
 Rows = Iterable[Mapping[str, Any]]
 Source = str | os.PathLike[str] | Rows
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _PROSE = (".txt", ".md")
-_SUFFIXES = (".csv", ".tsv", *_JSON, ".parquet", ".xlsx", *_PROSE)
+_SUFFIXES = (".csv", ".tsv", *_JSON, ".parquet", ".arrow", ".xlsx", *_PROSE)
 _FORMATS = f"the formats are {', '.join(_SUFFIXES)}, each also as .gz"
 
 
@@ -60,7 +60,7 @@ def expand(sources: Source | Sequence[Source], note: Callable[[str], None]) -> l
 @contextmanager
 def opened(source: Path | Rows, columns: Columns, note: Callable[[str], None]) -> Iterator[Opened]:
     if not isinstance(source, Path):
-        yield Opened("The data", "row", (checked(*row) for row in enumerate(source, 1)))
+        yield Opened("The data", "row", hf_datasets.iterable_records(source))
         return
     name = str(source)
     with read_errors(source), source.open("rb") as file:
@@ -70,24 +70,31 @@ def opened(source: Path | Rows, columns: Columns, note: Callable[[str], None]) -
         suffix = _suffix(source)
         if suffix == ".parquet":
             yield Opened(name, "row", read_parquet(stream, name), None, file.tell)
-            return
-        if suffix == ".xlsx":
-            records = table_records(
-                sheet_rows(stream, name, columns, note), name, columns, note, True
-            )
+        elif suffix == ".arrow":
+            yield Opened(name, "row", read_arrow(stream, name), None, file.tell)
+        elif suffix == ".xlsx":
+            rows = sheet_rows(stream, name, columns, note)
+            records = table_records(rows, name, columns, note, ragged=True)
             yield Opened(name, "row", records, None, file.tell)
-            return
-        with open_text(stream, name) as text:
-            if text.encoding == "cp1252":
-                note(f"{name} is not UTF-8, and was read as Windows-1252.")
-            if suffix in _JSON:
-                yield Opened(name, "line", read_json(text, name), None, file.tell)
-            elif suffix in _PROSE and not _is_tabbed_table(text, columns):
-                yield Opened(name, "line", None, text, file.tell)
-            else:
-                rows = delimited_rows(text, name, "," if suffix == ".csv" else "\t", columns)
-                records = table_records(rows, name, columns, note, ragged=False)
-                yield Opened(name, "line", records, None, file.tell)
+        else:
+            with open_text(stream, name, columns.encoding) as text:
+                yield _text_file(text, name, suffix, columns, note)._replace(bytes_read=file.tell)
+
+
+def _text_file(
+    text: TextIO, name: str, suffix: str, columns: Columns, note: Callable[[str], None]
+) -> Opened:
+    damage = find_damage(text, name)
+    if suffix in _JSON or (suffix == ".txt" and starts_as_json(text)):
+        unit, records = read_json(text, name, columns, note)
+    elif suffix not in _PROSE or starts_as_table(text, columns):
+        rows = delimited_rows(text, name, "," if suffix == ".csv" else "\t", columns)
+        unit, records = "line", table_records(rows, name, columns, note, ragged=False)
+    elif damage:
+        raise damage
+    else:
+        return Opened(name, "line", prose=text)
+    return Opened(name, unit, with_damage_as_bad_rows(records, text) if damage else records)
 
 
 @contextmanager
@@ -96,13 +103,6 @@ def read_errors(path: Path) -> Iterator[None]:
         yield
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise unreadable(path, error) from error
-
-
-def _is_tabbed_table(text: TextIO, columns: Columns) -> bool:
-    """Excel saves tab-separated tables as .txt; a header or a named column says so."""
-    cells = text.readline(1 << 16).split("\t")
-    text.seek(0)
-    return len(cells) > 1 and (bool(columns.given) or find_header([cells], columns)[0] == 2)
 
 
 def _suffix(path: Path) -> str:
@@ -122,20 +122,27 @@ def _files(path: Path, note: Callable[[str], None]) -> list[Path]:
 
 def _folder(folder: Path, note: Callable[[str], None]) -> list[Path]:
     files, others = [], []
-    for path in sorted(folder.rglob("*")):
-        inner = path.relative_to(folder)
-        if not path.is_file() or any(part.startswith((".", "~$")) for part in inner.parts):
-            continue
+    for path in _walk(folder):
         if _suffix(path) in _SUFFIXES and path.stem.upper() not in ("README", "LICENSE"):
             files.append(path)
         else:
-            others.append(str(inner))
+            others.append(str(path.relative_to(folder)))
     if not files:
         raise SnugfitError(f"{folder} holds no data files; {_FORMATS}.")
     if others:
         more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
         note(f"{folder}: left out {', '.join(others[:5])}{more}.")
-    splits = [path.name for path in files if re.match(r"(train|test|valid|val|dev)\b", path.name)]
-    if len({name.startswith("train") for name in splits}) == 2:
-        note(f"{folder} holds several splits, and all are read; name one file to keep them apart.")
     return files
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    if (saved := hf_datasets.saved_files(folder)) is not None:
+        yield from saved
+        return
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "~$", "__MACOSX")) or hf_datasets.is_bookkeeping(path):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not path.is_symlink():
+            yield from _walk(path)

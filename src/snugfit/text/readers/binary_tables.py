@@ -1,34 +1,61 @@
-"""Parquet and xlsx, through the `tables` extra."""
+"""Parquet, Arrow and xlsx, through the `tables` extra."""
 
 import datetime
 import importlib
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from types import ModuleType
 from typing import Any, BinaryIO
+from xml.etree.ElementTree import iterparse
 
 from snugfit.errors import SnugfitError, install_line
 from snugfit.text.columns import Columns
 from snugfit.text.readers.header import SAMPLE_ROWS, Row, filled, find_header
-from snugfit.text.readers.records import BadRow, Records, checked
+from snugfit.text.readers.hf_datasets import labelled_records, stored_features
+from snugfit.text.readers.records import BadRow, Records
+
+_BATCH_ROWS = 256
 
 
 def read_parquet(stream: BinaryIO, name: str) -> Records:
     parquet = _extra("pyarrow.parquet", name)
     with _reading(name, "Parquet"):
         file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        batches = file.iter_batches(batch_size=256, use_threads=False)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield checked(number, row)
+        batches = file.iter_batches(batch_size=_BATCH_ROWS, use_threads=False)
+        yield from _batch_records(batches, file.schema_arrow)
+
+
+def read_arrow(stream: BinaryIO, name: str) -> Records:
+    """Arrow's streaming format, which `datasets` writes, or its file format."""
+    ipc = _extra("pyarrow.ipc", name)
+    is_file_format = stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    with _reading(name, "Arrow"):
+        if is_file_format:
+            reader = ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            reader = batches = ipc.open_stream(stream)
+        yield from _batch_records(batches, reader.schema)
+
+
+def _batch_records(batches: Iterable[Any], schema: Any) -> Records:
+    def rows() -> Iterator[dict[str, Any]]:
+        for batch in batches:
+            batch.validate(full=True)  # Arrow trusts a file's offsets, and crashes on bad ones.
+            for start in range(0, len(batch), _BATCH_ROWS):
+                yield from batch.slice(start, _BATCH_ROWS).to_pylist()
+
+    return labelled_records(rows(), stored_features(schema.metadata))
 
 
 def sheet_rows(
     stream: BinaryIO, name: str, columns: Columns, note: Callable[[str], None]
 ) -> Iterator[Row]:
-    """The first sheet with a familiar header, or else the one with the most cells at its top."""
+    """The visible rows of the first sheet with a familiar header, or else of the fullest."""
     openpyxl = _extra("openpyxl", name)
 
     def fitness(sheet: Any) -> tuple[int, int]:
@@ -42,10 +69,29 @@ def sheet_rows(
     with _reading(name, "xlsx"):
         with warnings.catch_warnings(action="ignore"):  # They are about styles that we never read.
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-        sheet = max(book.worksheets, key=fitness)
+        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        sheet = max(visible or book.worksheets, key=fitness)
         if others := [repr(other.title) for other in book.worksheets if other is not sheet]:
             note(f"{name}: read the sheet {sheet.title!r}, and not {', '.join(others)}.")
-        yield from _rows(sheet)
+        if hidden := _hidden_rows(sheet):
+            note(
+                f"{name}: hidden rows left out: {len(hidden):,}, from row {min(hidden)}; to use "
+                "them, unhide them or clear the sheet's filter."
+            )
+        yield from (row for row in _rows(sheet) if row.number not in hidden)
+
+
+def _hidden_rows(sheet: Any) -> set[int]:
+    """Those that hold a value. openpyxl tells them only of a sheet that it has wholly in memory."""
+    hidden, number = set(), 0
+    with sheet._get_source() as xml:
+        for _, element in iterparse(xml):
+            if element.tag.endswith("}row"):
+                number = int(float(element.get("r", number + 1)))
+                if element.get("hidden") in ("1", "true") and "".join(element.itertext()).strip():
+                    hidden.add(number)
+                element.clear()
+    return hidden
 
 
 def _rows(sheet: Any) -> Iterator[Row]:

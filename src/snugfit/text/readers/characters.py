@@ -1,34 +1,81 @@
-"""Bytes to characters, whichever way the file was saved."""
+"""Bytes to characters: UTF-8, what a byte-order mark says, or the encoding that the user names."""
 
 import codecs
 import io
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import BinaryIO, TextIO
 
 from snugfit.errors import SnugfitError
-from snugfit.text.readers.records import MAX_RECORD_CHARACTERS, too_large
+from snugfit.text.readers.records import MAX_RECORD_CHARACTERS, BadRow, Record, Records, too_large
 
-_BLOCK = 1 << 20
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_BINARY_STARTS = (b"PK\x03\x04", b"PAR1\x15", b"%PDF-", b"\xd0\xcf\x11\xe0")
 SURROGATE = re.compile("[\ud800-\udfff]")
 
+_BLOCK = 1 << 20
+_BINARY_STARTS = (b"PK\x03\x04", b"PAR1\x15", b"%PDF-", b"\xd0\xcf\x11\xe0")
+_UNDECODED = "\udcff"  # Stands for bytes that do not decode. Sound text has no lone surrogate.
+codecs.register_error("snugfit.mark", lambda error: (_UNDECODED, error.end))
 
-def open_text(stream: BinaryIO, name: str) -> TextIO:
-    """Decode with every kind of line end as "\\n".
+# What a wrong encoding leaves in the text, and the encodings to try. The last two are valid UTF-8.
+_DAMAGE = {
+    _UNDECODED: (
+        "a damaged character",
+        "Excel writes cp1252 for Western languages, cp1250 for Central European ones, cp1251 for "
+        "Cyrillic, cp932 for Japanese, gbk for Chinese and cp949 for Korean",
+    ),
+    "\0": ("a null character", "UTF-16 without a byte-order mark is utf-16-le or utf-16-be"),
+    "\x1b$": ("an ISO 2022 escape sequence", "for Japanese that is iso2022_jp"),
+}
 
-    A stray byte becomes a lone surrogate, so that it is reported with the row that holds it.
-    """
-    encoding = _detect_encoding(stream, name)
+
+def open_text(stream: BinaryIO, name: str, encoding: str | None) -> TextIO:
+    """Decode with every kind of line end as "\\n". A byte-order mark overrules `encoding`."""
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise SnugfitError(
+            f"--encoding must name a text encoding, such as cp1252 or gbk, not {encoding!r:.60}."
+        ) from None
+    start = stream.read(64)
     stream.seek(0)
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    if start.startswith(b"version https://git-lfs"):
+        raise SnugfitError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`.")
+    if start.startswith(_BINARY_STARTS):
+        raise SnugfitError(f"{name} is not a text file; check that its extension is right.")
+    if (marked := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):
+        encoding = marked
+    return io.TextIOWrapper(stream, encoding or "utf-8", errors="snugfit.mark")
+
+
+def find_damage(text: TextIO, name: str) -> SnugfitError | None:
+    """The error for the first damaged line, if any.
+
+    It is raised where there is more damage than a few broken rows explain, or where the header may
+    be damaged: skipping rows is no cure for a wrong encoding.
+    """
+    first, count, line = None, 0, 1
+    while block := text.read(_BLOCK) + text.readline(_BLOCK):
+        found = [(block.index(sign), sign) for sign in _DAMAGE if sign in block]
+        if found and first is None:
+            position, sign = min(found)
+            first = line + block.count("\n", 0, position), sign
+        count += sum(block.count(sign) for _, sign in found)
+        line += block.count("\n")
+    text.seek(0)
+    if first is None:
+        return None
+    number, sign = first
+    error = SnugfitError(f"{name}, line {number}: {_explained(sign, text)}; if not, repair it.")
+    if number == 1 or count > 1 + line // 100:
+        raise error
+    return error
+
+
+def with_damage_as_bad_rows(records: Records, text: TextIO) -> Records:
+    for number, fields in records:
+        sign = next((sign for sign in _DAMAGE if _holds(fields, sign)), None)
+        yield Record(number, BadRow(_explained(sign, text)) if sign else fields)
 
 
 def lines(text: TextIO, name: str) -> Iterator[tuple[int, str]]:
@@ -44,28 +91,18 @@ def lines(text: TextIO, name: str) -> Iterator[tuple[int, str]]:
             yield number, line.removeprefix("\ufeff")  # Files joined with `cat` keep their marks.
 
 
-def _detect_encoding(stream: BinaryIO, name: str) -> str:
-    block = stream.read(_BLOCK)
-    for mark, encoding in _MARKS:
-        if block.startswith(mark):
-            return encoding
-    if block.startswith(b"version https://git-lfs"):
-        raise SnugfitError(f"{name} is a Git LFS pointer, not the data; run `git lfs pull`.")
-    even, odd = block[::2].count(0), block[1::2].count(0)
-    if block.startswith(_BINARY_STARTS) or min(even, odd) > max(len(block) // 16, 2):
-        raise SnugfitError(f"{name} is not a text file; check that its extension is right.")
-    if max(even, odd) > max(len(block) // 16, 2):
-        return "utf-16-le" if odd > even else "utf-16-be"
+def _explained(sign: str, text: TextIO) -> str:
+    what, usual = _DAMAGE[sign]
+    encoding = text.encoding.removesuffix("-sig").upper()
+    return (
+        f"it holds {what} when read as {encoding}. If the whole file is in another encoding, "
+        f"name that with --encoding ({usual})"
+    )
 
-    while block and block.isascii():
-        block = stream.read(_BLOCK)
-    decoded = (block + stream.read(_BLOCK)).decode("utf-8", "surrogateescape")
-    invalid = len(SURROGATE.findall(decoded))
-    valid = len(decoded) - len(decoded.encode("ascii", "ignore")) - invalid
-    if valid >= invalid:
-        return "utf-8"
-    # Western text has an accent here and there; other scripts' code pages give runs of them.
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", block)]
-    if 2 * sum(run for run in runs if run >= 4) > sum(runs):
-        raise SnugfitError(f"{name} is not UTF-8, UTF-16 or Windows-1252; save it as UTF-8.")
-    return "cp1252"
+
+def _holds(value: object, sign: str) -> bool:
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        return any(_holds(item, sign) for item in value)
+    return isinstance(value, str) and sign in value

@@ -13,6 +13,23 @@ from snugfit.text.readers.characters import lines
 from snugfit.text.readers.header import SAMPLE_ROWS, Row, filled, find_header
 from snugfit.text.readers.records import MAX_RECORD_CHARACTERS, BadRow, too_large
 
+_SEPARATORS = ",;\t|"
+
+
+def starts_as_table(text: TextIO, columns: Columns) -> bool:
+    """Spreadsheets also save tables as .txt; a familiar header or a named column says so."""
+    line = text.read(1 << 16).lstrip("\n").partition("\n")[0]
+    text.seek(0)
+    for separator in _SEPARATORS:
+        cells = [cell.strip(' "') for cell in line.split(separator)]
+        if separator == "\t" and len(cells) > 1 and columns.given:
+            return True
+        # Prose has commas too, but it has phrases between them.
+        is_prose = separator != "\t" and any(len(cell.split()) > 2 for cell in cells)
+        if not is_prose and find_header([cells], columns)[0] == 2:
+            return True
+    return False
+
 
 def delimited_rows(text: TextIO, name: str, usual: str, columns: Columns) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS + 1))
@@ -23,14 +40,14 @@ def delimited_rows(text: TextIO, name: str, usual: str, columns: Columns) -> Ite
         separator = declared[1]
         next(source)
     else:
-        separator = max(usual + ",;\t|", key=lambda mark: _fitness(start, name, mark, columns))
-    return _rows(source, name, separator, _is_padded(start, separator))
+        separator = max(usual + _SEPARATORS, key=lambda mark: _fitness(start, name, mark, columns))
+    return _rows(source, name, separator, start)
 
 
 def _fitness(start: str, name: str, separator: str, columns: Columns) -> tuple[int, float]:
     """A familiar header counts most, then the share of rows that split alike."""
     source = lines(io.StringIO(start), name)
-    rows = list(islice(_rows(source, name, separator, _is_padded(start, separator)), SAMPLE_ROWS))
+    rows = list(islice(_rows(source, name, separator, start), SAMPLE_ROWS))
     grid = [row.cells for row in rows if not isinstance(row.cells, BadRow) and filled(row.cells)]
     score, top = find_header(grid, columns)
     if score and len(grid[top]) == 1:
@@ -47,9 +64,11 @@ def _is_padded(start: str, separator: str) -> bool:
 
 
 def _rows(
-    source: Iterator[tuple[int, str]], name: str, separator: str, padded: bool
+    source: Iterator[tuple[int, str]], name: str, separator: str, start: str
 ) -> Iterator[Row]:
-    feed = _Feed(source, name)
+    feed, padded = _Feed(source, name), _is_padded(start, separator)
+    # Many TSVs quote nothing, and a cell may start with a quote. A doubled quote rules that out.
+    may_be_unquoted = separator == "\t" and not re.search(r'[\n\t]"[^"]+""', start)
     reader = csv.reader(feed, delimiter=separator, skipinitialspace=padded, strict=True)
     while True:
         feed.start_row()
@@ -57,14 +76,30 @@ def _rows(
             cells = next(reader, None)
         except csv.Error:
             number, line = feed.give_back_all_but_first()
-            if separator == "\t":  # Many TSVs quote nothing, and a cell may start with a quote.
+            if separator == "\t":
                 yield Row(number, line.rstrip("\n").split("\t"))
             else:
                 yield Row(number, BadRow("a quote is unclosed, or not doubled inside a cell"))
             continue
         if cells is None:
             return
-        yield Row(feed.taken[0][0], cells)
+        if may_be_unquoted and len(feed.taken) > 1 and _swallows_rows(feed.taken, cells):
+            last = feed.taken[-1][0]
+            fault = (
+                f"its quote closes on line {last}, so these lines may be one row or several "
+                "(if they are one, save the table as CSV or JSON Lines)"
+            )
+            yield Row(feed.give_back_all_but_first()[0], BadRow(fault))
+        else:
+            yield Row(feed.taken[0][0], cells)
+
+
+def _swallows_rows(taken: list[tuple[int, str]], cells: list[str]) -> bool:
+    """Whether the lines of a quoted cell would also be rows of a TSV that quotes nothing."""
+    grid = [line.split("\t") for _, line in taken if line.strip()]
+    is_row = [len(split) == len(grid[0]) and len(filled(split)) > 1 for split in grid]
+    mostly_rows = is_row[0] and is_row[-1] and 2 * sum(is_row) > len(is_row)
+    return mostly_rows and any("\t" in cell for cell in cells)
 
 
 class _Feed:

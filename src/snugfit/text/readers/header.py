@@ -23,10 +23,15 @@ def filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
+def named_columns(columns: Columns) -> set[str]:
+    """The names that the user gave, and the first part of each dotted path."""
+    names = {canonical(name) for name in columns.given if not name.isdecimal()}
+    return names | {name.partition(".")[0] for name in names}
+
+
 def find_header(rows: list[list[str]], columns: Columns) -> tuple[int, int]:
     """How many familiar names the likeliest header has (at most 2), and its index."""
-    wanted = {canonical(name) for name in columns.given if not name.isdecimal()}
-    wanted |= {name.partition(".")[0] for name in wanted}
+    wanted = named_columns(columns)
     usual = _usual_width(rows)
     best = (0, 0)
     for index, cells in enumerate(rows[:_TITLE_ROWS]):

@@ -2,25 +2,32 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, Self, TextIO
 
 from snugfit.errors import SnugfitError
+from snugfit.text.columns import Columns
 from snugfit.text.readers.characters import lines
+from snugfit.text.readers.json_tables import table_rows, unwrapped
 from snugfit.text.readers.records import (
     MAX_RECORD_CHARACTERS,
     BadRow,
     Record,
     Records,
+    TooLarge,
     check_nesting,
     checked,
     too_deep,
     too_large,
 )
 
+MAX_TABLE_CHARACTERS = 256_000_000
+"""Of a table that is one JSON object. It is parsed whole, since it may be stored by column."""
+
 _BLOCK = 1 << 18
-_WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
+_OPENING = re.compile(r'(?:\[\s*){0,2}(?=\{\s*"[^"\n]*"\s*:)')
+_NESTED = re.compile(r'\{.*?"\s*:\s*[\[{]', re.DOTALL)  # An object that holds an array or object.
 # A file that starts with an array, or with an object that goes on past its first line. (If another
 # object starts on the next line, the first is a broken row of JSON Lines.)
 _SPREAD = re.compile(r"\[|\{(?:.*[^\s}])?(?<!\},)[ \t]*\n\s*[^\s{]")
@@ -49,49 +56,90 @@ def parse_json(text: str, what: str) -> Any:
     return value
 
 
-def read_json(text: TextIO, name: str) -> Records:
+def starts_as_json(text: TextIO) -> bool:
+    """Whether a .txt file starts with a JSON object that is not just quoted before some prose."""
+    start = _start(text)
+    if not (opening := _OPENING.match(start)):
+        return False
+    try:
+        end = _skip(start, _DECODER.raw_decode(start, opening.end())[1])
+    except (ValueError, RecursionError):
+        return True  # It is long or broken; if broken, the reader will say where.
+    return start[end : end + 1] in ("", "{", "[", "]")
+
+
+def read_json(
+    text: TextIO, name: str, columns: Columns, note: Callable[[str], None]
+) -> tuple[str, Records]:
+    """What the records' numbers count, and the records."""
+    start = _start(text)
+    values = _Scanner(text, name).values() if _is_spread(start) else _by_line(text, name)
+    try:
+        first = list(islice(values, 1))
+    except TooLarge:
+        if _NESTED.match(start) and (rows := _large_table(text, name, columns, note)):
+            return "record", _records(enumerate(rows, 1), columns)
+        raise
+    first += islice(values, 1)
+    is_alone = len(first) == 1 and start.startswith("{")
+    if is_alone and (rows := table_rows(first[0][1], name, columns, note)):
+        return "record", _records(enumerate(rows, 1), columns)
+    return "line", _records(chain(first, values), columns)
+
+
+def _start(text: TextIO) -> str:
+    """The first block of the file, from its first value."""
     start = text.read(_BLOCK)
     text.seek(0)
-    spread = _SPREAD.match(start, _skip(start, 0))
-    if _LIST_A_LINE.match(start):
-        spread = None
-    values = _Scanner(text, name).values() if spread else _by_line(text, name)
-    first = list(islice(values, 2))
-    if len(first) == 1 and not start.lstrip().startswith("["):
-        first = [(number, row) for number, only in first for row in _transposed(only)]
-    for number, value in chain(first, values):
+    return start[_skip(start, 0) :]
+
+
+def _is_spread(start: str) -> bool:
+    """Whether the file is other than one value a line."""
+    if _SPREAD.match(start):
+        return not _LIST_A_LINE.match(start)
+    try:
+        return "\n" in start[: _DECODER.raw_decode(start)[1]]
+    except (ValueError, RecursionError) as error:
+        # A broken row fails soon; a long value fails only where `start` ends.
+        parsed = start[: getattr(error, "pos", 0)]
+        return sum(bool(line.strip()) for line in parsed.split("\n")) > 100
+
+
+def _records(values: Iterable[tuple[int, Any]], columns: Columns) -> Records:
+    for number, value in values:
         if isinstance(value, BadRow):
             yield Record(number, value)
         else:
-            yield from (checked(number, item) for item in _unwrapped(value))
+            yield from (checked(number, row) for row in unwrapped(value, columns))
 
 
-def _unwrapped(value: Any) -> list[Any]:
-    """The records of `{"data": [...]}` or of a list, or else the value itself."""
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        is_turn = any(value[0].keys() >= keys for keys in ({"role", "content"}, {"from", "value"}))
-        return [{"messages": value}] if is_turn else value
-    if isinstance(value, dict):
-        for key in _WRAPPERS:
-            inner = value.get(key)
-            if inner and isinstance(inner, list) and isinstance(inner[0], dict) and len(value) <= 2:
-                return inner
-    return [value]
+def _large_table(
+    text: TextIO, name: str, columns: Columns, note: Callable[[str], None]
+) -> list[Any] | None:
+    """The rows of an object that is too large for a record, if it is a table and the whole file."""
+    text.seek(0)
+    whole = text.read(MAX_TABLE_CHARACTERS + 1)
+    if len(whole) > MAX_TABLE_CHARACTERS:
+        raise SnugfitError(
+            f"{name} starts with a JSON object that is too large for a record, and is over the "
+            f"limit of {MAX_TABLE_CHARACTERS:,} characters for a table; save it as JSON Lines."
+        )
+    try:
+        value, end = _DECODER.raw_decode(whole, _skip(whole, 0))
+        rows = table_rows(value, name, columns, note) if _skip(whole, end) == len(whole) else None
+        for number, row in enumerate(rows or (), 1):
+            if len(str(row)) > MAX_RECORD_CHARACTERS:
+                raise too_large(name, number, "record")
+    except RecursionError:
+        raise SnugfitError(f"{name}: {too_deep()}.") from None
+    except ValueError as error:
+        raise _invalid(name, getattr(error, "lineno", 1), error) from None
+    return rows
 
 
-def _transposed(value: Any) -> list[Any]:
-    """The rows of a table stored by column, as pandas writes one, or else the value itself."""
-    if not isinstance(value, dict) or not value:
-        return [value]
-    columns = list(value.values())
-    if all(isinstance(c, dict) and c and all(map(str.isdecimal, c)) for c in columns):
-        indices = dict.fromkeys(chain.from_iterable(columns))
-        return [{name: column.get(i) for name, column in value.items()} for i in indices]
-    if all(isinstance(c, list) and c and len(c) == len(columns[0]) for c in columns) and not any(
-        isinstance(column[0], dict) for column in columns
-    ):
-        return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
-    return [value]
+def _invalid(name: str, line: int, error: ValueError) -> SnugfitError:
+    return SnugfitError(f"{name}, line {line}: not valid JSON ({_reason(error)}); repair it.")
 
 
 def _parse(text: str, what: str) -> Any:
@@ -166,9 +214,7 @@ class _Scanner:
                     if self._read_more():
                         continue
                 # Past a fault in an array there is no telling where the next record starts.
-                raise SnugfitError(
-                    f"{self._name}, line {line}: not valid JSON ({_reason(error)}); repair it."
-                ) from None
+                raise _invalid(self._name, line, error) from None
             if end - self._position > MAX_RECORD_CHARACTERS:
                 raise too_large(self._name, self._line)
             self._move_to(end)

@@ -13,6 +13,10 @@ class BadRow(SnugfitError):
     """A fault in one record, which the user may choose to skip. The catcher adds the place."""
 
 
+class TooLarge(SnugfitError):
+    """A record over the limit. It cannot be skipped, since its end is not looked for."""
+
+
 class Record(NamedTuple):
     number: int
     """The line or row on which it starts, from 1."""
@@ -22,9 +26,9 @@ class Record(NamedTuple):
 Records = Iterator[Record]
 
 
-def too_large(name: str, line: int) -> SnugfitError:
-    return SnugfitError(
-        f"{name}, line {line}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} "
+def too_large(name: str, number: int, unit: str = "line") -> TooLarge:
+    return TooLarge(
+        f"{name}, {unit} {number}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} "
         "characters; split it, or look for an unclosed quote."
     )
 
