@@ -1,27 +1,69 @@
-"""Finding models, against a stand-in for the hub's client, or a closed port on this machine."""
+"""Finding models with the real huggingface_hub, against a small hub on this machine."""
 
 import hashlib
+import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
 import pytest
-from huggingface_hub import errors
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save_file
 from tiny_models import edit_json, save_peft_adapter, save_tiny_model, save_tokenizer
 
 import snugfit
 from snugfit.errors import SnugfitError
 from snugfit.files import hub as hub_module
-from snugfit.files.hub import find_model, model_identity
+from snugfit.files.hub import find_model, licence_files, model_identity
 from snugfit.files.run import read_record
 from snugfit.model.opening import open_model
 
 NAME, COMMIT = "maker/tiny", "c" * 40
+TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+ROWS = [{"prompt": "sky", "response": "blue"}]
+
+
+class Hub(BaseHTTPRequestHandler):
+    """The three kinds of request that a download makes: a commit, its tree, and a file."""
+
+    def do_GET(self):
+        hub, path = self.server.state, unquote(urlsplit(self.path).path)
+        hub.requests += 1
+        found = (each for each in hub.remote.rglob("*") if each.is_file())
+        files = {each.relative_to(hub.remote).as_posix(): each.read_bytes() for each in found}
+        for part, (status, code) in hub.refusals.items():
+            if part in path:
+                return self.reply(b"", status, {"X-Error-Code": code})
+        if "/resolve/" in path:
+            file = path.split("/", 5)[5]
+            hub.fetched.append(file)
+            tag = hashlib.sha256(files[file]).hexdigest()
+            return self.reply(files[file], 200, {"X-Repo-Commit": COMMIT, "ETag": tag})
+        if "/tree/" in path:
+            answer = [{"type": "file", "path": x, "size": len(files[x]), "oid": "0"} for x in files]
+        else:
+            commit = COMMIT if path.endswith(COMMIT) else hub.newest
+            answer = {"id": NAME, "sha": commit, "siblings": [{"rfilename": x} for x in files]}
+        return self.reply(json.dumps(answer).encode(), 200, {})
+
+    do_HEAD = do_GET
+
+    def reply(self, body, status, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *message):
+        pass
 
 
 @pytest.fixture
@@ -29,44 +71,50 @@ def hub(tmp_path, monkeypatch):
     remote = save_tiny_model(tmp_path / "remote", shard=True)
     for extra in ("pytorch_model.bin", "consolidated.safetensors", "model.py"):
         (remote / extra).touch()
-    state = SimpleNamespace(remote=remote, fetched=[], error=None)
-    repository = tmp_path / "cache" / "models--maker--tiny"
-
-    def model_info(self, name, **options):
-        if state.error:
-            raise state.error
-        return SimpleNamespace(
-            siblings=[SimpleNamespace(rfilename=p.name) for p in remote.iterdir()]
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.state = SimpleNamespace(
+            remote=remote, newest=COMMIT, requests=0, fetched=[], refusals={}
         )
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        server.state.set_offline = lambda to: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", to)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server.state
+        server.shutdown()
 
-    def download(name, file, revision):
-        for part in ("refs", f"snapshots/{COMMIT}"):
-            (repository / part).mkdir(parents=True, exist_ok=True)
-        (repository / "refs" / "main").write_text(COMMIT)
-        state.fetched.append(file)
-        return shutil.copy(remote / file, repository / "snapshots" / COMMIT)
 
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return state
+def cache_one_by_one(hub, *patterns):
+    """As PEFT does, and Snugfit 0.1 did. It leaves no listing in the cache."""
+    for pattern in patterns:
+        for path in hub.remote.glob(pattern):
+            hf_hub_download(NAME, path.name)
 
 
 def test_only_needed_files_are_fetched_and_then_no_network_is_needed(hub):
+    (hub.remote / "additional_chat_templates").mkdir()
+    for file in ("LICENSE [v2].txt", "tokenizer.model", "additional_chat_templates/rag.jinja"):
+        (hub.remote / file).write_text(file)
     source = find_model(NAME, weights=False)
     assert (source.name, source.revision) == (NAME, COMMIT)
-    assert "tokenizer.json" in hub.fetched and not any("model" in file for file in hub.fetched)
+    assert "tokenizer.json" in hub.fetched and not any("safetensors" in x for x in hub.fetched)
     assert find_model(NAME) == source
-    unneeded = {path.name for path in hub.remote.iterdir()} - set(hub.fetched)
+    files = (x.relative_to(hub.remote) for x in hub.remote.rglob("*"))
+    unneeded = {str(file) for file in files if not (source.folder / file).exists()}
     assert unneeded == {"pytorch_model.bin", "consolidated.safetensors", "model.py"}
-    hub.error = ConnectionError()
+    requests = hub.requests
     assert find_model(NAME) == find_model(NAME, COMMIT) == source
+    assert hub.requests == requests
 
 
 def test_each_download_says_what_it_brings(hub, caplog):
     caplog.set_level("INFO", "snugfit")
-    find_model(NAME, weights=False)
-    find_model(NAME)
+    for weights in (False, True, True):
+        find_model(NAME, weights=weights)
     assert caplog.messages == [
         f"Downloading the config and tokenizer of {NAME}.",
         f"Downloading {NAME}.",
@@ -80,18 +128,68 @@ def test_an_interrupted_download_is_completed(hub):
     assert shard.exists()
 
 
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_a_chat_model_cached_without_its_template_is_never_a_base_model(hub, has_listing):
+    (hub.remote / "chat_template.jinja").write_text(TEMPLATE)
+    if has_listing:
+        snapshot_download(NAME, allow_patterns=["*.json", "*.safetensors"])
+    else:
+        cache_one_by_one(hub, "config.json", "tokenizer.json", "model*.safetensors*")
+    hub.set_offline(True)
+    with pytest.raises(SnugfitError, match=r"nor wholly downloaded.*HF_HUB_OFFLINE"):
+        snugfit.finetune(NAME, ROWS, dry_run=True)
+    hub.set_offline(False)
+    assert snugfit.finetune(NAME, ROWS, dry_run=True).prompt_format == "chat"
+
+
+def test_a_copy_is_not_used_once_the_hub_has_said_that_it_lacks_a_template(hub):
+    (hub.remote / "chat_template.jinja").write_text(TEMPLATE)
+    cache_one_by_one(hub, "*.json", "*.safetensors")
+    hub.refusals = {"chat_template": (403, "")}
+    with pytest.raises(SnugfitError, match="403"):
+        find_model(NAME)
+
+
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_a_copy_that_lacks_only_its_licence_opens_offline(hub, caplog, has_listing):
+    (hub.remote / "LICENSE").write_text("Share alike.")
+    if has_listing:
+        snapshot_download(NAME, ignore_patterns="LICENSE")
+    else:
+        cache_one_by_one(hub, "*.json", "*.safetensors")
+    hub.set_offline(True)
+    assert find_model(NAME) == find_model(NAME, COMMIT, weights=False)
+    assert caplog.text.count("may lack its licence") == 1
+
+
+def test_a_usable_copy_is_completed_and_not_updated(hub):
+    (hub.remote / "LICENSE").write_text("Share alike.")
+    cache_one_by_one(hub, "*.json", "*.safetensors")
+    hub.newest, hub.fetched = "d" * 40, []
+    source = find_model(NAME)
+    assert source.revision == COMMIT and set(hub.fetched) == {"LICENSE"}
+    assert [path.read_text() for path in licence_files(source.folder)] == ["Share alike."]
+
+
+def test_licences_are_found_in_their_usual_spellings(tmp_path):
+    legal = ["LICENSE", "LICENSE.txt", "licence.md", "LICENSE-MODEL", "MODEL_LICENSE", "Notice"]
+    legal += ["NOTICE.md", "USE_POLICY.md", "Acceptable Use Policy.txt", "COPYING"]
+    for name in [*legal, "README.md", "license_plates.txt", "notices.csv", "UNLICENSED"]:
+        (tmp_path / name).touch()
+    (tmp_path / "LICENSES").mkdir()
+    assert [path.name for path in licence_files(tmp_path)] == sorted(legal)
+
+
 def test_the_run_that_downloads_a_base_model_sees_that_its_chat_tokens_are_untrained(hub, tmp_path):
-    template = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
-    edit_json(hub.remote / "tokenizer_config.json", chat_template=template)
+    edit_json(hub.remote / "tokenizer_config.json", chat_template=TEMPLATE)
     for shard in hub.remote.glob("model-*.safetensors"):
         tensors = {name: each.clone() for name, each in load_file(shard).items()}
         if "lm_head.weight" in tensors:
             tensors["lm_head.weight"][2] = tensors["lm_head.weight"][1]
             save_file(tensors, shard)
-    rows = [{"prompt": "sky", "response": "blue"}]
-    assert snugfit.finetune(NAME, rows, dry_run=True).prompt_format == "chat"
+    assert snugfit.finetune(NAME, ROWS, dry_run=True).prompt_format == "chat"
     assert not any("model" in file for file in hub.fetched)
-    snugfit.finetune(NAME, rows, tmp_path / "run", steps=1, samples=0)
+    snugfit.finetune(NAME, ROWS, tmp_path / "run", steps=1, samples=0)
     assert read_record(tmp_path / "run").prompt_format["kind"] == "plain"
 
 
@@ -110,24 +208,26 @@ def test_the_real_client_with_no_network_gives_one_line(tmp_path):
     assert done.returncode == 1 and "cannot be reached" in line
 
 
-def http_error(kind, status):
-    response = SimpleNamespace(status_code=status, headers={}, request=None)
-    return kind("several\nlines", response=response)
-
-
 @pytest.mark.parametrize(
-    ("error", "message"),
+    ("request_part", "status", "code", "message"),
     [
-        (http_error(errors.RepositoryNotFoundError, 401), "not found"),
-        (http_error(errors.GatedRepoError, 403), "gated"),
-        (ConnectionError("no route\nto host"), "cannot be reached"),
-        (errors.OfflineModeIsEnabled(), "HF_HUB_OFFLINE"),
+        ("/api/", 401, "", "not found"),
+        ("/revision/old", 404, "RevisionNotFound", "no revision 'old'"),
+        ("/revision/old", 404, "RepoNotFound", "at revision 'old' not found"),
+        ("/resolve/", 401, "GatedRepo", "is gated"),
+        ("/resolve/", 403, "GatedRepo", "is gated"),
+        ("/resolve/", 403, "", "token that may read gated"),
+        ("/api/", 429, "", "too many requests"),
+        ("/tree/", 429, "", "too many requests"),
+        ("/resolve/", 429, "", "too many requests"),
+        ("/api/", 503, "", "HTTP 503"),
     ],
 )
-def test_each_failure_is_one_line(hub, error, message):
-    hub.error = error
+def test_each_failure_is_one_line(hub, monkeypatch, request_part, status, code, message):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
+    hub.refusals = {request_part: (status, code)}
     with pytest.raises(SnugfitError, match=message) as raised:
-        find_model(NAME)
+        find_model(NAME, "old")
     assert NAME in str(raised.value) and "\n" not in str(raised.value)
 
 
@@ -139,7 +239,6 @@ def test_a_repository_of_pickles_is_refused_before_any_download(hub):
 
 
 def test_paths_that_are_not_models_never_reach_the_hub(hub, tmp_path):
-    hub.error = AssertionError()
     for name, message in [
         (tmp_path / "absent", "no such folder"),
         ("./absent", "no such folder"),
@@ -148,6 +247,7 @@ def test_paths_that_are_not_models_never_reach_the_hub(hub, tmp_path):
     ]:
         with pytest.raises(SnugfitError, match=message):
             find_model(name)
+    assert hub.requests == 0
 
 
 def test_identity_follows_content_not_place(tiny_model, tmp_path, monkeypatch):
@@ -158,14 +258,12 @@ def test_identity_follows_content_not_place(tiny_model, tmp_path, monkeypatch):
 
     weights = copy / "model.safetensors"
     content = bytearray(weights.read_bytes())
-    blob = tmp_path / "blobs" / hashlib.sha256(content).hexdigest()
     content[len(content) // 3] ^= 1
     weights.write_bytes(content)
     assert model_identity(copy) != identity
 
-    blob.parent.mkdir()
     weights.unlink()
-    weights.symlink_to(shutil.copy(tiny_model / "model.safetensors", blob))
+    weights.symlink_to(tiny_model / "model.safetensors")
     assert model_identity(copy) == identity
     edit_json(copy / "config.json", rms_norm_eps=0.1)
     assert model_identity(copy) != identity
@@ -194,12 +292,12 @@ def test_an_adapter_saved_with_its_quantized_bases_config_is_not_that_base(
     hub, settings = hub_adapter, {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"}
     config = shutil.copy(tiny_model / "config.json", hub.remote)
     edit_json(config, quantization_config=settings | {kind: True})
-    for path in hub.remote.iterdir() if where == "cache" else ():
-        huggingface_hub.hf_hub_download(NAME, path.name, None)
+    if where == "cache":
+        cache_one_by_one(hub, "*")
     for weights in (False, True):
         stored = open_model(hub.remote if where == "folder" else NAME, weights=weights)
         assert stored.adapter and stored.base.folder == tiny_model.resolve()
-        hub.error = ConnectionError()
+        hub.set_offline(True)
 
 
 @pytest.mark.parametrize("has_tokenizer", [True, False])
@@ -207,11 +305,35 @@ def test_an_adapter_that_peft_downloaded_gets_its_tokenizer(hub_adapter, caplog,
     hub = hub_adapter
     if has_tokenizer:
         save_tokenizer(hub.remote)
-    for file in ("adapter_config.json", "adapter_model.safetensors"):
-        huggingface_hub.hf_hub_download(NAME, file, None)
-    for error, warns in ((ConnectionError(), True), (None, False), (ConnectionError(), False)):
-        hub.error = error
-        caplog.clear()
-        folder = find_model(NAME).folder
-        assert ("using its base's" in caplog.text) == warns
-    assert (folder / "tokenizer.json").exists() == has_tokenizer
+    cache_one_by_one(hub, "adapter_*")
+    find_model(NAME)
+    hub.set_offline(True)
+    assert (find_model(NAME).folder / "tokenizer.json").exists() == has_tokenizer
+    assert "may lack" not in caplog.text
+
+
+def test_an_adapter_that_peft_downloaded_opens_offline(hub_adapter, caplog):
+    cache_one_by_one(hub_adapter, "adapter_*")
+    hub_adapter.set_offline(True)
+    assert open_model(NAME).adapter and "tokenizer of its own" in caplog.text
+
+
+@pytest.mark.parametrize("where", ["folder", "hub"])
+def test_an_adapter_of_mlx_is_named_as_such(hub, where):
+    shutil.rmtree(hub.remote)
+    hub.remote.mkdir()
+    settings = {"adapter_path": "adapters", "lora_parameters": {"rank": 8, "scale": 20.0}}
+    (hub.remote / "adapter_config.json").write_text(json.dumps(settings))
+    save_file({}, hub.remote / "adapters.safetensors")
+    for command in (snugfit.info, snugfit.plan):
+        with pytest.raises(SnugfitError, match="adapter of MLX"):
+            command(hub.remote if where == "folder" else NAME)
+
+
+def test_an_adapter_names_the_revision_that_its_base_lacks(hub, tiny_model, tmp_path):
+    save_peft_adapter(tiny_model, tmp_path / "adapter")
+    config = tmp_path / "adapter/adapter_config.json"
+    edit_json(config, base_model_name_or_path=NAME, revision="unsloth")
+    hub.refusals = {"/unsloth": (404, "RevisionNotFound")}
+    with pytest.raises(SnugfitError, match=r"no revision 'unsloth'.*adapter_config\.json"):
+        snugfit.info(config.parent)

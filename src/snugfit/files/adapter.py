@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from snugfit.errors import SnugfitError
-from snugfit.files.documents import read_json, write_config
+from snugfit.files.base_model import read_adapter_config
+from snugfit.files.documents import write_config
 from snugfit.files.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_FILES
 from snugfit.files.weights import Weights, write_safetensors
 from snugfit.progress import log
@@ -141,7 +142,7 @@ def write_adapter(folder: Path, adapter: Adapter) -> None:
 
 
 def read_adapter(folder: Path) -> Adapter:
-    config = read_json(folder / ADAPTER_CONFIG)
+    config = read_adapter_config(folder)
     settings = _read_settings(config, folder / ADAPTER_CONFIG)
     path = folder / ADAPTER_WEIGHTS
     if not path.is_file() and (folder / "adapter_model.bin").is_file():

@@ -1,12 +1,11 @@
 """Where a model's files are: a folder, or a hub repository in Hugging Face's cache."""
 
-import errno
 import hashlib
 import json
-import logging
 import os
 import re
 import sys
+from collections.abc import Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from snugfit.errors import SnugfitError, unreadable
 from snugfit.files.documents import read_json
+from snugfit.files.repository import Repository
 from snugfit.files.run import RECORD
 from snugfit.progress import log
 
@@ -32,7 +32,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "tokenizer.json",
 )
-# Downloaded in this order, so a cache that has the last two has all that the repository offers.
+NAMED_TEMPLATES = "additional_chat_templates"  # a folder of NAME.jinja files
 SMALL_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
@@ -47,9 +47,13 @@ SMALL_FILES = (
 )
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_HUB_TIMEOUT_SECONDS = 10.0
+_LEGAL = "LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|(ACCEPTABLE.)?USE.POLICY|TERMS.OF.USE"
+# In capitals anywhere, as in MODEL_LICENSE, or as the whole name: license_plates.txt is none.
+_LICENCE = re.compile(rf"([^/]*[ ._-])?({_LEGAL})([ ._-][^/]*)?|(?i:({_LEGAL})(\.(md|txt|pdf))?)")
 _REMEMBER_DIGESTS_FROM_BYTES = 64 << 20
 _COSMETIC_CONFIG_KEYS = {"_name_or_path", "transformers_version", "use_cache"}
+# Cached models that the hub could not complete. A command waits for it, and warns, only once.
+_used_as_cached: set[tuple["ModelSource", bool]] = set()
 
 
 @dataclass(frozen=True)
@@ -73,29 +77,26 @@ def find_model(
         raise SnugfitError(f"{name} is a file; a model is a hub name or a folder with {CONFIG}.")
     if not _HUB_NAME.fullmatch(name):
         raise SnugfitError(f"Model {name!r} not found: no such folder, and not a hub name.")
-    folder = _cached(name, revision, weights) or _download(name, revision, weights)
-    if _may_lack_tokenizer(folder):  # PEFT downloads an adapter without it
-        try:
-            _download(name, folder.name, weights)
-        except SnugfitError:
-            log.warning("Cannot ask the hub whether %s has a tokenizer: using its base's.", name)
-    return ModelSource(name, folder, folder.name)
+    return _find_on_hub(name, revision, weights)
 
 
 def has_weights(source: ModelSource) -> bool:
     """Those of a whole model, downloaded or not. Some trainers save a config beside an adapter."""
-    return any(
-        (source.folder / file).is_file()
-        or (source.revision and not _mark_of_absence(source.folder, file).exists())
-        for file in (WEIGHTS, WEIGHTS_INDEX)
-    )
+    listed = source.revision and Repository.cached(source.name, source.revision).files
+    return not {WEIGHTS, WEIGHTS_INDEX}.isdisjoint(listed or _names_in(source.folder))
+
+
+def licence_files(folder: Path) -> list[Path]:
+    """A model's licence, notices and use policy, which must go with whatever is made of it."""
+    paths = (folder / name for name in sorted(_names_in(folder)) if _LICENCE.fullmatch(name))
+    return [path for path in paths if path.is_file()]
 
 
 def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
     if not (folder / WEIGHTS_INDEX).is_file():
-        raise _no_safetensors(str(folder), {path.name for path in folder.iterdir()})
+        raise _no_safetensors(str(folder), _names_in(folder))
     shards = [folder / name for name in _shard_names(folder / WEIGHTS_INDEX)]
     for shard in shards:
         if not shard.is_file():
@@ -115,8 +116,6 @@ def model_identity(folder: Path) -> str:
 
 def _file_digest(path: Path) -> str:
     path = path.resolve()
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
-        return path.name  # the hub's cache names a large file by its SHA-256
     status = path.stat()
     stamp = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     note = cache_folder() / "digests" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
@@ -149,7 +148,7 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(names))
 
 
-def _no_safetensors(model: str, files: set[str]) -> SnugfitError:
+def _no_safetensors(model: str, files: Set[str]) -> SnugfitError:
     if pickles := sorted(name for name in files if name.endswith((".bin", ".pt", ".pth"))):
         return SnugfitError(
             f"{model} has only pickled weights ({pickles[0]}), which can run code when loaded; "
@@ -158,110 +157,88 @@ def _no_safetensors(model: str, files: set[str]) -> SnugfitError:
     return SnugfitError(f"{model} has no weights: expected {WEIGHTS} or {WEIGHTS_INDEX}.")
 
 
-def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
-    """Read the cache's layout directly: importing the hub's HTTP client slows every start."""
-    from huggingface_hub import constants
-
-    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
-    reference = repository / "refs" / (revision or "main")
-    commit = reference.read_text().strip() if reference.is_file() else revision
-    if not commit:
-        return None
-    folder = repository / "snapshots" / commit
-    has_adapter = (folder / ADAPTER_CONFIG).is_file() and (folder / ADAPTER_WEIGHTS).is_file()
-    if has_adapter and not (
-        _is_quantized(folder) and has_weights(ModelSource(name, folder, commit))
-    ):
-        return folder
-    if not all((folder / file).is_file() for file in SMALL_FILES[-2:]):
-        return None
-    if weights:
-        try:
-            weight_files(folder)
-        except SnugfitError:
-            return None
-    return folder
+def _names_in(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir()}
 
 
-def _is_quantized(folder: Path) -> bool:
-    """Nothing can be merged into such a model, so an adapter beside it is part of it."""
-    return (folder / CONFIG).is_file() and "quantization_config" in read_json(folder / CONFIG)
-
-
-def _may_lack_tokenizer(folder: Path) -> bool:
-    known = folder / RECORD, folder / "tokenizer.json", _mark_of_absence(folder, "tokenizer.json")
-    return (folder / ADAPTER_WEIGHTS).is_file() and not any(path.exists() for path in known)
-
-
-def _mark_of_absence(folder: Path, file: str) -> Path:
-    """The empty file by which the hub's cache remembers that a commit has no such file."""
-    return folder.parents[1] / ".no_exist" / folder.name / file
-
-
-def _download(name: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import HfApi, hf_hub_download
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
-
-    def fetch(file: str) -> Path:
-        return Path(hf_hub_download(name, file, revision=revision))
-
-    if not log.isEnabledFor(logging.INFO) and not are_progress_bars_disabled():
-        disable_progress_bars()
+def _find_on_hub(name: str, revision: str | None, weights: bool) -> ModelSource:
+    """The hub is asked unless the cache has the commit's listing and every file that we take."""
+    with suppress(SnugfitError):
+        cached = Repository.cached(name, revision)
+        if cached.files is not None:
+            return _fetch(cached, cached.files, weights)
+    usable = _usable_copy(name, revision, weights)
+    if usable and (usable, weights) in _used_as_cached:
+        return usable
     try:
-        listing = HfApi().model_info(name, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
-        files = {sibling.rfilename for sibling in listing.siblings or ()}
-        if RECORD in files:
-            fetch(RECORD)
-        is_whole = CONFIG in files and files & {WEIGHTS, WEIGHTS_INDEX}
-        if ADAPTER_WEIGHTS in files and not is_whole:
-            for file in (*SMALL_FILES, ADAPTER_WEIGHTS):
-                if file in files and file != CONFIG:
-                    fetch(file)
-            folder = fetch(ADAPTER_CONFIG).parent
-            for file in {WEIGHTS, WEIGHTS_INDEX, "tokenizer.json"} - files:
-                with suppress(OSError):  # without a writable cache, the hub is asked again
-                    _mark_of_absence(folder, file).parent.mkdir(parents=True, exist_ok=True)
-                    _mark_of_absence(folder, file).touch()
-            return folder
-        if CONFIG not in files:
-            raise SnugfitError(f"{name} is not a Hugging Face model: it has no {CONFIG}.")
-        if weights and not files & {WEIGHTS, WEIGHTS_INDEX}:
-            raise _no_safetensors(name, files)
-        log.info("Downloading %s%s.", "" if weights else "the config and tokenizer of ", name)
-        folder = [fetch(file) for file in SMALL_FILES if file in files][-1].parent
-        if ADAPTER_WEIGHTS in files and _is_quantized(folder):
-            fetch(ADAPTER_WEIGHTS)
-            fetch(ADAPTER_CONFIG)
-        if weights:
-            shards = [WEIGHTS] if WEIGHTS in files else _shard_names(fetch(WEIGHTS_INDEX))
-            for shard in shards:
-                fetch(shard)
-        return folder
+        # A usable copy is completed, not updated.
+        remote = Repository.on_hub(name, usable.revision if usable else revision)
+        return _fetch(remote, remote.files or set(), weights)
     except SnugfitError:
-        raise
-    except Exception as error:  # the client's HTTP library, and so its errors, vary by release
-        raise SnugfitError(_explain(name, revision, error)) from error
-
-
-def _explain(name: str, revision: str | None, error: Exception) -> str:
-    from huggingface_hub import errors
-
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(error, errors.GatedRepoError):
-        return f"{name} is gated: accept its terms on its hub page, then run `hf auth login`."
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{name} has no revision {revision} on the hub."
-    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-        return (
-            f"Model {name!r} not found: no such folder, and the hub does not offer it; "
-            "check the name, or run `hf auth login` if it is private."
-        )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
-        return f"Cannot store {name}: {error.strerror}; set HF_HOME to another folder."
-    cause = str(error).partition("\n")[0] or type(error).__name__
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        cause = "HF_HUB_OFFLINE is set"
-    return (
-        f"{name} is neither a folder nor downloaded, and the hub cannot be reached ({cause}); "
-        "check the network, or give a local folder."
+        # The hub may have said what the copy lacks before it failed.
+        if not (usable := _usable_copy(name, revision, weights)):
+            raise
+    log.warning(
+        "The hub cannot complete the cached copy of %s, which is used as it is; it may lack its "
+        "licence, or a chat template or tokenizer of its own.",
+        name,
     )
+    _used_as_cached.update({(usable, weights), (usable, False)})
+    return usable
+
+
+def _usable_copy(name: str, revision: str | None, weights: bool) -> ModelSource | None:
+    try:
+        cached = Repository.cached(name, revision)
+        return _fetch(cached, _needed_to_run(cached), weights)
+    except SnugfitError:
+        return None
+
+
+def _needed_to_run(cached: Repository) -> Set[str]:
+    """The files without which a cached copy would behave otherwise than the model on the hub."""
+    if cached.files is not None:
+        return {file for file in cached.files if not _is_for_exports(file)}
+    # With no listing, go by what is there. Every library that caches a tokenizer's settings
+    # caches its chat template with them, and an adapter need not have a tokenizer.
+    found = _names_in(cached.fetch([]))
+    if ADAPTER_CONFIG in found:
+        return found | {ADAPTER_WEIGHTS}
+    return found | {"tokenizer.json", "tokenizer_config.json"}
+
+
+def _is_for_exports(file: str) -> bool:
+    return file in ("tokenizer.model", "added_tokens.json") or bool(_LICENCE.fullmatch(file))
+
+
+def _is_companion(file: str) -> bool:
+    is_template = file.startswith(f"{NAMED_TEMPLATES}/") and file.endswith(".jinja")
+    return file in (*SMALL_FILES, RECORD) or is_template or _is_for_exports(file)
+
+
+def _fetch(repository: Repository, files: Set[str], weights: bool) -> ModelSource:
+    """Take from a repository with these files those of its model or adapter, and no others."""
+    name, small = repository.name, set(filter(_is_companion, files))
+    adapter = files & {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
+    is_whole = CONFIG in files and files & {WEIGHTS, WEIGHTS_INDEX}
+    if ADAPTER_CONFIG in files and not is_whole:
+        if "adapter_model.bin" in files and ADAPTER_WEIGHTS not in files:
+            raise _no_safetensors(name, {"adapter_model.bin"})
+        folder = repository.fetch([*(small - {CONFIG}), *adapter])
+        return ModelSource(name, folder, repository.commit)
+    if CONFIG not in files:
+        raise SnugfitError(f"{name} is not a Hugging Face model: it has no {CONFIG}.")
+    if weights and not is_whole:
+        raise _no_safetensors(name, files)
+    if repository.online:
+        log.info("Downloading %s%s.", "" if weights else "the config and tokenizer of ", name)
+    folder = repository.fetch(small)
+    # Nothing can be merged into a quantized model, so an adapter beside it is part of it.
+    if ADAPTER_WEIGHTS in files and "quantization_config" in read_json(folder / CONFIG):
+        repository.fetch(adapter)
+    if weights and WEIGHTS in files:
+        repository.fetch([WEIGHTS], large=True)
+    elif weights:
+        shards = _shard_names(repository.fetch([WEIGHTS_INDEX]) / WEIGHTS_INDEX)
+        repository.fetch(shards, large=True)
+    return ModelSource(name, folder, repository.commit)
