@@ -22,6 +22,8 @@ def build(**given):
         ("a.yaml", b"rank: 8\nlr: 1e-4\nbatch-size: 2\ntargets: [q_proj, v_proj]\nkeep_best: yes"),
         ("a.yml", WINDOWS_YAML.encode("utf-16")),
         ("a.toml", TOML.encode("utf-8-sig")),
+        ("pasted.yaml", f"```yaml\n{WINDOWS_YAML}\n```\n".replace(": ", ":\xa0").encode()),
+        ("pasted.toml", f"```\n{TOML}\n```".replace("=", "\xa0=\xa0").replace("\n", "\r").encode()),
     ],
 )
 def test_a_config_file_gives_options_and_flags_override_it(tmp_path, name, content):

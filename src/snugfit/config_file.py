@@ -21,7 +21,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
     if path.suffix.lower() not in (".yaml", ".yml", ".toml"):
         raise SnugfitError(f"{path}: --config takes a .yaml, .yml or .toml file.")
     try:
-        text = _read_text(path)
+        text = _tidied(_read_text(path))
         if path.suffix.lower() == ".toml":
             values = tomllib.loads(text)
             keys = list(values)
@@ -53,6 +53,14 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise SnugfitError(f"{path}, line {line}: it is not UTF-8; save it as UTF-8.") from None
+
+
+def _tidied(text: str) -> str:
+    """Without what a paste from a chat or a web page brings. Lines keep their numbers."""
+    text = re.sub(r"\r\n?", "\n", text)
+    if fenced := re.fullmatch(r"(\s*)```\w*+(.*\n)```\s*", text, re.DOTALL):
+        text = fenced[1] + fenced[2]
+    return re.sub(r"(?m)^[\w-]+[ \xa0]*[:=][ \xa0]*", lambda key: key[0].replace("\xa0", " "), text)
 
 
 def _name(key: object) -> str:
