@@ -127,6 +127,13 @@ def test_a_workbook_is_read_from_the_sheet_with_the_table(tmp_path, pairs, caplo
     assert "read the sheet 'Sheet1', and not 'Sheet'" in caplog.text
 
 
+def test_one_of_several_sheets_with_tables_is_not_guessed(tmp_path, pairs):
+    header = ["text", "category"]
+    workbook([header], [header, *ROWS[:1]], [header, *ROWS[1:]]).save(tmp_path / "a.xlsx")
+    with pytest.raises(SnugfitError, match=r"a\.xlsx has .* the sheets 'Sheet1', 'Sheet2'; hide"):
+        pairs(tmp_path / "a.xlsx")
+
+
 def test_hidden_rows_and_sheets_are_left_out_and_counted(tmp_path, pairs, caplog):
     header = ["text", "category"]
     book = workbook([header, ["old", "x"]], [header, ROWS[0], ["a", "x"], ["b", 2], *ROWS[1:]])

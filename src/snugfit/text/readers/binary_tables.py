@@ -55,22 +55,13 @@ def _batch_records(batches: Iterable[Any], schema: Any) -> Records:
 def sheet_rows(
     stream: BinaryIO, name: str, columns: Columns, note: Callable[[str], None]
 ) -> Iterator[Row]:
-    """The visible rows of the first sheet with a familiar header, or else of the fullest."""
+    """The visible rows of the sheet that holds the table."""
     openpyxl = _extra("openpyxl", name)
-
-    def fitness(sheet: Any) -> tuple[int, int]:
-        rows = islice(_rows(sheet), SAMPLE_ROWS)
-        grid = [
-            row.cells for row in rows if not isinstance(row.cells, BadRow) and filled(row.cells)
-        ]
-        score = find_header(grid, columns)[0]
-        return score, 0 if score else sum(len(filled(cells)) for cells in grid)
-
     with _reading(name, "xlsx"):
         with warnings.catch_warnings(action="ignore"):  # They are about styles that we never read.
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        sheet = max(visible or book.worksheets, key=fitness)
+        sheet = _table_sheet(visible or book.worksheets, name, columns)
         if others := [repr(other.title) for other in book.worksheets if other is not sheet]:
             note(f"{name}: read the sheet {sheet.title!r}, and not {', '.join(others)}.")
         if hidden := _hidden_rows(sheet):
@@ -79,6 +70,27 @@ def sheet_rows(
                 "them, unhide them or clear the sheet's filter."
             )
         yield from (row for row in _rows(sheet) if row.number not in hidden)
+
+
+def _table_sheet(sheets: list[Any], name: str, columns: Columns) -> Any:
+    """The sheet with rows under a familiar header, or else with the most cells at its top."""
+    scores, sizes = {}, {}
+    for sheet in sheets:
+        rows = islice(_rows(sheet), SAMPLE_ROWS)
+        grid = [
+            row.cells for row in rows if not isinstance(row.cells, BadRow) and filled(row.cells)
+        ]
+        score, top = find_header(grid, columns)
+        scores[sheet] = score if grid[top + 1 :] else 0
+        sizes[sheet] = sum(len(filled(cells)) for cells in grid)
+    best = max(sheets, key=lambda sheet: (scores[sheet], sizes[sheet]))
+    alike = [repr(sheet.title) for sheet in sheets if scores[sheet] == scores[best] > 0]
+    if len(alike) > 1:  # They may be parts of one table, or versions of it, or splits.
+        raise SnugfitError(
+            f"{name} has a table in each of the sheets {', '.join(alike)}; hide all but the one "
+            "to read, or save each as a file of its own."
+        )
+    return best
 
 
 def _hidden_rows(sheet: Any) -> set[int]:
@@ -129,6 +141,8 @@ def _extra(module: str, name: str) -> ModuleType:
 def _reading(name: str, kind: str) -> Iterator[None]:
     try:
         yield
+    except SnugfitError:
+        raise
     except Exception as error:  # The libraries let the errors of zip, XML and Thrift through.
         reason = str(error).partition("\n")[0]
         raise SnugfitError(f"{name} is not a readable {kind} file: {reason}") from error
