@@ -4,6 +4,7 @@
 // linker would keep any one of the copies.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace snugfit {

@@ -1,10 +1,12 @@
-"""The kernels without Python: under the sanitizers, on ARM, and on CPUs older than this one."""
+"""The kernels without Python: under the sanitizers, on ARM, for a Mac, and on older CPUs."""
 
 import platform
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
+import nanobind
 import pytest
 from programs import program
 
@@ -43,6 +45,22 @@ def test_neon_under_qemu(tmp_path):
     built = build(tmp_path, "-O2 -static", f"-DCMAKE_CXX_COMPILER={compiler}", *system)
     assert run(qemu, "-cpu", "neoverse-n1", built) == ["portable", "neon"]
     assert run(qemu, "-cpu", "cortex-a53", built, "1") == ["portable"]
+
+
+@pytest.mark.parametrize(
+    "source", ["dispatch", "module", "runtime", "targets/neon", "targets/portable"]
+)
+def test_a_macs_sources_compile_with_clang_and_libcxx(source, tmp_path):
+    """Zig brings Clang, libc++ and the headers of macOS. Nothing is linked or run."""
+    clang = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos", "-mcpu=apple_m1"]
+    flags = ["-std=c++20", "-g0", "-fno-sanitize=all"]
+    flags += ["-DPy_LIMITED_API=0x030B0000", "-DNB_BACKEND_MODULE=nanobind_backend"]
+    headers = ROOT / "csrc", nanobind.include_dir(), sysconfig.get_path("include")
+    built = tmp_path / "built.o"
+    run(
+        *clang, *flags, *(f"-I{x}" for x in headers), "-c", ROOT / f"csrc/{source}.cpp", "-o", built
+    )
+    assert built.read_bytes()[:8] == bytes.fromhex("cffaedfe 0c000001")  # Mach-O for arm64
 
 
 @on_x86_linux
