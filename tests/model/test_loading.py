@@ -34,14 +34,14 @@ def edit_tensors(folder, changes):
     [
         ({"hidden_act": "relu2"}, "relu2"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0, "shift": 3}}, "shift"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ({"rope_scaling": "linear"}, "rope_scaling"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"residual_multiplier": 0.2}, "residual_multiplier"),
-        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
-        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"model_type": "gemma2", "use_bidirectional_attention": True}, "use_bidirectional"),
+        ({"model_type": "smollm3", "sliding_window": 8}, "sliding_window"),
         ({"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
@@ -57,8 +57,8 @@ def test_a_config_that_is_not_understood_is_refused_by_name(folder, changes, nam
         read_outline(folder)
 
 
-def test_labels_and_settings_that_are_off_pass(folder):
-    edit_json(folder / "config.json", unsloth_fixed=True, image_token_id=4, use_mrope=False)
+def test_settings_that_are_off_pass(folder):
+    edit_json(folder / "config.json", is_causal=True, per_layer_config=None)
     assert read_outline(folder).layers == 2
 
 

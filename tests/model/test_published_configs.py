@@ -93,6 +93,12 @@ PUBLISHED = {
         "qwen2", 3584, 18944, 28, 4, 32768, 152064, **QWEN, rope_scaling=YARN | {"type": "yarn"}),
     "Qwen3-0.6B": config(
         "qwen3", 1024, 3072, 16, 8, 40960, 151936, **QWEN, head_dim=128, sliding_window=None),
+    "DeepSeek-R1-0528-Qwen3-8B": config(
+        "qwen3", 4096, 12288, 32, 8, 131072, 151936, **QWEN, head_dim=128, sliding_window=None,
+        rope_scaling=YARN | {"rope_type": "yarn", "attn_factor": 0.8782488562869419}),
+    "Qwen2.5-7B-Instruct-1M": config(
+        "qwen2", 3584, 18944, 28, 4, 1010000, 152064, **QWEN, sliding_window=32768,
+        dual_chunk_attention_config={"chunk_size": 262144, "local_size": 8192}),
     "gemma-2-9b": config(
         "gemma2", 3584, 14336, 16, 8, 8192, 256000, **GEMMA, attn_logit_softcapping=50.0,
         final_logit_softcapping=30.0, sliding_window=4096, sliding_window_size=4096),

@@ -1,4 +1,4 @@
-"""Checked access to a model's `config.json`, which notices the keys that nobody asked for."""
+"""Checked access to a model's `config.json`."""
 
 import math
 from collections.abc import Mapping
@@ -13,11 +13,7 @@ class Config:
     values: Mapping[str, Any]
     where: str
 
-    def __post_init__(self) -> None:
-        self.unread = set(self.values)
-
     def get(self, key: str, default: Any = None) -> Any:
-        self.unread.discard(key)
         value = self.values.get(key)
         return default if value is None else value
 
@@ -53,9 +49,3 @@ class Config:
     def refusal(self, key: str, reason: str) -> SnugfitError:
         shown = f"{self.values.get(key)!r:.80}"
         return SnugfitError(f"{self.where}: {key!r} = {shown} is not supported: {reason}.")
-
-    def refuse_unread(self) -> None:
-        """A key that is null, false or empty turns nothing on, and passes."""
-        for key in sorted(self.unread):
-            if self.values[key]:
-                raise self.refusal(key, "Snugfit does not know what this setting changes")

@@ -1,6 +1,5 @@
 """The families that our decoder runs, and their `config.json`."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +21,7 @@ class Family:
     qk_norm: bool = False
     fused: bool = False  # `qkv_proj` and `gate_up_proj` are single matrices
     gemma: bool = False  # norms scale by 1 + weight and also follow each branch; scaled embedding
+    unsupported: Mapping[str, Any] = field(default_factory=dict)  # as in `_UNSUPPORTED`
 
 
 # A family reads only the optional settings that it has a default for.
@@ -70,14 +70,15 @@ _SMOLLM3 = _BIAS | {
     "rope_theta": 2e6,
     "no_rope_layer_interval": 4,
 }
+_CAUSAL_ONLY = {"use_bidirectional_attention": False}
 FAMILIES = {
     "llama": Family(_BIAS | {"mlp_bias": False}),
-    "smollm3": Family(_SMOLLM3),
+    "smollm3": Family(_SMOLLM3, unsupported={"sliding_window": None}),
     "mistral": Family(_MISTRAL),
     "qwen2": Family(_QWEN, qkv_bias=True),
     "qwen3": Family(_QWEN | _BIAS | {"head_dim": 128}, qk_norm=True),
-    "gemma2": Family(_GEMMA2, gemma=True),
-    "gemma3_text": Family(_GEMMA3, qk_norm=True, gemma=True),
+    "gemma2": Family(_GEMMA2, gemma=True, unsupported=_CAUSAL_ONLY),
+    "gemma3_text": Family(_GEMMA3, qk_norm=True, gemma=True, unsupported=_CAUSAL_ONLY),
     "phi3": Family(_PHI3, fused=True),
 }
 
@@ -89,21 +90,9 @@ _GATES: dict[str, Gate] = {
 }
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _MAX_LAYERS = 1024
-# Keys that leave the logits alone: labels, and settings for training, decoding or other runtimes.
-_INERT = re.compile(
-    r"""_.* | .*_token_(id|ids|index) | .*_version | .*_pdrop | .*dropout | unsloth.* | output_.*
-    | architectures | auto_map | model_type | (model_)?name(_or_path)? | (torch_)?dtype
-    | initializer_range | pretraining_tp | is_llama_config | transformers\.js_config
-    | use_cache | cache_implementation | attn_implementation | use_flash_att.* | return_dict
-    | gradient_checkpointing | id2label | label2id | num_labels | tokenizer_class | use_bfloat16
-    | (max|min)_length | (max|model_max)_(seq_|sequence_)?len(gth)? | seq_length
-    | do_sample | temperature | top_[kp] | typical_p | num_beam.* | num_return_sequences
-    | .*_penalty | task_specific_params | max_window_layers | sliding_window_size | hidden_act
-    | (max|min)_new_tokens | early_stopping | .*no_repeat_ngram_size | .*suppress_tokens
-    | bad_words_ids | finetuning_task | problem_type | is_decoder | chunk_size_feed_forward
-    | interpolate_factor | full_attn_mod""",
-    re.VERBOSE,
-)
+# Settings that Transformers acts on in every family and we do not, each with the value that turns
+# it off. A key that Transformers does not use is ignored, as it is there.
+_UNSUPPORTED = {"is_causal": True, "per_layer_config": {}, "transformers_weights": None}
 
 
 @dataclass(frozen=True)
@@ -132,7 +121,9 @@ def stored_dtype(values: Mapping[str, Any]) -> torch.dtype:
 def read_config(values: Mapping[str, Any], where: str) -> DecoderConfig:
     family = FAMILIES[values["model_type"]]
     settings = Config({**family.defaults, **values}, where)
-    settings.unread = {key for key in settings.unread if not _INERT.fullmatch(key)}
+    for key, off in {**_UNSUPPORTED, **family.unsupported}.items():
+        if settings.get(key, off) != off:
+            raise settings.refusal(key, "Snugfit's decoder does not implement it")
     own = family.defaults.__contains__
 
     activation = "hidden_activation" if family.gemma else "hidden_act"
@@ -140,7 +131,7 @@ def read_config(values: Mapping[str, Any], where: str) -> DecoderConfig:
     if gate is None:
         raise settings.refusal(activation, f"the activation can be {', '.join(_GATES)}")
     width, context = settings.count("hidden_size"), settings.count("max_position_embeddings", 2048)
-    config = DecoderConfig(
+    return DecoderConfig(
         architecture=values["model_type"],
         family=family,
         vocabulary=settings.count("vocab_size"),
@@ -156,8 +147,6 @@ def read_config(values: Mapping[str, Any], where: str) -> DecoderConfig:
         logit_softcap=_optional(settings, family, "final_logit_softcapping"),
         stored_dtype=stored_dtype(values),
     )
-    settings.refuse_unread()
-    return config
 
 
 def _optional(settings: Config, family: Family, key: str) -> float:

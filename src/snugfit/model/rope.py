@@ -39,21 +39,17 @@ def read_rope(settings: Config, channels: int, context: int) -> Rope:
     original = settings.count("original_max_position_embeddings", context)
     speeds = 1.0 / theta ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
     if kind == "default":
-        settings.get("factor")
-        rope = Rope(speeds)
-    elif kind == "linear":
-        rope = Rope(speeds / settings.number("factor"))
-    elif kind == "llama3":
-        rope = _llama3(settings, speeds, original)
-    elif kind == "yarn":
-        rope = _yarn(settings, speeds, theta, original, context)
-    elif kind == "longrope":
-        rope = _longrope(settings, speeds, original, context)
-    else:
-        key = "rope_type" if "rope_type" in settings.values else "type"
-        raise settings.refusal(key, "RoPE can be default, linear, llama3, yarn or longrope")
-    settings.refuse_unread()
-    return rope
+        return Rope(speeds)
+    if kind == "linear":
+        return Rope(speeds / settings.number("factor"))
+    if kind == "llama3":
+        return _llama3(settings, speeds, original)
+    if kind == "yarn":
+        return _yarn(settings, speeds, theta, original, context)
+    if kind == "longrope":
+        return _longrope(settings, speeds, original, context)
+    key = "rope_type" if "rope_type" in settings.values else "type"
+    raise settings.refusal(key, "RoPE can be default, linear, llama3, yarn or longrope")
 
 
 def _slowed(speeds: Tensor, factor: float, share: Tensor) -> Tensor:
@@ -82,7 +78,6 @@ def _yarn(settings: Config, speeds: Tensor, theta: float, original: int, context
     growth = 0.1 * math.log(max(factor, 1))
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     gain = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
-    settings.get("finetuned")  # a label
     return Rope(_slowed(speeds, factor, share), settings.number("attention_factor", gain))
 
 
