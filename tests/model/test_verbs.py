@@ -112,6 +112,15 @@ def test_eval_tells_of_the_data_once(tiny_model, caplog):
     assert caplog.text.count("Broken rows skipped: 1.") == 1
 
 
+def test_eval_says_what_it_left_out(tiny_model, tmp_path):
+    rows = [*ROWS, {"prompt": "sea " * 40, "response": "a"}, {"prompt": "a", "response": "b" * 99}]
+    [whole] = snugfit.eval(tiny_model, rows).models
+    assert (whole.examples, whole.skipped, whole.truncated, whole.left_out) == (4, 0, 0, [])
+    [cut] = snugfit.eval(tiny_model, rows, max_length=64, report=tmp_path / "a.html").models
+    assert (cut.examples, cut.skipped, cut.truncated) == (3, 1, 1)
+    assert "--max-length 64: 1. Examples whose end is cut" in (tmp_path / "a.html").read_text()
+
+
 def test_models_that_read_other_tokens_are_not_compared(tiny_model, tmp_path):
     template = (
         "{% for m in messages %}{{ m.role }}> {{ m.content }}{{ eos_token }}{% endfor %}"

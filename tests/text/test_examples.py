@@ -1,5 +1,6 @@
 """Lengths, windows, the held-out draw and the cache."""
 
+import copy
 import os
 import random
 import subprocess
@@ -27,6 +28,22 @@ def test_long_examples_are_counted_and_never_left_without_an_answer(base, caplog
     assert "cut off at --max-length 20: 1" in caplog.text
     with pytest.raises(SnugfitError, match="length of 20 tokens; raise --max-length"):
         load_examples([LONG_PROMPT] * 2, base, max_length=20)
+
+
+def test_conversations_are_whole_up_to_the_context_and_raw_text_is_in_windows(base, save):
+    examples = load_examples([[SHORT, LONG_ANSWER], [{"text": "word " * 1500}]], base)
+    assert examples.lengths.tolist() == [13, 5012, 1024, 478]
+    assert (examples.skipped, examples.truncated) == (0, 0)
+
+    codec, path = copy.copy(base), save("a.jsonl", [SHORT, LONG_PROMPT, LONG_ANSWER])
+    codec.context_length = 5012
+    assert len(load_examples(path, codec)) == 3
+    codec.context_length = 20
+    with pytest.raises(SnugfitError, match=r"2 of 3 .* of 20 tokens.*line 2.*--max-length 20"):
+        load_examples(path, codec)
+    kept = load_examples(path, codec, skip_bad_rows=True)
+    assert (kept.lengths.tolist(), kept.skipped, kept.truncated) == ([13], 2, 0)
+    assert load_examples([{"text": "word " * 30}], codec).lengths.tolist() == [20, 12]
 
 
 def test_a_conversation_cut_in_a_prompt_ends_on_its_last_answer(base):
@@ -88,6 +105,19 @@ def test_held_out_is_a_seeded_random_draw_from_a_sorted_file_and_shares_no_promp
     assert hold_out(examples, 0.2, 2)[1].fingerprint != held.fingerprint
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_prompts_that_differ_in_case_or_spacing_stay_on_one_side(seed, base):
+    forms = ("Where is parcel {}?", "where is parcel {}", "WHERE  IS PARCEL {} ?")
+    rows = [{"prompt": form.format(n), "response": str(n)} for form in forms for n in range(40)]
+    examples = load_examples(rows, base)
+    train, held = hold_out(examples, 0.25, seed)
+    seen, unseen = ({base.prompt_and_answer(e)[1] for e in part} for part in (train, held))
+    assert (len(seen), len(unseen), len(held)) == (30, 10, 30)
+    assert overlap(examples[:40], examples[40:]) == 80
+    folded, exact = (hold_out(examples[:40], 0.25, seed, exact=each)[1] for each in (False, True))
+    assert folded.fingerprint == exact.fingerprint
+
+
 def test_holding_out_always_leaves_something_to_train_on(base, caplog):
     def sizes(rows, fraction):
         return tuple(map(len, hold_out(load_examples(rows, base), fraction, 0)))
@@ -105,9 +135,9 @@ def cached_files():
 
 def test_a_second_load_reuses_the_tokens_and_repeats_the_warnings(base, save, monkeypatch, caplog):
     path = save("a.jsonl", [SHORT, LONG_ANSWER])
-    first = load_examples(path, base)
+    first = load_examples(path, base, max_length=1024)
     monkeypatch.delattr(encoding.Encoder, "flush")
-    second = load_examples(path, base)
+    second = load_examples(path, base, max_length=1024)
     assert (second.fingerprint, second.summary) == (first.fingerprint, first.summary)
     assert second[1].ids.tolist() == first[1].ids.tolist()
     assert caplog.text.count("cut off") == 2

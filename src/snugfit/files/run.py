@@ -32,7 +32,7 @@ class RunRecord:
     precision: str  # as resolved: never "auto"
     prompt_format: dict[str, Any]  # for `Codec.load`
     columns: dict[str, Any]  # as the user named them: `Columns(**columns)`
-    max_length: int
+    max_length: int | None  # None keeps conversations whole
     settings: dict[str, Any] = field(default_factory=dict)  # every option that shapes the weights
     data: dict[str, Any] = field(default_factory=dict)  # sources, counts and fingerprints
     execution: dict[str, Any] = field(default_factory=dict)  # device, kernels, threads, passes

@@ -62,13 +62,15 @@ class StoredModel:
         """The format can depend on the weights. Without `download`, only those at hand count."""
         base, stored = self.base, self.usage.prompt_format if self.usage else None
         settings = self.adapter.settings if self.adapter else LoraSettings()
-        return Codec.load(
+        codec = Codec.load(
             base.folder,
             stored,
             lambda: find_model(base.name, base.revision, weights=download),
             settings.tokenizer,
             has_new_head=HEAD in settings.replaced,
         )
+        codec.context_length = self.outline.context_length
+        return codec
 
     def load(self, precision: str = "auto", device: str = "auto") -> LanguageModel:
         """A run comes back as it was trained: the same base weights, in the same precision."""

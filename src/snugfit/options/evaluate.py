@@ -7,7 +7,6 @@ from typing import Annotated
 from snugfit.declared import Option
 from snugfit.options import (
     DATA_HELP,
-    DEFAULT_MAX_LENGTH,
     MODEL_HELP,
     Data,
     Device,
@@ -34,7 +33,8 @@ class EvalOptions(ReadingOptions):
     max_length: Annotated[
         int | None,
         Option(
-            f"most tokens in an example (default: the run's, or {DEFAULT_MAX_LENGTH})", at_least=2
+            "cut examples to N tokens (default: as the run did, or only raw text)",
+            at_least=2,
         ),
     ] = None
     batch_size: Annotated[int, Option("prompts answered at once", at_least=1)] = 16

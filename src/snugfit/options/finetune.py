@@ -46,7 +46,7 @@ class FinetuneOptions(ReadingOptions):
     max_length: Annotated[
         int | None,
         Option(
-            f"most tokens in an example (default: {DEFAULT_MAX_LENGTH}, or the model's limit)",
+            f"cut examples to N tokens (default: only raw text, at {DEFAULT_MAX_LENGTH})",
             at_least=2,
             section="data",
         ),

@@ -63,7 +63,11 @@ class QuantizeOptions(ReadingOptions):
         int, Option("how much text to calibrate on", at_least=FEWEST_CALIBRATION_TOKENS)
     ] = 32_768
     max_length: Annotated[
-        int | None, Option(f"most tokens in an example (default: {CALIBRATION_LENGTH})", at_least=2)
+        int | None,
+        Option(
+            f"cut examples to N tokens (default: only raw text, at {CALIBRATION_LENGTH})",
+            at_least=2,
+        ),
     ] = None
 
     loss: Annotated[

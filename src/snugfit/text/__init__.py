@@ -4,7 +4,7 @@ readers/ yields records, `shapes` makes each a conversation or a raw text, `temp
 conversations, `tokenizer` and `encoding` make examples of them, and `cache` keeps those.
 
     codec = Codec.load(model_folder)
-    examples = load_examples("train.csv", codec, max_length=512)
+    examples = load_examples("train.csv", codec)
     codec = codec.suited_to(examples)  # A run stores codec.format.to_json().
     train, held_out = hold_out(examples, 0.05, seed=0)
 """

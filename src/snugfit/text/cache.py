@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from snugfit.errors import SnugfitError
 from snugfit.files.hub import cache_folder
 from snugfit.progress import log
-from snugfit.text.examples import ENTRY, TOKEN, Examples, Summary, entry
+from snugfit.text.examples import ENTRY, TOKEN, Examples, PromptKey, Summary, entry
 from snugfit.text.readers import read_errors
 
 _VERSION = 1
@@ -53,7 +53,7 @@ def read_cached(path: Path) -> Examples | None:
 
 
 class Writer:
-    """Streams examples into a file. Only the index, 32 bytes an example, stays in memory."""
+    """Streams examples into a file. Only the index, 40 bytes an example, stays in memory."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -61,7 +61,7 @@ class Writer:
         self._tokens = 0
         self.count = 0
 
-    def add(self, examples: Sequence[tuple[NDArray[np.int32], int | None]]) -> None:
+    def add(self, examples: Sequence[tuple[NDArray[np.int32], PromptKey | None]]) -> None:
         """Take the stored tokens and the prompt key of each."""
         entries = []
         for tokens, prompt in examples:

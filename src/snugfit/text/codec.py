@@ -63,6 +63,8 @@ class Codec:
         self.ordered_stop_ids, self.stop_ids = ids, frozenset(ids)
         self.vocab_size = tokenizer.vocab_size
         tokenizer.reserve(ids)
+        self.context_length: int | None = None
+        """The model's, where the caller knows it."""
         self._noted: set[str] = set()
 
     @classmethod

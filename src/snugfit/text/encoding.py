@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from snugfit.errors import SnugfitError
 from snugfit.text.cache import Writer
 from snugfit.text.codec import Codec
 from snugfit.text.conversation import Conversation, is_trained
-from snugfit.text.examples import TOKEN, Summary, digest
+from snugfit.text.examples import TOKEN, PromptKey, Summary
 from snugfit.text.readers.records import BadRow
 from snugfit.text.template import Piece
 
@@ -24,11 +24,28 @@ _CHARACTERS_PER_TOKEN = 128
 _CUTS = tuple(re.compile(rf"(?s).*{cut}") for cut in (r"\w(?= \w)", r"\S(?=\s)", r"\w(?=[^\w\s])"))
 
 
+class Lengths(NamedTuple):
+    """In tokens."""
+
+    window: int
+    """Of raw text."""
+    conversation: int
+    cuts: bool
+    """Whether a longer conversation loses its end, rather than being left out."""
+
+
+class _Thread(NamedTuple):
+    pieces: list[Piece]
+    prompt: PromptKey
+    clipped: bool
+    place: str
+
+
 class Encoder:
     """Queues what it is given, tokenizes it in batches on all cores, and writes it in order."""
 
     def __init__(
-        self, codec: Codec, writer: Writer, summary: Summary, max_length: int, limit: int | None
+        self, codec: Codec, writer: Writer, summary: Summary, lengths: Lengths, limit: int | None
     ) -> None:
         if codec.eos_id is None:
             raise SnugfitError(
@@ -36,8 +53,8 @@ class Encoder:
                 "set eos_token in its tokenizer_config.json."
             )
         self._codec, self._writer, self._summary = codec, writer, summary
-        self._eos, self._max_length, self._limit = codec.eos_id, max_length, limit
-        self._threads: list[tuple[list[Piece], int, bool]] = []  # Pieces, prompt key, clipped.
+        self._eos, self._lengths, self._limit = codec.eos_id, lengths, limit
+        self._threads: list[_Thread] = []
         self._chunks: list[tuple[str, str, bool]] = []  # What came before, text, ends its text.
         self._queued = 0
         self._carried: list[int] = []  # Of a raw text whose next window is not yet full.
@@ -47,9 +64,10 @@ class Encoder:
     def full(self) -> bool:
         return self._limit is not None and self._writer.count >= self._limit
 
-    def add(self, item: Conversation | str) -> None:
+    def add(self, item: Conversation | str, place: str) -> None:
+        """`place` is the row's, for messages."""
         if isinstance(item, Conversation):
-            self._add_conversation(item)
+            self._add_conversation(item, place)
         elif item.strip():
             self._codec.tokenizer.escape(item)  # A bad row must fail before any of it is queued.
             for _ in self.add_prose(io.StringIO(item)):
@@ -74,7 +92,7 @@ class Encoder:
         self._writer.add(examples[: self._limit and self._limit - self._writer.count])
         self._threads, self._chunks, self._queued = [], [], 0
 
-    def _add_conversation(self, conversation: Conversation) -> None:
+    def _add_conversation(self, conversation: Conversation, place: str) -> None:
         if self._chunks:
             self.flush()
         conversation = self._codec.escaped(conversation)
@@ -85,7 +103,7 @@ class Encoder:
         for index in answers:
             if not messages[index]["content"].strip() and "tool_calls" not in messages[index]:
                 raise BadRow(f"the answer in message {index + 1} is empty")
-        prompt = digest("\0".join(m["content"].strip() for m in messages[: answers[0]]).encode())
+        prompt = PromptKey.of([message["content"] for message in messages[: answers[0]]])
 
         rendered = self._codec.template.pieces(conversation, self._summary.note)
         threads = [thread for thread in rendered.threads if any(p.trained for p in thread)]
@@ -99,11 +117,10 @@ class Encoder:
         for thread in threads:
             while not thread[-1].trained:
                 thread.pop()
-            size, room = sum(len(p.text) for p in thread), self._max_length * _CHARACTERS_PER_TOKEN
+            size = sum(len(piece.text) for piece in thread)
+            room = self._lengths.conversation * _CHARACTERS_PER_TOKEN
             if not self.full:
-                self._threads.append(
-                    (_clipped(thread, room) if size > room else thread, prompt, size > room)
-                )
+                self._threads.append(_Thread(_clipped(thread, room), prompt, size > room, place))
                 self._count(min(size, room))
 
     def _count(self, characters: int) -> None:
@@ -114,25 +131,28 @@ class Encoder:
         if enough or self._queued >= _BATCH_CHARACTERS or waiting >= 4096:
             self.flush()
 
-    def _encode_threads(self) -> Iterator[tuple[NDArray[np.int32], int | None]]:
-        encoded = self._codec.encode_threads([thread for thread, _, _ in self._threads])
-        for (thread, prompt, clipped), pieces in zip(self._threads, encoded, strict=True):
+    def _encode_threads(self) -> Iterator[tuple[NDArray[np.int32], PromptKey | None]]:
+        longest = self._lengths.conversation
+        encoded = self._codec.encode_threads([thread.pieces for thread in self._threads])
+        for thread, pieces in zip(self._threads, encoded, strict=True):
             tokens: list[int] = []
             end = 0  # Of the last trained token that fits; nothing after it is of use.
-            for piece, ids in zip(thread, pieces, strict=True):
-                if piece.trained and ids and len(tokens) < self._max_length:
-                    end = min(len(tokens) + len(ids), self._max_length)
+            for piece, ids in zip(thread.pieces, pieces, strict=True):
+                if piece.trained and ids and len(tokens) < longest:
+                    end = min(len(tokens) + len(ids), longest)
                 tokens += [~i for i in ids] if piece.trained else ids
-            if end < 2:
+            is_cut = thread.clipped or end < len(tokens)
+            if end < 2 or (is_cut and not self._lengths.cuts):
                 self._summary.too_long += 1
+                self._summary.first_too_long = self._summary.first_too_long or thread.place
                 continue
-            self._summary.truncated += clipped or end < len(tokens)
+            self._summary.truncated += is_cut
             tokens[0] = max(tokens[0], ~tokens[0])
-            yield np.array(tokens[:end], TOKEN), prompt
+            yield np.array(tokens[:end], TOKEN), thread.prompt
 
-    def _encode_chunks(self) -> Iterator[tuple[NDArray[np.int32], int | None]]:
+    def _encode_chunks(self) -> Iterator[tuple[NDArray[np.int32], PromptKey | None]]:
         bos = self._codec.tokenizer.bos
-        size = self._max_length - len(bos)
+        size = self._lengths.window - len(bos)
         encoded = self._codec.tokenizer.encode([chunk[:2] for chunk in self._chunks])
         for (_, _, last), ids in zip(self._chunks, encoded, strict=True):
             ids = self._carried + ids + [self._eos] * last

@@ -15,8 +15,29 @@ from snugfit.progress import log
 TOKEN = np.dtype("<i4")
 """A stored token is its id, or the id's complement (a negative number) if it is trained."""
 ENTRY = np.dtype(
-    [("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("digest", "<u8"), ("prompt", "<u8")]
+    [
+        ("start", "<i8"),
+        ("length", "<i4"),
+        ("trained", "<i4"),
+        ("digest", "<u8"),
+        ("prompt", "<u8"),
+        ("folded_prompt", "<u8"),
+    ]
 )
+
+
+class PromptKey(NamedTuple):
+    """Digests of all that comes before an example's first answer."""
+
+    exact: int
+    folded: int
+    """Without regard to case, spacing and closing punctuation."""
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> Self:
+        exact = "\0".join(text.strip() for text in texts)
+        folded = "\0".join(" ".join(text.casefold().split()).rstrip(" .?!") for text in texts)
+        return cls(digest(exact.encode()), digest(folded.encode()))
 
 
 class Example(NamedTuple):
@@ -35,7 +56,10 @@ class Summary:
     bad_rows: int = 0
     first_fault: str = ""
     too_long: int = 0
-    """Examples left out because no answer token fits."""
+    """Examples left out because no answer token fits, or because they outgrow the context."""
+    first_too_long: str = ""
+    max_length: int | None = None
+    """At which conversations were cut, if they were to be."""
     truncated: int = 0
     conversations: int = 0
     reasoning: bool = False
@@ -48,6 +72,21 @@ class Summary:
     def note(self, message: str) -> None:
         if message not in self.notes and len(self.notes) < 20:
             self.notes.append(message)
+
+    def left_out(self) -> list[str]:
+        """What of the data is in no example, a sentence for each reason."""
+        too_long = "Examples skipped as too long for the model's context"
+        if self.max_length:
+            too_long = (
+                "Examples skipped because the prompt leaves no room for the answer within "
+                f"--max-length {self.max_length}"
+            )
+        counts = {
+            "Broken rows skipped": self.bad_rows,
+            too_long: self.too_long,
+            f"Examples whose end is cut off at --max-length {self.max_length}": self.truncated,
+        }
+        return [f"{reason}: {count:,}." for reason, count in counts.items() if count]
 
     def describe(self) -> str:
         used = f", from {_quoted(self.used)}" if self.used else ""
@@ -67,9 +106,8 @@ class Examples(Sequence[Example]):
         for ids, trained in examples:
             stored.append(tokens := np.where(trained, ~ids, ids).astype(TOKEN))
             prompt = tokens[: np.argmax(trained)]
-            entries.append(
-                entry(start, tokens, digest(prompt.tobytes()) if len(prompt) > 1 else None)
-            )
+            key = digest(prompt.tobytes())
+            entries.append(entry(start, tokens, PromptKey(key, key) if len(prompt) > 1 else None))
             start += len(tokens)
         return cls(np.concatenate(stored), np.array(entries, ENTRY), Summary())
 
@@ -98,10 +136,9 @@ class Examples(Sequence[Example]):
     def trained_lengths(self) -> NDArray[np.int64]:
         return self._index["trained"].astype(np.int64)
 
-    @property
-    def prompt_keys(self) -> NDArray[np.uint64]:
+    def prompt_keys(self, *, exact: bool = False) -> NDArray[np.uint64]:
         """Equal for examples with the same first prompt, or for equal windows of raw text."""
-        return self._index["prompt"]
+        return self._index["prompt" if exact else "folded_prompt"]
 
     @property
     def tokens(self) -> int:
@@ -138,17 +175,27 @@ def digest(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
-def entry(start: int, tokens: NDArray[np.int32], prompt: int | None) -> tuple[int, ...]:
+def entry(start: int, tokens: NDArray[np.int32], prompt: PromptKey | None) -> tuple[int, ...]:
     """An example's row in the index. Without a prompt, it is grouped with its duplicates."""
     whole = digest(tokens.tobytes())
-    return start, len(tokens), int(np.count_nonzero(tokens < 0)), whole, prompt or whole
+    return start, len(tokens), int(np.count_nonzero(tokens < 0)), whole, *(prompt or (whole, whole))
 
 
-def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
-    """Split off a seeded random draw that shares no prompt with the rest. Order is kept."""
+def hold_out(
+    examples: Examples, fraction: float, seed: int, *, exact: bool = False
+) -> tuple[Examples, Examples]:
+    """Split off a seeded random draw that shares no prompt with the rest. Order is kept.
+
+    With `exact`, prompts that differ in case or spacing count as different.
+    """
     if not 0 <= fraction < 1:
         raise SnugfitError(f"--eval-fraction must be at least 0 and below 1, not {fraction}.")
-    _, group, sizes = np.unique(examples.prompt_keys, return_inverse=True, return_counts=True)
+    _, first, alike = np.unique(
+        examples.prompt_keys(exact=exact), return_index=True, return_inverse=True
+    )
+    # A group goes by its first prompt as written, so folding changes no draw where none are alike.
+    keys = examples.prompt_keys(exact=True)[first][alike]
+    _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     if fraction == 0 or len(sizes) < 2:
         if fraction:
             log.warning("Nothing is held out, since there is only one prompt; see --eval-data.")
@@ -162,7 +209,7 @@ def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, 
 
 def overlap(train: Examples, held_out: Examples) -> int:
     """How many held-out examples have a prompt that is also trained on."""
-    return int(np.isin(held_out.prompt_keys, train.prompt_keys).sum())
+    return int(np.isin(held_out.prompt_keys(), train.prompt_keys()).sum())
 
 
 def _quoted(names: list[str]) -> str:

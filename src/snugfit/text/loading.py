@@ -1,23 +1,26 @@
 """The one way in for data: examples for training and evaluation, prompts for generation."""
 
 import logging
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from snugfit.errors import SnugfitError
+from snugfit.options import DEFAULT_MAX_LENGTH
 from snugfit.progress import log, progress
 from snugfit.text import cache
 from snugfit.text.codec import Codec
 from snugfit.text.columns import Columns, PreferredColumns
 from snugfit.text.conversation import Conversation, trimmed
-from snugfit.text.encoding import Encoder
+from snugfit.text.encoding import Encoder, Lengths
 from snugfit.text.examples import Examples, Summary
-from snugfit.text.readers import Opened, Rows, Source, expand, opened
+from snugfit.text.readers import Opened, Rows, Source, opened
 from snugfit.text.readers.characters import SURROGATE, lines
 from snugfit.text.readers.records import BadRow, Record
 from snugfit.text.shapes import NoSuchColumn, Shape
+from snugfit.text.splits import Split, choose_split
 
 _DETECTED = Columns()
 _SAMPLE_RECORDS = 32
@@ -27,32 +30,40 @@ def load_examples(
     sources: Source | Sequence[Source],
     codec: Codec,
     columns: Columns = _DETECTED,
-    max_length: int = 1024,
+    max_length: int | None = None,
     skip_bad_rows: bool = False,
     limit: int | None = None,
+    *,
+    split: Split = "train",
+    window: int = DEFAULT_MAX_LENGTH,
 ) -> Examples:
-    """Read and tokenize files, folders or iterables of dicts, and log what was found."""
-    if max_length < 2:
-        raise SnugfitError(f"--max-length must be at least 2, not {max_length}.")
+    """Read and tokenize files, folders or iterables of dicts, and log what was found.
+
+    Without `max_length`, conversations are whole, and raw text is in windows of `window` tokens.
+    `split` is what to read of a folder that has several.
+    """
+    lengths = _lengths(max_length, window, codec.context_length)
     _check_limit(limit)
-    expanded = expand(sources, _warn)
+    expanded = choose_split(sources, split, _warn)
     files = [source for source in expanded if isinstance(source, Path)]
     path = None
     if len(files) == len(expanded):
-        path = cache.cache_path(files, (codec.identity, columns, max_length, skip_bad_rows, limit))
+        path = cache.cache_path(files, (codec.identity, columns, lengths, skip_bad_rows, limit))
 
     examples = cache.read_cached(path) if path else None
     if examples is not None:
         log.info("Reusing the tokens of an earlier run.")
     else:
-        summary = Summary()
+        summary = Summary(max_length=max_length)
         with cache.writing(path) as writer:
-            encoder = Encoder(codec, writer, summary, max_length, limit)
+            encoder = Encoder(codec, writer, summary, lengths, limit)
             _encode(expanded, encoder, columns, summary, skip_bad_rows)
+            if summary.too_long and not lengths.cuts and not (skip_bad_rows and writer.count):
+                raise SnugfitError(_past_the_context(summary, writer.count, lengths.conversation))
             if not writer.count:
-                raise SnugfitError(_why_empty(files, summary, max_length))
+                raise SnugfitError(_why_empty(files, summary, lengths.conversation))
             examples = writer.finish(summary)
-    _report(examples, max_length)
+    _report(examples)
     return examples
 
 
@@ -66,15 +77,23 @@ def read_prompts(
     _check_limit(limit)
     prompts: list[Conversation] = []
     name, summary = "The data", Summary()
-    for source in expand(sources, _warn):
+    for source in choose_split(sources, "test", _warn):
         with opened(source, columns, _warn) as data:
             name = data.name
             found = _prompts(data, columns, summary, skip_bad_rows)
             prompts += islice(found, limit and limit - len(prompts))
-    _warn_of_bad_rows(summary)
+    _warn_of(summary)
     if not prompts:
         raise SnugfitError(f"{name} holds no prompts.")
     return prompts
+
+
+def _lengths(max_length: int | None, window: int, context: int | None) -> Lengths:
+    if max_length is None:
+        return Lengths(min(window, context or window), context or sys.maxsize, cuts=False)
+    if max_length < 2:
+        raise SnugfitError(f"--max-length must be at least 2, not {max_length}.")
+    return Lengths(max_length, max_length, cuts=True)
 
 
 def _encode(
@@ -121,10 +140,11 @@ def _encode_records(
     """Yields the count of records now and then, for the progress bar."""
     shape, records = _detect(data, columns, needs_answers=True)
     for count, (number, fields) in enumerate(records, 1):
+        place = f"{data.name}, {data.unit} {number}"
         try:
-            encoder.add(_read(shape, fields))
+            encoder.add(_read(shape, fields), place)
         except BadRow as fault:
-            _skip_or_stop(f"{data.name}, {data.unit} {number}: {fault}", summary, skip_bad_rows)
+            _skip_or_stop(f"{place}: {fault}", summary, skip_bad_rows)
         if encoder.full:
             break
         if count % 64 == 0:
@@ -198,6 +218,15 @@ def _read(shape: Shape | None, fields: Mapping[str, Any] | BadRow) -> Conversati
     return shape.read(fields)
 
 
+def _past_the_context(summary: Summary, kept: int, context: int) -> str:
+    skipping = "--skip-bad-rows to leave them out or " if kept else ""
+    return (
+        f"{summary.too_long:,} of {summary.too_long + kept:,} examples are too long for the "
+        f"model's context of {context:,} tokens, the first at {summary.first_too_long}; shorten "
+        f"them, or pass {skipping}--max-length {context} to cut them."
+    )
+
+
 def _why_empty(files: list[Path], summary: Summary, max_length: int) -> str:
     name = str(files[0]) if len(files) == 1 else "the data"
     if summary.too_long:
@@ -210,25 +239,16 @@ def _why_empty(files: list[Path], summary: Summary, max_length: int) -> str:
     return f"{name} holds no examples." if len(files) == 1 else "The data holds no examples."
 
 
-def _report(examples: Examples, max_length: int) -> None:
+def _report(examples: Examples) -> None:
     summary = examples.summary
     level = logging.WARNING if summary.unused else logging.INFO
     log.log(level, "%s examples: %s.", f"{len(examples):,}", summary.describe())
-    _warn_of_bad_rows(summary)
-    if summary.too_long:
-        _warn(
-            f"Examples skipped because the prompt leaves no room for the answer within "
-            f"--max-length {max_length}: {summary.too_long:,}."
-        )
-    if summary.truncated:
-        _warn(f"Examples whose end is cut off at --max-length {max_length}: {summary.truncated:,}.")
+    _warn_of(summary)
 
 
-def _warn_of_bad_rows(summary: Summary) -> None:
-    for note in summary.notes:
-        _warn(note)
-    if summary.bad_rows:
-        _warn(f"Broken rows skipped: {summary.bad_rows:,}.")
+def _warn_of(summary: Summary) -> None:
+    for message in (*summary.notes, *summary.left_out()):
+        _warn(message)
 
 
 def _check_limit(limit: int | None) -> None:

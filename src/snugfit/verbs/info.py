@@ -56,7 +56,7 @@ class RunInfo:
     base: str
     method: str
     precision: str
-    max_length: int
+    max_length: int | None
     results: dict[str, Any] | None
 
 

@@ -23,6 +23,9 @@ def summary(result: EvalResult) -> Iterator[str]:
             row["bits/byte"] = number(score.bits_per_byte, ".4f")
         if score.accuracy is not None:
             row |= {"accuracy": f"{score.accuracy:.1%}", "stopped": number(score.stopped, ".1%")}
+        if any(each.left_out for each in result.models):
+            row["examples"] = f"{score.examples:,} ({score.truncated:,} cut)"
+            row["left out"] = f"{score.skipped:,}"
         row |= {
             "tokens": f"{score.tokens:,}",
             "size": format_size(score.bytes),

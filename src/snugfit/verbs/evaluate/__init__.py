@@ -1,11 +1,9 @@
 """`snugfit eval`: score models on the same data, one in memory at a time."""
 
 import dataclasses
-import itertools
 import math
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -18,14 +16,14 @@ from snugfit.model import Batch, LanguageModel, Sampling, choose_device
 from snugfit.model.comparison import Reference, block_errors, block_outputs
 from snugfit.model.generation import complete_with_progress
 from snugfit.model.opening import StoredModel, open_model
-from snugfit.options import DEFAULT_MAX_LENGTH
 from snugfit.options.evaluate import EvalOptions
 from snugfit.parallel.launch import launch, needs_launching
 from snugfit.parallel.team import Team, expected_team, joined
 from snugfit.progress import log
 from snugfit.report.comparison import render_comparison
-from snugfit.text import Codec, Columns, Examples, load_examples
+from snugfit.text import Codec, Examples
 from snugfit.verbs.evaluate import resources
+from snugfit.verbs.evaluate.data import read_data
 from snugfit.verbs.evaluate.results import EvalResult, Score
 from snugfit.verbs.evaluate.scoring import Sums, batches, score, scored_bytes
 
@@ -60,7 +58,7 @@ def _evaluate(options: EvalOptions, team: Team) -> EvalResult:
     if not options.generate:
         options.warn_of_unused(["max_new_tokens", "batch_size"], "without --generate")
     stored = [open_model(name) for name in names]
-    data = _read_data(options, stored)  # every fault in the input shows before any work is done
+    data = read_data(options, stored)  # every fault in the input shows before any work is done
     if len(set(team.gather(tuple(examples.fingerprint for _, examples in data)))) > 1:
         raise SnugfitError("The processes read different data; give every machine the same files.")
     with tempfile.TemporaryFile() as file, torch.no_grad():
@@ -119,6 +117,9 @@ class _Comparison:
             else None,
             tokens=examples.trained_tokens,
             examples=len(examples),
+            skipped=examples.skipped,
+            truncated=examples.truncated,
+            left_out=examples.summary.left_out(),
             bytes=resources.stored_bytes(model),
             bits_per_weight=resources.bits_per_weight(model),
             tokens_per_second=examples.tokens / scored.seconds,
@@ -163,36 +164,6 @@ class _Comparison:
 
 def _exp(loss: float) -> float:
     return math.exp(min(loss, 700))  # JSON has no infinity
-
-
-def _read_data(options: EvalOptions, stored: list[StoredModel]) -> list[tuple[Codec, Examples]]:
-    """The first run supplies the defaults for all models, so that all see the same examples."""
-    record = next((each.usage for each in stored if each.usage and each.usage.max_length), None)
-    columns = Columns.from_options(options, record.columns if record else None)
-    length = options.max_length or (record and record.max_length) or DEFAULT_MAX_LENGTH
-    for each in stored:
-        context = each.outline.context_length or length
-        if options.max_length and length > context:
-            raise SnugfitError(
-                f"--max-length {length:,} is past the context length of {each.name}, {context:,}."
-            )
-        length = min(length, context)
-    sources = [options.data] * len(stored)
-    if isinstance(options.data, Iterator):  # it can be read only once
-        sources = list(itertools.tee(options.data, len(stored)))
-    data: list[tuple[Codec, Examples]] = []
-    read: dict[str, Examples] = {}  # so that the notes on the data are not repeated for each model
-    for each, source in zip(stored, sources, strict=True):
-        codec = each.codec()
-        if (key := repr(codec.identity)) not in read:
-            read[key] = load_examples(
-                source, codec, columns, length, options.skip_bad_rows, options.limit
-            )
-        examples = read[key]
-        if options.generate and examples.kind == "text":
-            raise SnugfitError("--generate needs prompts with answers, and this data is raw text.")
-        data.append((codec.suited_to(examples), examples))
-    return data
 
 
 def _match_answers(

@@ -31,6 +31,10 @@ class Score:
     loss_change_error: float | None = None
     perplexity_change: float | None = None  # as a share of the first model's
     block_errors: list[float] = field(default_factory=list)  # how far each block's output is off
+    # What of the data was not scored: examples left out, examples cut, and why, in words.
+    skipped: int = 0
+    truncated: int = 0
+    left_out: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from snugfit.errors import SnugfitError
 from snugfit.files.run import RunRecord
 from snugfit.model.opening import StoredModel
-from snugfit.options import DEFAULT_MAX_LENGTH, Data
+from snugfit.options import Data
 from snugfit.options.finetune import FinetuneOptions
 from snugfit.progress import log
 from snugfit.text import Codec, Columns, Examples, hold_out, load_examples, overlap
+from snugfit.text.splits import Split, held_out_files
 
 _HELD_OUT_FRACTION, _HELD_OUT_EXAMPLES, _HELD_OUT_TOKENS = 0.05, 200, 16_384
 
@@ -17,8 +18,8 @@ _HELD_OUT_FRACTION, _HELD_OUT_EXAMPLES, _HELD_OUT_TOKENS = 0.05, 200, 16_384
 class TrainingData:
     codec: Codec  # with the prompt format that the run stores
     columns: Columns
-    max_length: int
-    examples: Examples  # all of `options.data`
+    max_length: int | None
+    examples: Examples  # of `options.data`, with any that were drawn to be held out
     train: Examples
     held_out: Examples
     overlap: int  # held-out examples whose prompt is also trained on
@@ -27,17 +28,22 @@ class TrainingData:
 def load_data(
     options: FinetuneOptions, start: StoredModel, resumed: RunRecord | None
 ) -> TrainingData:
-    max_length = _max_length(options, start.outline.context_length)
+    _check_max_length(options, start.outline.context_length)
+    max_length = options.max_length or (resumed.max_length if resumed else None)
     codec, columns = start.codec(download=not options.dry_run), Columns.from_options(options)
 
-    def load(data: Data, limit: int | None = None) -> Examples:
-        return load_examples(data, codec, columns, max_length, options.skip_bad_rows, limit)
+    def load(data: Data, split: Split, limit: int | None = None) -> Examples:
+        skip = options.skip_bad_rows
+        return load_examples(data, codec, columns, max_length, skip, limit, split=split)
 
-    examples = load(options.data, options.limit)
-    if options.eval_data is None:
-        train, held_out = hold_out(examples, _eval_fraction(options, examples), options.seed)
+    examples = load(options.data, "train", options.limit)
+    if options.eval_data is not None:
+        train, held_out = examples, load(options.eval_data, "validation")
+    elif not options.eval_fraction and (files := held_out_files(options.data)):
+        log.info("Holding out %s.", ", ".join(map(str, files)))
+        train, held_out = examples, load(files, "validation")
     else:
-        train, held_out = examples, load(options.eval_data)
+        train, held_out = _draw(options, examples, resumed)
     if shared := overlap(train, held_out):
         log.warning(
             "%d of %d held-out examples share a prompt with the training data, so the held-out "
@@ -49,13 +55,23 @@ def load_data(
     return TrainingData(codec, columns, max_length, examples, train, held_out, shared)
 
 
-def _max_length(options: FinetuneOptions, context_length: int | None) -> int:
+def _check_max_length(options: FinetuneOptions, context_length: int | None) -> None:
     if options.max_length and context_length and options.max_length > context_length:
         raise SnugfitError(
             f"--max-length must be at most {context_length}, the longest input of "
             f"{options.model}, not {options.max_length}."
         )
-    return options.max_length or min(DEFAULT_MAX_LENGTH, context_length or DEFAULT_MAX_LENGTH)
+
+
+def _draw(
+    options: FinetuneOptions, examples: Examples, resumed: RunRecord | None
+) -> tuple[Examples, Examples]:
+    fraction = _eval_fraction(options, examples)
+    train, held_out = hold_out(examples, fraction, options.seed)
+    if resumed and resumed.data["held_out_fingerprint"] != held_out.fingerprint:
+        # A run whose record is of version 1 told prompts apart by their exact text.
+        return hold_out(examples, fraction, options.seed, exact=True)
+    return train, held_out
 
 
 def _eval_fraction(options: FinetuneOptions, examples: Examples) -> float:

@@ -38,7 +38,7 @@ class Plan:
     adapter: Adapter | None  # to start from
     codec: Codec
     columns: Columns
-    max_length: int
+    max_length: int | None
     examples: Examples  # all of `options.data`
     train: Examples
     held_out: Examples

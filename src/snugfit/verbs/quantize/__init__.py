@@ -22,7 +22,7 @@ from snugfit.quantization.recipe import size_of
 from snugfit.quantization.rounding import round_to_nearest
 from snugfit.text import Examples
 from snugfit.verbs.quantize.job import Job, make_job
-from snugfit.verbs.quantize.text import calibration_batches, columns_of, length_of, read_text
+from snugfit.verbs.quantize.text import calibration_batches, columns_of, read_text
 from snugfit.verbs.quantize.training import Checkpoints, settings_of, trained
 from snugfit.verbs.quantize.writing import write_model
 
@@ -123,7 +123,8 @@ def _description(job: Job, schemes: Mapping[str, Scheme], examples: Examples) ->
     columns, length = (usage.columns, usage.max_length) if usage else (None, None)
     # A model that has learnt answers must be prompted as it was for them, like a run.
     if taught := job.options.loss == "data" and examples.kind == "chat":
-        codec, columns, length = codec.suited_to(examples), asdict(columns_of(job)), length_of(job)
+        codec, columns = codec.suited_to(examples), asdict(columns_of(job))
+        length = job.options.max_length
     # Choosing a prompt format looks at the adapter and the embedding, which may now be gone.
     stated = usage or taught or job.stored.adapter or schemes.keys() & job.source.tables.keys()
     return Description(

@@ -23,7 +23,13 @@ def read_text(job: Job) -> Examples:
     if options.data is None:
         return _written(job, codec, min(length, _WRITTEN_LENGTH))
     examples = load_examples(
-        options.data, codec, columns_of(job), length, options.skip_bad_rows, options.limit
+        options.data,
+        codec,
+        columns_of(job),
+        options.max_length,
+        options.skip_bad_rows,
+        options.limit,
+        window=length,
     )
     if examples.tokens < FEWEST_CALIBRATION_TOKENS:
         raise SnugfitError(

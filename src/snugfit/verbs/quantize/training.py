@@ -36,7 +36,7 @@ _BYTES_A_WEIGHT = 20  # at least, without --rank
 _LAST_LOSSES = 5
 # These change neither the start nor the updates. The model and the data are known by content.
 _INERT = {"model", "output", "data", "config", "overwrite", "resume", "save_minutes"}
-_INERT |= {"micro_batch", "device"}
+_INERT |= {"micro_batch", "device", "max_length"}  # the last shows in the data's fingerprint
 
 
 class Checkpoints:
@@ -67,7 +67,7 @@ class Checkpoints:
             return None
         extra = checkpoint.read_state(self.last)["extra"]
         for key, value in extra["settings"].items():  # an option that is newer had no part in it
-            if settings.get(key) != value:
+            if key in settings and settings[key] != value:
                 raise SnugfitError(
                     f"Cannot resume: the training in {self.folder.path} had another "
                     f"{key.replace('_', '-')}; repeat its command, or use --overwrite instead."
