@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from snugfit import ops
 from snugfit.ops.backends import reference
@@ -148,7 +149,8 @@ def random_attention(rng, tokens):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_attention(level, precision, use_threads):
+def test_attention(level, precision, use_threads, monkeypatch):
+    monkeypatch.setattr(reference, "_CPU_SCORES", 40_000)  # several blocks of queries
     for rng in draws(12, use_threads):
         spans = [Span(rng.choice([1, 2, 21, 64, 97, 210])) for _ in range(rng.randint(1, 3))]
         qkv, heads, rotation = random_attention(rng, sum(span.length for span in spans))
@@ -158,7 +160,24 @@ def test_attention(level, precision, use_threads):
         assert_same_function(ours, expected, qkv, TOLERANCES[precision])
 
 
-def test_attention_in_steps_through_a_cache_equals_one_pass(level, use_threads):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("window", [0, 5])
+def test_scores_beyond_16_bits_do_not_spoil_attention(dtype, window):
+    """The biases of Qwen2's queries and keys give all scores a large common part."""
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 2, 12, 64).to(dtype)
+    q[..., 0] = k[..., 0] = 300
+    heads, cache = Heads(2, 2, 64, 0.125, window, 0.0), torch.zeros(2, 2, 12, 64)
+    cache[:, :, :8] = torch.stack([k[:, :8], v[:, :8]])
+    last = (each[:, 8:] for each in (q, k, v))
+    ours = reference.attend_spans(*last, heads=heads, spans=[Span(4, 8)], cache=cache)
+    seen = torch.ones(12, 12, dtype=torch.bool).tril().triu(1 - (window or 12))
+    expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), seen)
+    assert_near(ours, expected[:, 8:].transpose(0, 1).flatten(1).float(), 2e-2)
+
+
+def test_attention_in_steps_through_a_cache_equals_one_pass(level, use_threads, monkeypatch):
+    monkeypatch.setattr(reference, "_CPU_SCORES", 20_000)
     for rng in draws(6, use_threads):
         qkv, heads, (cos, sin) = random_attention(rng, 300)
         expected = reference.attention(qkv, heads, Rotation(cos, sin), [Span(150)] * 2, None)

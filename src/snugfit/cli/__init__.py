@@ -44,15 +44,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (SnugfitError, OSError) as error:
         _tell(f"error: {error}")
     except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
+        if not (advice := _out_of_memory(error)):
             raise
-        _tell("error: Out of memory; close other programs, or lower --memory or --max-length.")
+        _tell(f"error: {advice}")
     return status
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    phrases = ("out of memory", "allocate memory")  # PyTorch raises a plain RuntimeError
-    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+def _out_of_memory(error: Exception) -> str | None:
+    """What to say, if that is what happened. PyTorch often raises a plain RuntimeError."""
+    if isinstance(error, MemoryError) or "allocate memory" in str(error):
+        return "Out of memory; close other programs, or lower --memory or --max-length."
+    if "out of memory" in str(error) or "CUBLAS_STATUS_ALLOC_FAILED" in str(error):
+        return "The GPU is out of memory; close other programs that use it, or use --device cpu."
+    return None
 
 
 def _tell(message: str) -> None:

@@ -13,8 +13,9 @@ completions = complete(model, prompts, stop_ids, Sampling(max_new_tokens=64))
 
 from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.batch import Batch
+from snugfit.model.device import choose_device
 from snugfit.model.generation import Completion, Sampling, complete
-from snugfit.model.loading import choose_device, load_model, read_outline, save_model
+from snugfit.model.loading import load_model, read_outline, save_model
 from snugfit.model.lora import add_lora, apply_adapter, extract_adapter
 from snugfit.model.memory import estimate_memory
 from snugfit.planning.footprint import MemoryEstimate

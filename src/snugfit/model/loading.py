@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from snugfit import ops
 from snugfit.errors import SnugfitError, install_line
 from snugfit.files.bitsandbytes import is_bitsandbytes
 from snugfit.files.checkpoint import Checkpoint
@@ -27,20 +26,6 @@ from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.ops.specs import Packed, Precision
 from snugfit.options import Method
 from snugfit.progress import log, progress
-
-
-def choose_device(requested: str) -> torch.device:
-    if requested == "auto":
-        requested = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(requested)
-        module = torch.get_device_module(device)
-    except RuntimeError as error:
-        raise SnugfitError(f"Unknown device {requested!r}; try cpu, cuda or mps.") from error
-    if not module.is_available() or (device.index or 0) >= module.device_count():
-        raise SnugfitError(f"The device {requested} is not available here; try --device cpu.")
-    ops.warn_of_missing_kernels(device)
-    return device
 
 
 def read_outline(folder: Path) -> Outline:

@@ -21,7 +21,8 @@ from snugfit.files.hub import (
 )
 from snugfit.files.run import RunRecord, is_run, read_finished_record
 from snugfit.model.base import LanguageModel, Outline
-from snugfit.model.loading import choose_device, load_model, read_outline
+from snugfit.model.device import choose_device
+from snugfit.model.loading import load_model, read_outline
 from snugfit.model.lora import apply_adapter
 from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.text import Codec

@@ -13,6 +13,7 @@ _UNFUSED_WORKSPACE_BYTES = 96 << 20
 # PyTorch's own operations take memory from the C allocator, whose holes vary from run to run.
 _UNFUSED_HEADROOM = 1.1
 _GPU_WORKSPACE_BYTES = 640 << 20  # two panels of weights, a chunk of logits, and cuBLAS's own
+_GPU_SCORES_BYTES = 384 << 20  # six fp32 copies of a block of attention's scores
 _FSDP_BYTES = 110 << 20  # of the modules that it imports
 _WEIGHTS_A_HOLE = 100  # the allocator leaves holes between them
 _NARROWEST_RANK = 16  # the kernels pad a lower one
@@ -99,6 +100,8 @@ def estimate_footprint(
 
     workspace = (_WORKSPACE_BYTES if fused else _UNFUSED_WORKSPACE_BYTES) + threads * _THREAD_BYTES
     workspace = _GPU_WORKSPACE_BYTES if on_gpu else workspace
+    if on_gpu and sizes.architecture == "gemma2":  # flash attention has no soft cap
+        workspace += _GPU_SCORES_BYTES
     workspace += weight_bytes // _WEIGHTS_A_HOLE
     linear = sum(outputs * inputs for outputs, inputs in sizes.linears)
     checkpoint = sizes.parameters * sizes.stored_bytes

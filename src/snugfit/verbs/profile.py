@@ -109,7 +109,7 @@ def _explained(adapter: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        if adapter != "fallback" or isinstance(error, SnugfitError):
+        if adapter != "fallback" or isinstance(error, torch.OutOfMemoryError):
             raise
         raise SnugfitError(
             f"This model does not run when cut into blocks ({error!r:.200}); give an --adapter."

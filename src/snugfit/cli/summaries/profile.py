@@ -19,6 +19,8 @@ def summary(result: ProfileResult) -> Iterator[str]:
     yield "Times are medians in milliseconds, and sizes are in MiB.\n"
     blocks = sorted(result.blocks, key=lambda b: (b.precision, b.tp, b.length, b.micro_batch))
     yield from table([(*_SETTING, *_TIMES, *_SIZES), *map(_row, blocks)])
+    if not (machine.is_cpu or all(block.fits for block in blocks)):
+        yield "\nWhat does not fit this GPU may fit with --device cpu."
     if result.collectives:
         sizes = sorted({each.bytes for each in result.collectives})
         rows = {each.operation: [str(each.operation)] for each in result.collectives}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from snugfit.formats import grouped, nf4
 from snugfit.ops.recompute import recompute
@@ -21,8 +22,9 @@ from snugfit.ops.specs import (
     Span,
 )
 
-# Bounds every temporary that would otherwise be as large as a weight, the logits or the scores.
+# Bounds every temporary that would otherwise be as large as a weight or the logits.
 _PANEL = 1 << 22
+_CPU_SCORES, _GPU_SCORES = 1 << 21, 1 << 24  # of attention at once; a GPU wants few, large kernels
 
 Dequantize = Callable[[Packed, int, int, torch.dtype], Tensor]
 
@@ -172,19 +174,60 @@ def _capped(scores: Tensor, softcap: float) -> Tensor:
     return softcap * torch.tanh(scores / softcap) if softcap else scores
 
 
+def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
+    k, v = (t.repeat_interleave(heads.query // heads.key_value, dim=0) for t in (k, v))
+    positions = torch.arange(k.shape[1], device=q.device)
+    distance = positions[-q.shape[1] :, None] - positions
+    hidden = (distance < 0) | (distance >= (heads.window or len(positions)))
+    # Qwen2's q·k overflows fp16, and bf16 would round away the differences that softmax sees.
+    with torch.autocast(q.device.type, enabled=False):
+        scores = _capped((q.float() * heads.scale) @ k.float().mT, heads.softcap)
+    return scores.masked_fill(hidden, -torch.inf).softmax(-1).to(v.dtype) @ v
+
+
+def _blocks(q: Tensor, k: Tensor, heads: Heads) -> Iterator[tuple[slice, slice, slice]]:
+    """Some of the queries, and the keys and values that they see."""
+    queries, keys = q.shape[1], k.shape[1]
+    step = max((_CPU_SCORES if q.is_cpu else _GPU_SCORES) // (heads.query * keys), 1)
+    for first in range(0, queries, step):
+        position = keys - queries + first
+        seen = slice(max(position + 1 - (heads.window or keys), 0), position + step)
+        yield slice(first, first + step), seen, seen
+
+
+class _BlockwiseAttention(torch.autograd.Function):
+    """The backward computes the scores again: kept, they would grow with the length squared."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
+        ctx.heads = heads
+        ctx.save_for_backward(q, k, v)
+        parts = ((q[:, a], k[:, b], v[:, c]) for a, b, c in _blocks(q, k, heads))
+        return torch.cat([_attend_eagerly(*part, heads) for part in parts], dim=1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v = (each.detach().requires_grad_() for each in ctx.saved_tensors)
+        totals = [torch.zeros_like(each, dtype=torch.float32) for each in (q, k, v)]
+        for block in _blocks(q, k, ctx.heads):
+            with torch.enable_grad():
+                part = q[:, block[0]], k[:, block[1]], v[:, block[2]]
+                y = _attend_eagerly(*part, ctx.heads)
+            gradients = torch.autograd.grad(y, part, dy[:, block[0]])
+            for total, rows, gradient in zip(totals, block, gradients, strict=True):
+                total[:, rows] += gradient
+        return *totals, None
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
     """One sequence, `[heads, tokens, size]`. The queries are its last tokens."""
-    k, v = (t.repeat_interleave(heads.query // heads.key_value, dim=0) for t in (k, v))
     queries, keys = q.shape[1], k.shape[1]
-    sees_all = not 0 < heads.window < keys
-    if queries == keys and sees_all and not heads.softcap:
-        attend = F.scaled_dot_product_attention
-        return attend(q[None], k[None], v[None], is_causal=True, scale=heads.scale)[0]
-    positions = torch.arange(keys, device=q.device)
-    distance = positions[-queries:, None] - positions
-    hidden = (distance < 0) | (distance >= (heads.window or keys))
-    scores = _capped((q @ k.mT).float() * heads.scale, heads.softcap)
-    return scores.masked_fill(hidden, -torch.inf).softmax(-1).to(v.dtype) @ v
+    if queries < keys or 0 < heads.window < keys or heads.softcap:
+        return _BlockwiseAttention.apply(q, k, v, heads)
+    k, v = (t.repeat_interleave(heads.query // heads.key_value, dim=0) for t in (k, v))
+    attend = F.scaled_dot_product_attention
+    return attend(q[None], k[None], v[None], is_causal=True, scale=heads.scale)[0]
 
 
 def attention(

@@ -65,7 +65,7 @@ class Learner:
                     raise SnugfitError(
                         f"The device ran out of memory in step {self.trainer.steps_done + 1}. Any "
                         "checkpoint is intact: free some memory or lower --memory, and add "
-                        "--resume; or start again with a lower --max-length."
+                        "--resume; or start again with --device cpu or a lower --max-length."
                     ) from None
             log.warning(f"The device ran out of memory; going on in {leaner.describe()}.")
             self._use(leaner)

@@ -12,7 +12,7 @@ from snugfit.options.plan import PlanOptions
 from snugfit.planning.search import Planner
 from snugfit.planning.strategy import Strategy
 from snugfit.verbs.plan.commands import Launcher
-from snugfit.verbs.plan.remedies import remedies
+from snugfit.verbs.plan.remedies import cpu_remedy, remedies
 from snugfit.verbs.plan.request import read_request
 
 
@@ -52,6 +52,7 @@ def plan(options: PlanOptions) -> PlanResult:
     strategies = planner.fastest(options.top) or planner.closest(options.top)
     best = strategies[0]
     launch = launcher.launch(best)
+    changes = [] if best.fits else cpu_remedy(request) + remedies(planner, best, launcher.refusal)
     result = PlanResult(
         format=FORMAT,
         version=VERSION,
@@ -67,7 +68,7 @@ def plan(options: PlanOptions) -> PlanResult:
         usable_memory_bytes=int(planner.room.capacity),
         profiled=job.profile is not None,
         strategies=strategies,
-        remedies=[] if best.fits else remedies(planner, best, launcher.refusal),
+        remedies=changes,
         command=launch.command,
         megatron_arguments=launch.arguments,
         notes=launch.notes,

@@ -10,9 +10,26 @@ from snugfit.planning.job import Job
 from snugfit.planning.search import Planner
 from snugfit.planning.space import SHARDING, Pins, Refusal, sharding_fault, sharding_pins
 from snugfit.planning.strategy import Strategy
+from snugfit.progress import silenced
+from snugfit.verbs.plan.commands import Launcher
+from snugfit.verbs.plan.request import Request, read_request
 
 _MOST_DOUBLINGS = 10
 _SHORTEST = 64
+
+
+def cpu_remedy(request: Request) -> list[str]:
+    """For a job that this machine's own GPU is too small for, if its CPU could do it."""
+    options = request.options
+    if request.job.cluster.device.is_cpu or options.gpu or options.hardware or options.profile:
+        return []
+    try:
+        with silenced(True):
+            on_cpu = read_request(dataclasses.replace(options, device="cpu"))
+        fits = Planner(on_cpu.job, on_cpu.pins, Launcher(on_cpu).refusal).anything_fits()
+    except SnugfitError:  # the other options ask for GPUs
+        return []
+    return ["--device cpu"] if fits else []
 
 
 def remedies(planner: Planner, closest: Strategy, refusal: Refusal) -> list[str]:
