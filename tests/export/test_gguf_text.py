@@ -11,6 +11,7 @@ from exporting import free_port, llama_ids, serving
 from huggingface_hub import hf_hub_download
 from programs import program
 from tiny_models import edit_json, save_tiny_model
+from tiny_templates import STOCK, assistant, calling
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as split
 from transformers import AutoTokenizer
@@ -18,6 +19,7 @@ from transformers import AutoTokenizer
 import snugfit
 from snugfit.errors import SnugfitError
 from snugfit.model.opening import open_model
+from snugfit.text import load_examples
 
 TEXT = (
     "I'LL pay 1234567.89 at the café, naïveté aside; it's McDonald's.\n\n\n"
@@ -242,6 +244,52 @@ def test_a_templates_text_stays_text_in_ollama(ollama, tmp_path):
     assert not snugfit.export(base, tmp_path / "out", format="gguf").notes
     assert_same_prompts(ollama(tmp_path / "out"), base)
     assert 'PARAMETER stop "<|im_end|>"' in (tmp_path / "out/Modelfile").read_text()
+
+
+DATED = (
+    "{% if date_string is not defined %}{% set date_string = strftime_now('%d %b %Y') %}{% endif %}"
+    "On {{ date_string }}: {% for m in messages %}"
+    "{{ raise_exception('no system turn') if m.role == 'system' else '' }}"
+    "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def test_servers_prompt_with_the_tools_and_the_date_of_training(tmp_path):
+    base = save_tiny_model(tmp_path / "base", chat_template=DATED)
+    tools = [{"type": "function", "function": {"name": "stock", "description": "é"} | STOCK}]
+    chat = [*CHATS[1], calling("lamp"), {"role": "tool", "content": "3"}]
+    rows = [{"messages": [*chat, assistant("ok")], "tools": tools}]
+    snugfit.finetune(base, rows, tmp_path / "run", steps=1, samples=0, eval_fraction=0)
+    codec = open_model(base).codec()
+    expected = codec.decode(codec.prompt_and_answer(load_examples(rows, codec)[0])[0])
+    assert expected.startswith("On 26 Jul 2024: <|im_start|>user\nsystem says 0\n\nTools:")
+
+    snugfit.export(tmp_path / "run", tmp_path / "hf", verify=False)
+    peer = AutoTokenizer.from_pretrained(tmp_path / "hf")
+    assert (
+        peer.apply_chat_template(chat, tools, add_generation_prompt=True, tokenize=False)
+        == expected
+    )
+    snugfit.export(tmp_path / "run", tmp_path / "m.gguf", verify=False)
+    port = free_port()
+    command = [program("llama-server"), "-m", tmp_path / "m.gguf", "-t", "1", "--port", str(port)]
+    with serving([*command, "--host", "127.0.0.1", "--jinja"], port, "/health") as post:
+        assert post("/apply-template", messages=chat, tools=tools)["prompt"] == expected
+
+    snugfit.export(base, tmp_path / "untuned", verify=False)
+    assert (tmp_path / "untuned/chat_template.jinja").read_text() == DATED
+
+
+def test_ollama_prompts_a_lora_in_its_own_format_rather_than_the_bases(ollama, train, tmp_path):
+    thinks = CHATML + "{% if enable_thinking is false %}<think></think>{% endif %}"
+    base = save_tiny_model(tmp_path / "base", chat_template=thinks)
+    tuned = train(base, steps=1)
+    snugfit.export(tuned, tmp_path / "lora", format="gguf", adapter_only=True, verify=False)
+    snugfit.export(base, tmp_path / "lora/base.gguf", verify=False)
+    # Without a parser, Ollama 0.30 and later would take the template in base.gguf.
+    assert "\nPARSER passthrough\n" in (tmp_path / "lora/Modelfile").read_text()
+    assert_same_prompts(ollama(tmp_path / "lora"), tuned)
 
 
 def test_a_chat_that_opens_with_plain_text_keeps_its_first_space(tmp_path):

@@ -5,6 +5,8 @@ from functools import partial
 
 import pytest
 
+import snugfit
+from snugfit.cli import main
 from snugfit.files.run import read_record
 from snugfit.text import hold_out
 
@@ -33,3 +35,20 @@ def test_a_run_resumes_with_the_length_and_the_draw_that_it_began_with(
     began = read_record(tmp_path / "run")
     assert tune(resume=True, **options).steps == 4
     assert read_record(tmp_path / "run").data == began.data and began.data["truncated"]
+
+
+def test_a_dry_run_shows_quoted_tokens_as_text(tiny_model, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("prompt,response\nIs <|endoftext|> é?,yes<|endoftext|>\n")
+    assert main(["finetune", str(tiny_model), str(tmp_path / "a.csv"), "--dry-run"]) == 0
+    shown = capsys.readouterr().out
+    assert "Is (as text: <|endoftext|>) é?\n\nAssistant:\n[[yes<|endoftext|>]]" in shown
+
+
+def test_a_run_passes_on_how_it_read_special_tokens_but_not_its_encoding(tune, tmp_path):
+    tune(special_tokens="text", encoding="ascii", steps=1)
+    (tmp_path / "a.csv").write_text("prompt,response\né,a<|endoftext|>\n", encoding="utf-8")
+    counts = [
+        snugfit.eval(tmp_path / "run", tmp_path / "a.csv", special_tokens=mode).models[0].tokens
+        for mode in (None, "auto")
+    ]
+    assert counts == [len("a<|endoftext|>") + 1, 2]

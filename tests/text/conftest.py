@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from tiny_templates import make_tokenizer
+from transformers import PreTrainedTokenizerFast
 
 from snugfit.text import Codec, load_examples
 
@@ -63,3 +65,21 @@ def pairs(base):
         ]
 
     return pairs
+
+
+@pytest.fixture
+def model(tmp_path):
+    """Saves a tokenizer through Transformers, and gives our codec for it beside theirs."""
+
+    def model(template, kind="bytes without BOS", *_):
+        theirs = PreTrainedTokenizerFast(
+            tokenizer_object=make_tokenizer(kind),
+            bos_token="<s>",
+            eos_token="</s>",
+            pad_token="</s>",
+        )
+        theirs.chat_template = template
+        theirs.save_pretrained(tmp_path)
+        return Codec.load(tmp_path), theirs
+
+    return model

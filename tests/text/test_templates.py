@@ -7,31 +7,12 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
-from tokenizers import pre_tokenizers as pre
-from tokenizers.processors import TemplateProcessing
+from tiny_templates import ALTERNATE, CHATML, TOOLS, each, trained_text
 from transformers import PreTrainedTokenizerFast
 
 from snugfit.errors import SnugfitError
-from snugfit.text import Codec, load_examples
+from snugfit.text import Codec, Columns, load_examples
 
-
-def each(body, opening):
-    loop = "{% for m in messages %}" + body + "{% endfor %}"
-    return loop + "{% if add_generation_prompt %}" + opening + "{% endif %}"
-
-
-ALTERNATE = (
-    "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
-    "{{ raise_exception('roles must alternate') }}{% endif %}"
-)
-CHATML = each("<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n", "<|im_start|>assistant\n")
-TOOLS = "{% for t in tools or [] %}<|im_start|>tools\n{{ t | tojson }}<|im_end|>\n{% endfor %}" + (
-    CHATML.replace(
-        "{{ m.content }}",
-        "{{ m.content }}{% for c in m.tool_calls %}<call>{{ c.function | tojson }}{% endfor %}",
-    )
-)
 # Name: template, kind of tokenizer, what follows an answer.
 STYLES = {
     "llama2": (
@@ -105,64 +86,10 @@ CHAT = [
 ]
 
 
-def make_tokenizer(kind):
-    """Small, but with each family's habits, and with merges that can cross a boundary."""
-    if "bytes" in kind:
-        letters, space, newline = sorted(pre.ByteLevel.alphabet()), "Ġ", "Ċ"
-    else:
-        letters, space, newline = [*(f"<0x{b:02X}>" for b in range(256)), *"▁\nacdrI"], "▁", "\n"
-    merges = [(newline, newline), (space, space), (space, "c"), (space, "I"), ("a", "r")]
-    vocabulary = {token: i for i, token in enumerate([*letters, *map("".join, merges)])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback="bytes" not in kind))
-    if "bytes" in kind:
-        words = pre.Split(Regex(r" ?\p{L}+|\s*\n+|\s+|[^\s\p{L}]+"), "isolated")
-        tokenizer.pre_tokenizer = pre.Sequence([words, pre.ByteLevel(False, use_regex=False)])
-        tokenizer.decoder = decoders.ByteLevel()
-    else:
-        if "prepend" in kind:
-            steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-            tokenizer.normalizer = normalizers.Sequence(steps)
-        else:
-            tokenizer.pre_tokenizer = pre.Metaspace(prepend_scheme="first", split=False)
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    controls = "<s> </s> <|im_start|> <|im_end|> <|head|> <|/head|> <|eot|> <turn> </turn>"
-    tokenizer.add_special_tokens(controls.split())
-    swallowing = ["<|user|>", "<|assistant|>", "<|end|>"]
-    tokenizer.add_special_tokens([AddedToken(t, rstrip=True, normalized=False) for t in swallowing])
-    tokenizer.add_tokens(["<think>", "</think>"])
-    if "without BOS" not in kind:
-        bos = ("<s>", tokenizer.token_to_id("<s>"))
-        tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[bos])
-    return tokenizer
-
-
-@pytest.fixture
-def model(tmp_path):
-    """Saves a tokenizer through Transformers, and gives our codec for it beside theirs."""
-
-    def model(template, kind="bytes without BOS", *_):
-        theirs = PreTrainedTokenizerFast(
-            tokenizer_object=make_tokenizer(kind),
-            bos_token="<s>",
-            eos_token="</s>",
-            pad_token="</s>",
-        )
-        theirs.chat_template = template
-        theirs.save_pretrained(tmp_path)
-        return Codec.load(tmp_path), theirs
-
-    return model
-
-
 def their_prompt(theirs, messages, **options):
     return theirs.apply_chat_template(
         messages, add_generation_prompt=True, return_dict=False, **options
     )
-
-
-def trained_text(codec, examples):
-    return [text for example in examples for text, trained in codec.spans(example) if trained]
 
 
 def answer_starts(example):
@@ -210,7 +137,7 @@ def test_generation_sees_the_tokens_of_training_whatever_the_text(style, model):
     for _ in range(25):
         texts = ["".join(draw.sample([*draw.choices(signs, k=4), "x"], 5)) for _ in range(6)]
         chat = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
-        examples = load_examples([{"messages": chat}], codec)
+        examples = load_examples([{"messages": chat}], codec, Columns(special_tokens="text"))
         seen = [e.ids[:start].tolist() for e in examples for start in answer_starts(e)]
         assert seen == [codec.suited_to(examples).encode_prompt(chat[:n]) for n in (1, 3, 5)]
         answers = trained_text(codec, examples)

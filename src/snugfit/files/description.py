@@ -14,7 +14,7 @@ from snugfit.formats.scheme import Scheme
 KEY = "quantization_config"
 VERSION = 1
 _OURS = "snugfit"
-_COLUMNS = {"prompt", "response", "text", "header", "encoding"}
+_COLUMNS = {"prompt", "response", "text", "header", "encoding", "special_tokens"}
 
 
 @dataclass(frozen=True)

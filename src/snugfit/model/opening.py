@@ -71,6 +71,7 @@ class StoredModel:
             has_new_head=HEAD in settings.replaced,
         )
         codec.context_length = self.outline.context_length
+        codec.is_trained = bool(self.usage and self.usage.columns is not None)
         return codec
 
     def load(self, precision: str = "auto", device: str = "auto") -> LanguageModel:

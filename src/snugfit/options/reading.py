@@ -1,9 +1,11 @@
 """The options of every command that reads data."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from snugfit.declared import Option, Options
+
+SpecialTokens = Literal["auto", "tokens", "text"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,10 @@ class ReadingOptions(Options):
     ] = None
     encoding: Annotated[
         str | None, Option("encoding of text files, as in cp1252 (default: UTF-8, or UTF-16)")
+    ] = None
+    special_tokens: Annotated[
+        SpecialTokens | None,
+        Option("how to read text that spells a special token (default: as the run did, or auto)"),
     ] = None
     limit: Annotated[int | None, Option("keep only the first N examples", at_least=1)] = None
     skip_bad_rows: Annotated[bool, Option("skip and count broken rows instead of stopping")] = False

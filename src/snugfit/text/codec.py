@@ -2,8 +2,11 @@
 
 import copy
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,16 +14,22 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from snugfit.errors import SnugfitError
+from snugfit.options.reading import SpecialTokens
 from snugfit.progress import log
-from snugfit.text.conversation import Conversation, as_text, parse_messages, trimmed
-from snugfit.text.examples import Example, Examples
+from snugfit.text.cells import trimmed
+from snugfit.text.conversation import Conversation, parse_messages
+from snugfit.text.examples import Example, Examples, Summary
 from snugfit.text.readers.records import BadRow
+from snugfit.text.reasoning import CLOSE, OPEN
 from snugfit.text.settings import read_settings, read_template
+from snugfit.text.special_tokens import Controls, Escaper
 from snugfit.text.template import PLAIN_TEMPLATE, ChatTemplate, Piece
 from snugfit.text.tokenizer import TextStream, Tokenizer
 from snugfit.text.untrained import is_untrained
 
 _FORMAT_VERSION = 1
+# A base model has its chat model's end tokens, and a chat model its base's, without naming them.
+_END = re.compile(r"<\|?(im_end|eot_id|end|end_?of_?(text|turn))\|?>")
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,8 @@ class Codec:
         tokenizer.reserve(ids)
         self.context_length: int | None = None
         """The model's, where the caller knows it."""
+        self.is_trained = False
+        """Whether Snugfit has trained the model in this format."""
         self._noted: set[str] = set()
 
     @classmethod
@@ -104,17 +115,23 @@ class Codec:
         """The codec that prompts a model as these examples did: the one to store with a run."""
         codec = copy.copy(self)
         if examples.kind == "chat":
+            codec.template = self.template.recasting if examples.summary.recast else self.template
             codec.format = replace(
                 self.format,
+                template=codec.template.source,
                 kind="chat" if self.format.kind == "chat" else "plain",
                 thinking=examples.summary.reasoning if self.template.can_think else None,
             )
         return codec
 
-    def encode_prompt(self, prompt: str | Sequence[Mapping[str, Any]] | Conversation) -> list[int]:
+    def encode_prompt(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]] | Conversation,
+        special_tokens: SpecialTokens = "text",
+    ) -> list[int]:
         """Exactly the tokens that training puts before the answer to this prompt."""
         try:
-            thread = self._prompt_thread(prompt)
+            thread = self._prompt_thread(prompt, Escaper(self.controls, special_tokens, Summary()))
         except BadRow as fault:
             raise SnugfitError(f"Cannot use the prompt: {fault}.") from None
         ids = [i for piece in self.encode_threads([thread])[0] for i in piece]
@@ -136,9 +153,16 @@ class Codec:
             for thread in threads
         ]
 
-    def escaped(self, conversation: Conversation) -> Conversation:
-        messages, tools = (_map_text(part, self.tokenizer.escape) for part in conversation)
-        return Conversation(messages, tools)
+    @cached_property
+    def controls(self) -> Controls:
+        names = ("eos_token", "pad_token", "unk_token")
+        ends = {*self.format.stop_tokens, *filter(None, map(self.tokens.get, names))}
+        ends.update(filter(_END.fullmatch, self.tokenizer.added))
+        ends = set(filter(self.tokenizer.control.fullmatch, ends))
+        framing = {*ends, *self.tokens.values()}
+        with suppress(BadRow):
+            framing.update(self.tokenizer.control.findall(self.template.frame))
+        return Controls(self.tokenizer, self.template, ends, framing - {OPEN, CLOSE})
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.tokenizer.decode(ids)
@@ -164,17 +188,29 @@ class Codec:
         spans[-1] = (spans[-1][0] + stream.flush(), spans[-1][1])
         return [span for span in spans if span[0]]
 
+    def quotes(self, example: Example) -> list[tuple[int, int]]:
+        """The ranges of an example's text that spell a special token, and are not that token."""
+        stream, text, starts = self.stream(), "", set()
+        for token in example.ids.tolist():
+            text += stream.push(token)
+            if self.tokenizer.control.fullmatch(spelling := self.tokenizer.token_of(token) or ""):
+                starts.add(len(text) - len(spelling))
+        found = self.tokenizer.control.finditer(text)
+        return [each.span() for each in found if each.start() not in starts]
+
     def _prompt_thread(
-        self, prompt: str | Sequence[Mapping[str, Any]] | Conversation
+        self, prompt: str | Sequence[Mapping[str, Any]] | Conversation, escaper: Escaper
     ) -> list[Piece]:
         raw = self.format.kind == "raw"
         if isinstance(prompt, str):
             prompt = Conversation([{"role": "user", "content": prompt if raw else trimmed(prompt)}])
         elif not isinstance(prompt, Conversation):
             prompt = Conversation(parse_messages(prompt))
-        conversation = self.escaped(prompt)
         if raw:
-            return [Piece("\n".join(m["content"] for m in conversation.messages), False)]
+            return [Piece(escaper.text("\n".join(m["content"] for m in prompt.messages)), False)]
+        if not prompt.messages:
+            raise BadRow("it has no messages")
+        conversation = escaper.conversation(prompt)
         thinking = self.format.thinking
         rendered = self.template.pieces(conversation, self._note, open_turn=True, thinking=thinking)
         return rendered.threads[-1]
@@ -183,16 +219,3 @@ class Codec:
         if message not in self._noted:
             self._noted.add(message)
             log.warning("%s", message)
-
-
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy in plain JSON types, which is all that a template may touch."""
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, (list, tuple)):
-        return [_map_text(item, change) for item in value]
-    if isinstance(value, Mapping):
-        return {change(str(key)): _map_text(item, change) for key, item in value.items()}
-    if value is None or isinstance(value, (int, float)):
-        return value
-    return change(as_text(value))

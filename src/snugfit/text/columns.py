@@ -8,12 +8,12 @@ from functools import lru_cache
 from typing import Any
 
 from snugfit.errors import SnugfitError
-from snugfit.options.reading import ReadingOptions
+from snugfit.options.reading import ReadingOptions, SpecialTokens
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Each is a name, a number from 1 or a dotted path. What is None is detected."""
+    """How to read data. A column is a name, a number from 1 or a dotted path; None detects it."""
 
     prompt: str | None = None
     response: str | None = None
@@ -22,6 +22,7 @@ class Columns:
     """Whether a table's first row names its columns."""
     encoding: str | None = None
     """Of text files. Without it they are UTF-8, or UTF-16 with a byte-order mark."""
+    special_tokens: SpecialTokens = "auto"
 
     def __post_init__(self) -> None:
         if self.text and (self.prompt or self.response):
@@ -45,7 +46,8 @@ class Columns:
         header = options.header
         if header is None and kind is PreferredColumns:
             header = recorded.get("header")
-        return kind(prompt, response, text, header, options.encoding)
+        special_tokens = options.special_tokens or recorded.get("special_tokens", "auto")
+        return kind(prompt, response, text, header, options.encoding, special_tokens)
 
     @property
     def given(self) -> list[str]:
@@ -81,6 +83,8 @@ TEXTS = _names("text content document body article")
 SYSTEMS = _names("system system_prompt system_message")
 HISTORIES = _names("history")
 TOOLS = _names("tools functions")
+REASONINGS = _names("reasoning_content reasoning thinking")
+VERDICTS = _names("label kto_tag desirable is_desirable correct is_correct accepted thumbs_up")
 # These may stand beside raw text without being taken for its answer.
 METADATA = _names(
     "id idx index uid uuid url title source meta metadata date timestamp author language lang "

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TextIO
 
 import numpy as np
@@ -65,27 +65,26 @@ class Encoder:
         return self._limit is not None and self._writer.count >= self._limit
 
     def add(self, item: Conversation | str, place: str) -> None:
-        """`place` is the row's, for messages."""
+        """Take a row that has been escaped. `place` is where it is, for messages."""
         if isinstance(item, Conversation):
             self._add_conversation(item, place)
         elif item.strip():
-            self._codec.tokenizer.escape(item)  # A bad row must fail before any of it is queued.
-            for _ in self.add_prose(io.StringIO(item)):
+            for _ in self.add_prose(io.StringIO(item), str):
                 pass
 
-    def add_prose(self, text: TextIO) -> Iterator[str]:
-        """Queue a text of any size, yielding each chunk just before it is taken."""
+    def add_prose(self, text: TextIO, escape: Callable[[str], str]) -> Iterator[str]:
+        """Queue a text of any size, yielding each chunk once it is taken."""
         if self._threads:
             self.flush()
         before = ""
         for chunk, last in _chunks(text):
             if self.full or (last and not before and not chunk.strip()):
                 return
+            escaped = escape(chunk)
+            self._chunks.append((before, escaped, last))
+            before = escaped
+            self._count(len(escaped))
             yield chunk
-            chunk = self._codec.tokenizer.escape(chunk)
-            self._chunks.append((before, chunk, last))
-            before = chunk
-            self._count(len(chunk))
 
     def flush(self) -> None:
         examples = [*self._encode_threads(), *self._encode_chunks()]
@@ -95,7 +94,6 @@ class Encoder:
     def _add_conversation(self, conversation: Conversation, place: str) -> None:
         if self._chunks:
             self.flush()
-        conversation = self._codec.escaped(conversation)
         messages = conversation.messages
         answers = [index for index, message in enumerate(messages) if is_trained(message)]
         if not answers:
@@ -114,6 +112,7 @@ class Encoder:
             )
         self._summary.conversations += 1
         self._summary.reasoning |= rendered.reasoned
+        self._summary.recast |= rendered.recast
         for thread in threads:
             while not thread[-1].trained:
                 thread.pop()
@@ -154,8 +153,14 @@ class Encoder:
         bos = self._codec.tokenizer.bos
         size = self._lengths.window - len(bos)
         encoded = self._codec.tokenizer.encode([chunk[:2] for chunk in self._chunks])
-        for (_, _, last), ids in zip(self._chunks, encoded, strict=True):
-            ids = self._carried + ids + [self._eos] * last
+        ends = tuple(self._codec.controls.ends)
+        for (before, text, last), ids in zip(self._chunks, encoded, strict=True):
+            # A text that has been through a template may bring its own BOS and its own end.
+            if not before and ids[: len(bos)] == bos:
+                ids = ids[len(bos) :]
+            if last and not text.endswith(ends):
+                ids = [*ids, self._eos]
+            ids = self._carried + ids
             end = len(ids) if last else len(ids) - len(ids) % size
             for start in range(0, end, size):
                 window = bos + ids[start : start + size]

@@ -55,6 +55,8 @@ class Summary:
     unused: list[str] = field(default_factory=list)
     bad_rows: int = 0
     first_fault: str = ""
+    rejected: int = 0
+    """Rows left out because they mark their answer as a bad one."""
     too_long: int = 0
     """Examples left out because no answer token fits, or because they outgrow the context."""
     first_too_long: str = ""
@@ -63,6 +65,13 @@ class Summary:
     truncated: int = 0
     conversations: int = 0
     reasoning: bool = False
+    recast: bool = False
+    """Whether some conversation had to be rewritten for the template."""
+    special_tokens: dict[str, int] = field(default_factory=dict)
+    """How often the data writes each; the template's own are not counted."""
+    quoted_tokens: dict[str, int] = field(default_factory=dict)
+    """How often it spells one that stays text."""
+    first_quote: str = ""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -72,6 +81,10 @@ class Summary:
     def note(self, message: str) -> None:
         if message not in self.notes and len(self.notes) < 20:
             self.notes.append(message)
+
+    def count_token(self, token: str, is_written: bool) -> None:
+        counts = self.special_tokens if is_written else self.quoted_tokens
+        counts[token] = counts.get(token, 0) + 1
 
     def left_out(self) -> list[str]:
         """What of the data is in no example, a sentence for each reason."""
@@ -83,6 +96,7 @@ class Summary:
             )
         counts = {
             "Broken rows skipped": self.bad_rows,
+            "Rows left out because they mark their answer as rejected": self.rejected,
             too_long: self.too_long,
             f"Examples whose end is cut off at --max-length {self.max_length}": self.truncated,
         }
@@ -160,7 +174,7 @@ class Examples(Sequence[Example]):
 
     @property
     def skipped(self) -> int:
-        return self.summary.bad_rows + self.summary.too_long
+        return self.summary.bad_rows + self.summary.rejected + self.summary.too_long
 
     @property
     def truncated(self) -> int:
@@ -210,6 +224,12 @@ def hold_out(
 def overlap(train: Examples, held_out: Examples) -> int:
     """How many held-out examples have a prompt that is also trained on."""
     return int(np.isin(held_out.prompt_keys(), train.prompt_keys()).sum())
+
+
+def counted(counts: dict[str, int]) -> str:
+    commonest = sorted(counts, key=lambda token: -counts[token])
+    more = f" and {len(counts) - 5:,} more" if len(counts) > 5 else ""
+    return ", ".join(f"{token} ({counts[token]:,})" for token in commonest[:5]) + more
 
 
 def _quoted(names: list[str]) -> str:

@@ -2,28 +2,29 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from snugfit.errors import SnugfitError
 from snugfit.options import DEFAULT_MAX_LENGTH
 from snugfit.progress import log, progress
 from snugfit.text import cache
+from snugfit.text.cells import trimmed
 from snugfit.text.codec import Codec
-from snugfit.text.columns import Columns, PreferredColumns
-from snugfit.text.conversation import Conversation, trimmed
+from snugfit.text.columns import Columns
+from snugfit.text.conversation import Conversation
 from snugfit.text.encoding import Encoder, Lengths
-from snugfit.text.examples import Examples, Summary
+from snugfit.text.examples import Examples, Summary, counted
 from snugfit.text.readers import Opened, Rows, Source, opened
-from snugfit.text.readers.characters import SURROGATE, lines
-from snugfit.text.readers.records import BadRow, Record
-from snugfit.text.shapes import NoSuchColumn, Shape
+from snugfit.text.readers.characters import lines
+from snugfit.text.readers.records import BadRow
+from snugfit.text.rows import RowReader, counting_faults
+from snugfit.text.special_tokens import Escaper
 from snugfit.text.splits import Split, choose_split
 
 _DETECTED = Columns()
-_SAMPLE_RECORDS = 32
 
 
 def load_examples(
@@ -57,13 +58,13 @@ def load_examples(
         summary = Summary(max_length=max_length)
         with cache.writing(path) as writer:
             encoder = Encoder(codec, writer, summary, lengths, limit)
-            _encode(expanded, encoder, columns, summary, skip_bad_rows)
+            _encode(expanded, codec, encoder, columns, summary, skip_bad_rows)
             if summary.too_long and not lengths.cuts and not (skip_bad_rows and writer.count):
                 raise SnugfitError(_past_the_context(summary, writer.count, lengths.conversation))
             if not writer.count:
                 raise SnugfitError(_why_empty(files, summary, lengths.conversation))
             examples = writer.finish(summary)
-    _report(examples)
+    _report(examples, columns)
     return examples
 
 
@@ -98,11 +99,13 @@ def _lengths(max_length: int | None, window: int, context: int | None) -> Length
 
 def _encode(
     sources: list[Path | Rows],
+    codec: Codec,
     encoder: Encoder,
     columns: Columns,
     summary: Summary,
     skip_bad_rows: bool,
 ) -> None:
+    escaper = partial(Escaper, codec.controls, columns.special_tokens, summary)
     sizes = [source.stat().st_size if isinstance(source, Path) else 0 for source in sources]
     with progress("Tokenizing", sum(sizes) or None, "B" if any(sizes) else "row") as advance:
         for source in sources:
@@ -110,11 +113,12 @@ def _encode(
                 break
             with opened(source, columns, summary.note) as data:
                 shown = 0
-                steps = (
-                    _encode_prose(data, encoder, summary)
-                    if data.prose is not None
-                    else _encode_records(data, encoder, columns, summary, skip_bad_rows)
-                )
+                if data.prose is not None:
+                    steps = _encode_prose(data, escaper(), encoder, summary)
+                else:
+                    rows = RowReader(data, columns, needs_answers=True)
+                    own = escaper(list(rows.sample()))
+                    steps = _encode_rows(rows, own, encoder, summary, skip_bad_rows)
                 for step in steps:
                     done = data.bytes_read() if any(sizes) else step
                     advance(max(done - shown, 0))
@@ -122,48 +126,39 @@ def _encode(
         encoder.flush()
 
 
-def _encode_prose(data: Opened, encoder: Encoder, summary: Summary) -> Iterator[int]:
+def _encode_prose(
+    data: Opened, escaper: Escaper, encoder: Encoder, summary: Summary
+) -> Iterator[int]:
     assert data.prose is not None
     _extend(summary.shapes, ["raw text"])
-    line = 1
-    for chunk in encoder.add_prose(data.prose):
-        if not chunk.isascii() and (damaged := SURROGATE.search(chunk)):
-            line += chunk.count("\n", 0, damaged.start())
-            raise SnugfitError(f"{data.name}, line {line}: a damaged character; save it as UTF-8.")
-        line += chunk.count("\n")
-        yield line
+    for count, _ in enumerate(encoder.add_prose(data.prose, escaper.chunk)):
+        _note_first_quote(summary, data.name)
+        yield count
 
 
-def _encode_records(
-    data: Opened, encoder: Encoder, columns: Columns, summary: Summary, skip_bad_rows: bool
+def _encode_rows(
+    rows: RowReader, escaper: Escaper, encoder: Encoder, summary: Summary, skip_bad_rows: bool
 ) -> Iterator[int]:
     """Yields the count of records now and then, for the progress bar."""
-    shape, records = _detect(data, columns, needs_answers=True)
-    for count, (number, fields) in enumerate(records, 1):
-        place = f"{data.name}, {data.unit} {number}"
-        try:
-            encoder.add(_read(shape, fields), place)
-        except BadRow as fault:
-            _skip_or_stop(f"{place}: {fault}", summary, skip_bad_rows)
+    for count, record in enumerate(rows.records, 1):
+        with counting_faults(place := rows.place(record), summary, skip_bad_rows):
+            encoder.add(escaper.row(rows.read(record)), place)
+        _note_first_quote(summary, place)
         if encoder.full:
             break
         if count % 64 == 0:
             yield count
-    if shape is None:
-        summary.note(f"{data.name} holds no examples.")
+    if rows.shape is None:
+        summary.note(f"{rows.name} holds no examples.")
     else:
-        _extend(summary.shapes, [shape.name])
-        _extend(summary.used, shape.used)
-        _extend(summary.unused, shape.unused)
+        _extend(summary.shapes, [rows.shape.name])
+        _extend(summary.used, rows.shape.used)
+        _extend(summary.unused, rows.shape.unused)
 
 
-def _skip_or_stop(fault: str, summary: Summary, skip_bad_rows: bool) -> None:
-    if not skip_bad_rows:
-        raise SnugfitError(f"{fault}; repair it, or pass --skip-bad-rows.") from None
-    summary.bad_rows += 1
-    summary.first_fault = summary.first_fault or fault
-    if summary.bad_rows <= 3:
-        summary.note(f"{fault}; skipped.")
+def _note_first_quote(summary: Summary, place: str) -> None:
+    if summary.quoted_tokens and not summary.first_quote:
+        summary.first_quote = place
 
 
 def _prompts(
@@ -173,49 +168,20 @@ def _prompts(
         texts = (trimmed(line) for _, line in lines(data.prose, data.name))
         yield from (Conversation([{"role": "user", "content": text}]) for text in texts if text)
         return
-    shape, records = _detect(data, columns, needs_answers=False)
-    for number, fields in records:
-        try:
-            item = _read(shape, fields)
-            if isinstance(item, str):
-                item = Conversation([{"role": "user", "content": trimmed(item)}])
-            while item.messages and item.messages[-1]["role"] == "assistant":
-                item.messages.pop()
-            if not item.messages:
-                raise BadRow("it has no prompt")
-        except BadRow as fault:
-            _skip_or_stop(f"{data.name}, {data.unit} {number}: {fault}", summary, skip_bad_rows)
-        else:
-            yield item
+    rows = RowReader(data, columns, needs_answers=False)
+    for record in rows.records:
+        with counting_faults(rows.place(record), summary, skip_bad_rows):
+            yield _as_prompt(rows.read(record))
 
 
-def _detect(
-    data: Opened, columns: Columns, needs_answers: bool
-) -> tuple[Shape | None, Iterator[Record]]:
-    """The shape, judged by the first sound records, and all the records."""
-    assert data.records is not None
-    first, sample = [], []
-    for record in islice(data.records, 10_000):
-        first.append(record)
-        if not isinstance(record.fields, BadRow) and record.fields:
-            sample.append(record.fields)
-        if len(sample) == _SAMPLE_RECORDS:
-            break
-    try:
-        shape = Shape(data.name, sample, columns, needs_answers) if sample else None
-    except NoSuchColumn:
-        if not isinstance(columns, PreferredColumns):
-            raise
-        shape = Shape(data.name, sample, _DETECTED, needs_answers)
-    return shape, chain(first, data.records)
-
-
-def _read(shape: Shape | None, fields: Mapping[str, Any] | BadRow) -> Conversation | str:
-    if isinstance(fields, BadRow):
-        raise fields
-    if shape is None:
-        raise BadRow("it has no usable fields")
-    return shape.read(fields)
+def _as_prompt(row: Conversation | str) -> Conversation:
+    if isinstance(row, str):
+        return Conversation([{"role": "user", "content": trimmed(row)}])
+    while row.messages and row.messages[-1]["role"] == "assistant":
+        row.messages.pop()
+    if not row.messages:
+        raise BadRow("it has no prompt")
+    return row
 
 
 def _past_the_context(summary: Summary, kept: int, context: int) -> str:
@@ -234,15 +200,24 @@ def _why_empty(files: list[Path], summary: Summary, max_length: int) -> str:
             f"No example in {name} has room for its answer within the maximum length of "
             f"{max_length:,} tokens; raise --max-length."
         )
+    if summary.rejected:
+        return f"Every answer in {name} is marked as a rejected one, so there is none to learn."
     if summary.bad_rows:
         return f"Every row of {name} is broken, as at {summary.first_fault}."
     return f"{name} holds no examples." if len(files) == 1 else "The data holds no examples."
 
 
-def _report(examples: Examples) -> None:
+def _report(examples: Examples, columns: Columns) -> None:
     summary = examples.summary
     level = logging.WARNING if summary.unused else logging.INFO
     log.log(level, "%s examples: %s.", f"{len(examples):,}", summary.describe())
+    if summary.special_tokens:
+        log.info("Special tokens in the data: %s.", counted(summary.special_tokens))
+    if summary.quoted_tokens and columns.special_tokens == "auto":
+        _warn(
+            f"Special tokens that seem only quoted stay text: {counted(summary.quoted_tokens)}, "
+            f"first in {summary.first_quote}. If they are meant, pass --special-tokens tokens."
+        )
     _warn_of(summary)
 
 

@@ -1,6 +1,7 @@
 """A codec in the terms of other tools, so that they prompt and stop a model as Snugfit does."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from snugfit.files.documents import read_json_if_any, write_config
 from snugfit.files.hub import CONFIG, TOKENIZER_FILES
 from snugfit.text.codec import Codec
+from snugfit.text.sandbox import with_fixed_date
 
 _PROBE = [{"role": "user", "content": "probe"}]
 # With these, Transformers would build a tokenizer of its own rather than follow tokenizer.json.
@@ -22,6 +24,10 @@ def portable_template(codec: Codec, *, for_llama_cpp: bool = False) -> str | Non
     template, thinking = codec.format.template, codec.format.thinking
     if codec.format.kind == "raw":
         return None
+    if codec.is_trained:
+        template = with_fixed_date(template)
+        if for_llama_cpp:  # It puts today's date in a variable that Llama 3's templates read.
+            template = re.sub(r"\bdate_string\b", "trained_date", template)
     if thinking is not None:
         value = str(thinking).lower()
         value = value if for_llama_cpp else f"enable_thinking | default({value})"

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from snugfit.errors import SnugfitError
 # Some templates print today's date. A fixed one keeps a run's tokens the same from day to day;
 # this is the one that Llama 3's templates fall back on.
 _TODAY = datetime.datetime(2024, 7, 26)
+_DATE = re.compile(r"""\bstrftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
 
 
 class Refused(SnugfitError):
@@ -49,6 +51,11 @@ def compile_template(source: str, constants: Mapping[str, str]) -> Callable[...,
             raise Refused(f"the model's chat template refuses it: {reason}") from error
 
     return render
+
+
+def with_fixed_date(source: str) -> str:
+    """The template as other tools must run it to print the date that it prints here."""
+    return _DATE.sub(lambda call: json.dumps(_TODAY.strftime(call[2]), ensure_ascii=False), source)
 
 
 class _GenerationMarks(jinja2.ext.Extension):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snugfit.files.documents import read_json_if_any
+from snugfit.files.hub import NAMED_TEMPLATES
 from snugfit.text.readers import read_errors
 from snugfit.text.tokenizer import Tokenizer
 
@@ -47,13 +48,32 @@ def read_settings(folder: Path, tokenizer: Tokenizer) -> Settings:
 
 
 def read_template(folder: Path) -> str | None:
-    described = read_json_if_any(folder / "tokenizer_config.json")
-    if (path := folder / "chat_template.jinja").is_file():
-        with read_errors(path):
-            return path.read_text("utf-8-sig")
-    key = "chat_template"
-    template = described.get(key) or read_json_if_any(folder / "chat_template.json").get(key)
-    if isinstance(template, list):  # Several, by name.
-        named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-        template = named.get("default")
-    return template if isinstance(template, str) else None
+    """One that serves for the default and for `tool_use`, where a model has both."""
+    named = _named_templates(folder)
+    default, with_tools = named.get("default"), named.get("tool_use")
+    if default is None or with_tools is None:
+        return default or with_tools
+    # Jinja drops a template's last line break, the first after a tag, and indentation before one.
+    first, second = (text.removesuffix("\n") + "{{ '' }}" for text in (with_tools, default))
+    return f"{{% if tools %}}\n{first}{{% else %}}\n{second}{{% endif %}}"
+
+
+def _named_templates(folder: Path) -> dict[str, str]:
+    """As in Transformers, files of their own overrule the configs."""
+    files = {
+        "default": folder / "chat_template.jinja",
+        "tool_use": folder / NAMED_TEMPLATES / "tool_use.jinja",
+    }
+    named = {}
+    for name, path in files.items():
+        if path.is_file():
+            with read_errors(path):
+                named[name] = path.read_text("utf-8-sig")
+    if "default" in named:
+        return named
+    configs = (folder / name for name in ("tokenizer_config.json", "chat_template.json"))
+    stored = next(filter(None, (read_json_if_any(c).get("chat_template") for c in configs)), None)
+    if isinstance(stored, list):
+        stored = {t.get("name"): t.get("template") for t in stored if isinstance(t, dict)}
+    listed = stored if isinstance(stored, dict) else {"default": stored}
+    return {name: text for name, text in listed.items() if isinstance(text, str)} | named

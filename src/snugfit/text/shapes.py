@@ -6,22 +6,20 @@ from typing import Any
 
 from snugfit.errors import SnugfitError
 from snugfit.text import columns as names
+from snugfit.text.answers import AnswerColumn, VerdictColumn, as_messages
+from snugfit.text.cells import Verbatim, as_list, as_text, is_set, trimmed, unpacked
 from snugfit.text.columns import Columns, canonical
 from snugfit.text.conversation import (
     Conversation,
+    Fields,
     Message,
-    as_list,
-    as_text,
-    is_trained,
     parse_history,
     parse_messages,
-    parse_tools,
-    trimmed,
+    untrained,
+    with_reasoning,
 )
-from snugfit.text.readers.json_files import parse_json
 from snugfit.text.readers.records import BadRow
-
-Fields = Mapping[str, Any]
+from snugfit.text.tools import is_padded, parse_tools
 
 
 class NoSuchColumn(SnugfitError):
@@ -34,17 +32,34 @@ class Shape:
     def __init__(
         self, source: str, sample: Sequence[Fields], columns: Columns, needs_answers: bool
     ) -> None:
-        self._source, self._sample, self._needs_answers = source, sample, needs_answers
+        self._source, self._sample = source, sample
         self._keys = list(dict.fromkeys(key for fields in sample for key in fields))
         self._seen: dict[str, None] = {}
         self._chat: str | None = None
         self._context: str | None = None
+        self._reasoning: str | None = None
         self._text = self._named(columns.text)
         self._prompt = self._named(columns.prompt)
         self._response = self._named(columns.response)
         if self._text is None:
             self._detect(needs_answers)
-        parts = (self._text, self._chat, self._prompt, self._context, self._response)
+        self._answers, self._verdict = None, None
+        if needs_answers and self._response is not None:
+            values = [_lookup(fields, self._response) for fields in sample]
+            self._answers = AnswerColumn(self._response, values)
+        if needs_answers and self._has_answers_to_judge():
+            self._verdict = VerdictColumn.find(
+                sample, self._among(names.VERDICTS), bool(columns.given)
+            )
+        parts = [
+            self._text,
+            self._chat,
+            self._prompt,
+            self._context,
+            self._reasoning,
+            self._response,
+        ]
+        parts.append(self._verdict.name if self._verdict else None)
         self._used = dict.fromkeys(part for part in parts if part is not None)
         self._main = set(self._used)
         if self._context is not None:
@@ -67,41 +82,46 @@ class Shape:
 
     def read(self, fields: Fields) -> Conversation | str:
         if not self._seen.keys() >= fields.keys():
-            self._seen.update(dict.fromkeys(k for k, value in fields.items() if _is_set(value)))
+            self._seen.update(dict.fromkeys(k for k, value in fields.items() if is_set(value)))
         if self._text is not None:
             return as_text(_required(fields, self._text, may_be_empty=True))
 
-        messages, tools = self._extras(fields)
+        if self._verdict:
+            self._verdict.check(fields.get(self._verdict.name))
+        messages, listed = self._extras(fields)
+        tools, padded = parse_tools(listed), is_padded(listed)
         if self._chat is not None:
-            turns = parse_messages(as_list(_required(fields, self._chat), repr(self._chat)))
+            turns = parse_messages(as_list(_required(fields, self._chat), repr(self._chat)), padded)
             if turns and turns[0]["role"] == "system" and turns[:1] == messages[:1]:
                 del turns[0]  # Some data sets give the system prompt in both places.
             return Conversation(messages + turns, tools)
 
-        prompt = _turns(_required(fields, self._prompt), "user")
-        for message in filter(is_trained, prompt):
-            message["weight"] = 0
+        cell = _required(fields, self._prompt)
+        prompt = as_messages(cell, padded) or [{"role": "user", "content": trimmed(as_text(cell))}]
+        prompt = untrained(prompt)
         if context := self._context and trimmed(as_text(_lookup(fields, self._context))):
             prompt[-1]["content"] += "\n\n" + context
             self._used[self._context or ""] = None
         messages += prompt
-        if self._response is not None and self._needs_answers:
-            messages += _turns(_required(fields, self._response), "assistant")
+        if self._answers:
+            messages = self._answers.after(messages, _required(fields, self._response), padded)
+            if self._reasoning and (reasoning := trimmed(as_text(fields.get(self._reasoning)))):
+                messages[-1] = with_reasoning(messages[-1], reasoning)
         return Conversation(messages, tools)
 
-    def _extras(self, fields: Fields) -> tuple[list[Message], list[Any] | None]:
+    def _extras(self, fields: Fields) -> tuple[list[Message], list[Any]]:
         """The optional columns are sought in every record, since few records may have them."""
-        system, history, tools = [], [], None
+        system, history, tools = [], [], []
         for key, value in fields.items():
             name = canonical(key)
-            if key in self._main or not _is_set(value):
+            if key in self._main or not is_set(value):
                 continue
             if name in names.SYSTEMS:
                 system = [{"role": "system", "content": trimmed(as_text(value))}]
             elif name in names.HISTORIES:
                 history = parse_history(as_list(value, repr(key)))
             elif name in names.TOOLS:
-                tools = parse_tools(value)
+                tools = as_list(value, repr(key))
             else:
                 continue
             self._used[key] = None
@@ -113,8 +133,11 @@ class Shape:
             chats = [key for key in chats if self._holds_messages(key)]
             paired = self._among(names.RESPONSES[0]) and not self._among(names.CHATS)
             if chats and not paired:
-                self._chat, self._prompt = self._only(chats), None
-                return
+                chat = self._only(chats)
+                if not (needs_answers and self._is_answered_elsewhere(chat)):
+                    self._chat, self._prompt = chat, None
+                    return
+                self._prompt = chat
 
         detected = self._prompt is None
         if detected:
@@ -125,7 +148,7 @@ class Shape:
             key
             for key in self._among(None)
             if canonical(key) not in names.METADATA
-            and any(_is_set(f.get(key)) for f in self._sample)
+            and any(is_set(f.get(key)) for f in self._sample)
         ]
         if detected and self._response is None:
             numbered = all(str(key).isdecimal() for key in spare)
@@ -146,6 +169,23 @@ class Shape:
             raise self._ambiguous()
         if detected:
             self._context = self._find_context()
+            if needs_answers and canonical(self._response) in names.RESPONSES[0]:
+                self._reasoning = next(iter(self._among(names.REASONINGS)), None)
+
+    def _is_answered_elsewhere(self, chat: str) -> bool:
+        """Whether the conversations all end on a question, beside a column of answers."""
+        if not self._among(names.RESPONSES[0] | {"chosen"}):
+            return False
+        for fields in self._sample:
+            with suppress(BadRow):
+                turns = as_messages(_lookup(fields, chat))
+                if turns and turns[-1]["role"] == "assistant":
+                    return False
+        return True
+
+    def _has_answers_to_judge(self) -> bool:
+        """Beside an `explanation`, say, a `label` is about the prompt."""
+        return self._chat is not None or canonical(self._response) in names.RESPONSES[0]
 
     def _find_context(self) -> str | None:
         if contexts := self._among(names.CONTEXTS):
@@ -171,12 +211,9 @@ class Shape:
 
     def _holds_messages(self, key: str) -> bool:
         for fields in self._sample:
-            with suppress(BadRow):
-                value = _lookup(fields, key)
-                if canonical(key) in names.CHATS:
-                    value = as_list(value, key)
-                if _is_messages(value) and canonical(key) not in names.HISTORIES:
-                    return True
+            value = unpacked(_lookup(fields, key))
+            if _is_messages(value) and canonical(key) not in names.HISTORIES:
+                return True
         return False
 
     def _named(self, given: str | None) -> str | None:
@@ -207,26 +244,22 @@ class Shape:
         return ", ".join(repr(path[:60]) for path in paths)
 
 
-def _is_set(value: object) -> bool:
-    return bool(value) if isinstance(value, (list, dict)) else bool(as_text(value).strip())
-
-
 def _is_messages(value: Any) -> bool:
+    """An unknown role counts too, so that it is named as the fault. LangChain's is `type`."""
     first = value[0] if isinstance(value, (list, tuple)) and value else None
-    return isinstance(first, Mapping) and any(canonical(key) in ("role", "from") for key in first)
-
-
-def _turns(value: Any, role: str) -> list[Message]:
-    if _is_messages(value):
-        return parse_messages(value)
-    return [{"role": role, "content": trimmed(as_text(value))}]
+    if not isinstance(first, Mapping):
+        return False
+    return not {"role", "from"}.isdisjoint(map(canonical, first)) or first.get("type") in (
+        "system",
+        "human",
+    )
 
 
 def _required(fields: Fields, path: str | None, may_be_empty: bool = False) -> Any:
     value = _lookup(fields, path)
     if value is None:
         raise BadRow(f"{path!r} is missing")
-    if not may_be_empty and not _is_set(value):
+    if not may_be_empty and not is_set(value):
         raise BadRow(f"{path!r} is empty")
     return value
 
@@ -237,14 +270,17 @@ def _match(keys: Iterable[str], name: object) -> str | None:
 
 
 def _lookup(value: Any, path: str | None) -> Any:
-    """A field by its name or its dotted path, in which a number indexes a list from 0."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        value = parse_json(value, "a cell")
+    """A field by its name or its dotted path, in which a number indexes a list from 0, and
+    `json` stands for all of it as text.
+    """
+    value = unpacked(value)
     if isinstance(value, Mapping):
         if (key := path if path in value else _match(value, path)) is not None:
             return value[key]
     elif isinstance(value, (list, tuple)):
         with suppress(ValueError, IndexError):
             return value[int(str(path))]
+    if path == "json" and isinstance(value, (Mapping, list, tuple)):
+        return Verbatim(as_text(value))
     head, dot, rest = str(path).partition(".")
     return _lookup(_lookup(value, head), rest) if dot and value is not None else None

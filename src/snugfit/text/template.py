@@ -5,12 +5,16 @@ An answer is what the template adds when it is appended to the prompt that gener
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
-from snugfit.text.conversation import Conversation, Message, is_trained
-from snugfit.text.fallback import alternating, tools_as_text, uses_tools
+from snugfit.text import reasoning
+from snugfit.text.conversation import Conversation, Message, is_trained, with_reasoning
+from snugfit.text.guard import missing_part, parts
 from snugfit.text.readers.records import BadRow
+from snugfit.text.recasting import TEXT_AS_PARTS, TOOLS_AS_TEXT, as_served, recast_turns, uses_tools
 from snugfit.text.sandbox import Refused, compile_template
 
 PLAIN_TEMPLATE = (
@@ -23,6 +27,7 @@ PLAIN_TEMPLATE = (
 
 _USER = {"role": "user", "content": "probe-question"}
 _ANSWER = {"role": "assistant", "content": "probe-answer"}
+_HALF_A_TAG = re.compile(r"[<\[][^<>\[\]\s]{0,40}\Z")
 
 
 class Piece(NamedTuple):
@@ -35,6 +40,17 @@ class Rendered(NamedTuple):
     """Usually one. Where the template rewrites earlier turns, each rewrite starts another."""
     reasoned: bool
     """Whether a trained answer needed the template's thinking mode."""
+    recast: bool = False
+    """Whether the conversation needed `ChatTemplate.recasting`."""
+
+
+class _Turn(NamedTuple):
+    """All that comes before an answer."""
+
+    history: list[Message]
+    tools: list[Any] | None
+    prompt: str
+    thinking: bool
 
 
 class ChatTemplate:
@@ -42,6 +58,7 @@ class ChatTemplate:
         self, source: str, tokens: Mapping[str, str], added: Collection[str], stops: Collection[str]
     ) -> None:
         """`tokens` are the template's variables, such as `bos_token`; `stops` has EOS first."""
+        self.source, self._vocabulary = source, (tokens, added, stops)
         self._render = compile_template(source, tokens)
         self.can_think = "enable_thinking" in source
         self.end_of_turn = self._find_end_of_turn(added, stops)
@@ -70,20 +87,70 @@ class ChatTemplate:
         thinking: bool | None = None,
     ) -> Rendered:
         """Split into prompts and answers. `open_turn` ends on the prompt for one more answer."""
-        if uses_tools(conversation) and not self._has_tools:
+        if conversation.messages[0].get("is_rendered"):
+            return self._already_rendered(*conversation.messages)
+        lacks_tools = uses_tools(conversation) and not self._has_tools
+        if lacks_tools:
             note("The prompt format has no place for tools, so they are written out as JSON text.")
-            conversation = tools_as_text(conversation)
+        else:
+            with suppress(Refused):
+                return self._pieces(conversation, note, open_turn, thinking)
         try:
-            return self._pieces(conversation, note, open_turn, thinking, verify=True)
+            rendered = self.recasting._pieces(conversation, note, open_turn, thinking)
         except Refused:
+            try:
+                rendered = self.recasting._pieces(
+                    as_served(conversation), note, open_turn, thinking
+                )
+            except Refused as refusal:
+                raise BadRow(str(refusal)) from refusal
+        if not lacks_tools:
             note(
-                "The chat template refuses or drops some system turns, tool calls or orders of "
-                "turns, so those conversations are recast as alternating user and assistant turns."
+                "The chat template refuses or drops some system turns, call ids or orders of "
+                "turns, so those conversations are recast in a form that it takes."
             )
-        try:
-            return self._pieces(alternating(conversation), note, open_turn, thinking, verify=False)
-        except Refused as refusal:
-            raise BadRow(str(refusal)) from refusal
+        return rendered._replace(recast=True)
+
+    def is_rendered(self, prompt: str) -> bool:
+        """Whether it ends as this template's prompts do."""
+        return self._ending_of(prompt) is not None
+
+    @cached_property
+    def frame(self) -> str:
+        """What it writes around the turns of a plain conversation."""
+        rendered = self.pieces(
+            Conversation([_USER, _ANSWER, _USER]), lambda _: None, open_turn=True
+        )
+        return "".join(piece.text for piece in rendered.threads[-1])
+
+    @cached_property
+    def recasting(self) -> "ChatTemplate":
+        """This template, after the rewrites that give it a place for any conversation."""
+        inner = self if self._accepts(["user"]) else self._after(TEXT_AS_PARTS)
+        tools = "" if inner._has_tools else TOOLS_AS_TEXT
+        return inner._after(tools + recast_turns(inner._accepts))
+
+    def _after(self, rewrites: str) -> "ChatTemplate":
+        return ChatTemplate(rewrites + self.source, *self._vocabulary) if rewrites else self
+
+    def _ending_of(self, prompt: str) -> tuple[bool, str] | None:
+        """The thinking mode, and the white space that a table's cell may have lost."""
+        for thinking in (False, True):
+            with suppress(Refused):
+                asked = self.render([_USER], open_turn=True, thinking=thinking)
+                ending = asked.partition(_USER["content"])[2]
+                if ending.strip() and prompt.rstrip().endswith(ending.strip()):
+                    return thinking, ending[len(ending.rstrip()) :]
+        return None
+
+    def _already_rendered(self, prompt: Message, answer: Message | None = None) -> Rendered:
+        thinking, space = self._ending_of(prompt["content"]) or (False, "")
+        thread = [Piece(prompt["content"].rstrip() + space, False)]
+        if answer:
+            lead = self._lead(thinking)
+            text = (lead if lead.isspace() else "") + answer["content"] + self.end_of_turn
+            thread.append(Piece(text, True))
+        return Rendered([thread], thinking)
 
     def _pieces(
         self,
@@ -91,52 +158,110 @@ class ChatTemplate:
         note: Callable[[str], None],
         open_turn: bool,
         thinking: bool | None,
-        verify: bool,
     ) -> Rendered:
         messages, tools = conversation
+        if any(map(reasoning.has_reasoning, messages)) and self._has_reasoning:
+            messages = list(map(reasoning.in_a_field, messages))
         threads: list[list[Piece]] = []
         so_far, start, reasoned = "", 0, False
         ends = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         for end in [*ends, len(messages)] if open_turn else ends:
-            if end == len(messages):
-                prompt, answer = self.render(messages, tools, open_turn=True, thinking=thinking), ""
-            else:
-                prompt, answer, thought = self._turn(messages[:end], messages[end], tools)
-                reasoned |= thought and is_trained(messages[end])
-                if messages[end].get("reasoning_content", "").strip() not in answer:
-                    note("The prompt format has no place for reasoning, so it is not trained.")
-            if verify and not all(_reached(message, prompt) for message in messages[start:end]):
-                raise Refused
+            history, is_last = messages[:end], end == len(messages)
+            mode = (
+                thinking if is_last else self.can_think and reasoning.has_reasoning(messages[end])
+            )
+            prompt = self.render(history, tools, open_turn=True, thinking=mode)
+            for index in range(start, end):
+                self._check_shown(history, index, tools, prompt)
             if not threads or not prompt.startswith(so_far):
                 threads.append([])
                 so_far = ""
             threads[-1].append(Piece(prompt[len(so_far) :], False))
-            if answer:
-                threads[-1].append(Piece(answer, is_trained(messages[end])))
-            so_far, start = prompt + answer, end + 1
+            if is_last:
+                break
+            trained = is_trained(message := messages[end])
+            turn = _Turn(history, tools, prompt, bool(mode))
+            answer = self._answer(turn, message, note, is_checked=trained and not open_turn)
+            threads[-1].append(Piece(answer, trained))
+            so_far, start, reasoned = (
+                prompt + answer,
+                end + 1,
+                reasoned or (turn.thinking and trained),
+            )
         return Rendered(threads, reasoned)
 
-    def _turn(
-        self, history: list[Message], message: Message, tools: list[Any] | None
-    ) -> tuple[str, str, bool]:
-        """The prompt, the answer up to its stop token, and whether that took thinking mode."""
-        thinking = self.can_think and (
-            "reasoning_content" in message or "</think>" in message["content"]
-        )
-        prompt = self.render(history, tools, open_turn=True, thinking=thinking)
-        whole = self.render([*history, message], tools, thinking=thinking)
-        if whole.startswith(prompt):
-            answer = whole[len(prompt) :]
-        elif "tool_calls" in message:
-            other = self.render([*history, _ANSWER], tools, thinking=thinking)
-            answer = whole[_shared_length(whole, other) :]
-        else:
-            # The template opens a new turn otherwise than it shows a finished one, as when it
-            # starts the model's thinking for it. The prompt rules, and the answer follows as is.
-            opened = prompt[_shared_length(whole, prompt) :]
-            answer = message["content"].removeprefix(opened)
-        stop = self._stop.search(answer)
-        return prompt, answer[: stop.end()] if stop else answer + self.end_of_turn, thinking
+    def _answer(
+        self, turn: _Turn, message: Message, note: Callable[[str], None], is_checked: bool
+    ) -> str:
+        if "reasoning_content" in message and not self._has_reasoning:
+            if reasoning.OPEN not in self.source:
+                note("The prompt format has no place for reasoning, so it is put in <think> tags.")
+            if "tool_calls" not in message:  # Some templates put the text after the calls.
+                message = reasoning.in_tags(message)
+        answer = reasoning.after_prompt(turn.prompt, self._added(turn, message))
+        if not is_checked or (
+            reasoning.is_closed_once(turn.prompt, answer, message)
+            and not missing_part(message, answer)
+        ):
+            return answer
+        # Many templates drop reasoning, since they are made to show turns that are over.
+        rest = self._added(turn, reasoning.without_reasoning(message))
+        answer = reasoning.written_out(turn.prompt, message, rest)
+        if part := missing_part(message, answer):
+            number = len(turn.history) + 1
+            raise BadRow(f"the model's chat template drops {part} in message {number}")
+        return answer
+
+    def _added(self, turn: _Turn, message: Message) -> str:
+        """What the message adds to the prompt, up to its stop token."""
+        whole = self.render([*turn.history, message], turn.tools, thinking=turn.thinking)
+        start = len(turn.prompt) if whole.startswith(turn.prompt) else self._start(turn, whole)
+        stops = self._stop.finditer(whole, start)
+        own = sum(len(self._stop.findall(text)) for _, text in parts(message))
+        stop = next(islice(stops, own, None), None)
+        return whole[start : stop.end()] if stop else whole[start:] + self.end_of_turn
+
+    def _start(self, turn: _Turn, whole: str) -> int:
+        """Where the last answer starts, if the template shows its prompt otherwise once there is
+        one. It may have opened the model's reasoning, or moved the system text to the last turn.
+        """
+        if turn.history and turn.history[-1]["role"] == "assistant":
+            raise Refused("the model's chat template has no place for two answers in a row")
+        other = self.render([*turn.history, _ANSWER], turn.tools, thinking=turn.thinking)
+        if (start := other.rfind(_ANSWER["content"])) < 0:
+            raise Refused("the model's chat template drops the assistant's turn")
+        start = min(start - len(self._lead(turn.thinking)), _shared_length(whole, other))
+        half = _HALF_A_TAG.search(whole, max(start - 41, 0), start)
+        return half.start() if half else start
+
+    def _lead(self, thinking: bool) -> str:
+        """What it puts between a prompt and the answer's text, such as a space."""
+        asked = self.render([_USER], open_turn=True, thinking=thinking)
+        answered = self.render([_USER, _ANSWER], thinking=thinking)
+        before = answered.partition(_ANSWER["content"])[0]
+        return before[len(asked) :] if before.startswith(asked) else ""
+
+    def _check_shown(
+        self, history: list[Message], index: int, tools: list[Any] | None, prompt: str
+    ) -> None:
+        """Templates drop roles that they do not know without a word. Others only edit a message,
+        as to take a flag out of it, and then show what is added to it.
+        """
+        message, mark = history[index], "probe-shown"
+        if message["content"].strip() in prompt:
+            return
+        marked = message | {"content": f"{mark} {message['content']}"}
+        messages = [*history[:index], marked, *history[index + 1 :]]
+        if mark not in self.render(messages, tools, open_turn=True):
+            raise Refused(f"the model's chat template drops message {index + 1}")
+
+    def _accepts(self, roles: list[str]) -> bool:
+        messages = [{"role": role, "content": f"probe-{n}"} for n, role in enumerate(roles)]
+        try:
+            self._pieces(Conversation(messages), lambda _: None, True, None)
+        except Refused:
+            return False
+        return True
 
     def _find_end_of_turn(self, added: Collection[str], stops: Collection[str]) -> str:
         """The added token after an answer; or a stop token that opens the next turn; or EOS."""
@@ -150,6 +275,13 @@ class ChatTemplate:
             if found:
                 return min(found, key=lambda token: (tail.index(token), -len(token)))
         return next(iter(stops), "")
+
+    @cached_property
+    def _has_reasoning(self) -> bool:
+        with suppress(Refused):
+            messages = [_USER, with_reasoning(_ANSWER, "probe-reasoned")]
+            return "probe-reasoned" in self.render(messages, thinking=True)
+        return False
 
     @cached_property
     def _has_tools(self) -> bool:
@@ -172,8 +304,3 @@ class ChatTemplate:
 def _shared_length(first: str, second: str) -> int:
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
-
-
-def _reached(message: Message, prompt: str) -> bool:
-    """Templates drop roles that they do not know without a word. (Tool results get re-quoted.)"""
-    return message["role"] == "tool" or message["content"].strip() in prompt

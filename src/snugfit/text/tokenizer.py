@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -58,15 +58,18 @@ class Tokenizer:
                 edges = {"lstrip": token.lstrip, "rstrip": token.rstrip}
                 exact = tokenizers.AddedToken(token.content, normalized=False, **edges)
                 self._backend.add_special_tokens([exact])
-        self._control = re.compile("|".join(map(re.escape, sorted(self._controls))) or "(?!)")
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        self.control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    def escape(self, text: str) -> str:
-        """Users' text, in a form that can only become ordinary tokens."""
+    def escape(self, text: str, is_token: Callable[[str], bool]) -> str:
+        """Users' text, in a form that can only become ordinary tokens, but for the controls that
+        `is_token` lets through. It is asked of each in turn.
+        """
         if not text.isascii():
             if SURROGATE.search(text):
                 raise BadRow("it holds a damaged character, or one in another encoding")
             text = unicodedata.normalize("NFC", text)
-        return self._control.sub(lambda match: _BREAK.join(match[0]), text)
+        return self.control.sub(lambda m: m[0] if is_token(m[0]) else _BREAK.join(m[0]), text)
 
     def encode(self, pieces: Sequence[tuple[str, str]]) -> list[list[int]]:
         """Tokenize each (before, text) as a continuation that leaves `before`'s tokens alone.

@@ -3,18 +3,20 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from snugfit import ops
 from snugfit.declared import declared
 from snugfit.errors import SnugfitError
 from snugfit.model import LanguageModel, Sampling, complete
 from snugfit.model.generation import complete_with_progress
-from snugfit.model.opening import open_model
+from snugfit.model.opening import StoredModel, open_model
 from snugfit.options.generate import GenerateOptions
 from snugfit.options.reading import ReadingOptions
 from snugfit.progress import log
 from snugfit.text import Codec, Columns, Conversation, read_prompts
-from snugfit.text.conversation import Message, trimmed
+from snugfit.text.cells import trimmed
+from snugfit.text.conversation import Message
 
 OnText = Callable[[str], None]
 
@@ -43,16 +45,14 @@ def generate(options: GenerateOptions, on_text: OnText | None = None) -> Generat
     _warn_of_unused(options)
     stored = open_model(options.model)
     codec = stored.codec()
+    columns = _columns(options, stored)
     if options.prompts is not None:
-        recorded = (stored.usage and stored.usage.columns) or {}
-        # A file of prompts need not be laid out like the run's data, which has answers too.
-        columns = Columns.from_options(options, {"prompt": recorded.get("prompt")})
         conversations = read_prompts(options.prompts, columns, options.skip_bad_rows, options.limit)
         on_text = None
     else:
         conversations = [Conversation([_user_turn(codec, options.prompt or "")])]
     questions = [each.question for each in conversations]
-    prompts = [_encode(codec, options, each) for each in conversations]
+    prompts = [_encode(codec, options, columns, each) for each in conversations]
     model = stored.load(options.precision, options.device)
 
     started = time.perf_counter()
@@ -68,6 +68,7 @@ class Chat:
         _warn_of_unused(options)
         stored = open_model(options.model)
         self._options, self._codec = options, stored.codec()
+        self._columns = _columns(options, stored)
         self._model = stored.load(options.precision, options.device)
         self.history: list[Message] = []
 
@@ -79,7 +80,7 @@ class Chat:
         room = context and context - min(options.max_new_tokens, context // 2)
         for first in range(0, len(earlier) + 1, 2):
             turns = [*earlier[first:], _user_turn(self._codec, text)]
-            prompt = _encode(self._codec, options, Conversation(turns))
+            prompt = _encode(self._codec, options, self._columns, Conversation(turns))
             if not room or len(prompt) <= room:
                 break
         [output] = _answer(self._model, self._codec, options, [text], [prompt], on_text)
@@ -89,11 +90,24 @@ class Chat:
         return output
 
 
+def _columns(options: GenerateOptions, stored: StoredModel) -> Columns:
+    """A file of prompts need not be laid out like the run's data, which has answers too."""
+    recorded = (stored.usage and stored.usage.columns) or {}
+    kept: dict[str, Any] = {
+        key: recorded[key] for key in ("prompt", "special_tokens") if key in recorded
+    }
+    return Columns.from_options(options, kept)
+
+
 def _warn_of_unused(options: GenerateOptions) -> None:
     if not options.temperature:
         options.warn_of_unused(["top_k", "top_p"], "without a --temperature above 0")
     if options.prompts is None:
-        names = [each.name for each in declared(ReadingOptions) if each.name != "config"]
+        names = [
+            each.name
+            for each in declared(ReadingOptions)
+            if each.name not in ("config", "special_tokens")
+        ]
         options.warn_of_unused(names, "without --prompts")
 
 
@@ -129,8 +143,10 @@ def _user_turn(codec: Codec, text: str) -> Message:
     return {"role": "user", "content": text if codec.format.kind == "raw" else trimmed(text)}
 
 
-def _encode(codec: Codec, options: GenerateOptions, conversation: Conversation) -> list[int]:
+def _encode(
+    codec: Codec, options: GenerateOptions, columns: Columns, conversation: Conversation
+) -> list[int]:
     messages = conversation.messages
     if options.system and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": trimmed(options.system)}, *messages]
-    return codec.encode_prompt(conversation._replace(messages=messages))
+    return codec.encode_prompt(conversation._replace(messages=messages), columns.special_tokens)

@@ -7,7 +7,8 @@ from pathlib import Path
 from snugfit.cli.summaries import excerpt, number, table
 from snugfit.cli.terminal import highlighted, printable
 from snugfit.hardware import format_duration, format_size
-from snugfit.verbs.finetune.results import DryRun, FinetuneResult
+from snugfit.text.examples import counted
+from snugfit.verbs.finetune.results import DryRun, FinetuneResult, Piece
 
 
 def summary(result: FinetuneResult | DryRun) -> Iterator[str]:
@@ -50,6 +51,7 @@ def _dry_run(result: DryRun) -> Iterator[str]:
     memory = format_size(result.predicted_peak_bytes) + ", which does not fit" * (not result.fits)
     memory += f", with recomputation of {result.recompute_layers} layers" * result.recompute
     seconds = result.predicted_seconds
+    special = {"special tokens": result.special_tokens, "quoted as text": result.quoted_tokens}
     yield from table(
         [
             ("shape", result.shape),
@@ -57,6 +59,7 @@ def _dry_run(result: DryRun) -> Iterator[str]:
             ("prompt format", result.prompt_format),
             ("examples", f"{result.examples:,} ({faults})"),
             ("tokens", f"{result.tokens:,}, of which {result.trained_tokens:,} are trained"),
+            *((name, counted(counts)) for name, counts in special.items() if counts),
             ("lengths", ", ".join(f"{name} {n:,}" for name, n in result.lengths.items())),
             ("held out", f"{result.held_out_examples:,} ({result.overlap:,} overlap training)"),
             ("fingerprint", result.fingerprint),
@@ -67,5 +70,14 @@ def _dry_run(result: DryRun) -> Iterator[str]:
     )
     for index, pieces in enumerate(result.previews, 1):
         yield f"\n--- example {index}, with the trained tokens {highlighted('marked')} ---"
-        shown = ((printable(excerpt(piece.text)), piece.trained) for piece in pieces)
+        shown = (
+            (printable(excerpt(_with_quotes_marked(piece))), piece.trained) for piece in pieces
+        )
         yield "".join(highlighted(text) if trained else text for text, trained in shown)
+
+
+def _with_quotes_marked(piece: Piece) -> str:
+    text = piece.text
+    for start, end in reversed(piece.quoted):
+        text = f"{text[:start]}(as text: {text[start:end]}){text[end:]}"
+    return text

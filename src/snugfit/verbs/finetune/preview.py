@@ -1,7 +1,10 @@
 """`--dry-run`: what a run would train on, and what it would take."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from snugfit.text import Codec, Example
 from snugfit.verbs.finetune.duration import step_seconds
 from snugfit.verbs.finetune.plan import Plan
 from snugfit.verbs.finetune.results import DryRun, Piece
@@ -36,5 +39,15 @@ def preview(plan: Plan) -> DryRun:
         fits=plan.fits,
         predicted_step_seconds=seconds,
         predicted_seconds=seconds and seconds * plan.steps,
-        previews=[[Piece(*span) for span in plan.codec.spans(examples[int(i)])] for i in spread],
+        special_tokens=examples.summary.special_tokens,
+        quoted_tokens=examples.summary.quoted_tokens,
+        previews=[list(_pieces(plan.codec, examples[int(i)])) for i in spread],
     )
+
+
+def _pieces(codec: Codec, example: Example) -> Iterator[Piece]:
+    quotes, start = codec.quotes(example), 0
+    for text, trained in codec.spans(example):
+        end = start + len(text)
+        yield Piece(text, trained, [(a - start, b - start) for a, b in quotes if start <= a < end])
+        start = end

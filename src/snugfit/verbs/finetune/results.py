@@ -43,6 +43,7 @@ class FinetuneResult:
 class Piece:
     text: str
     trained: bool
+    quoted: list[tuple[int, int]]  # ranges of `text` that only spell a special token
 
 
 @dataclass(frozen=True)
@@ -71,4 +72,6 @@ class DryRun:
     fits: bool
     predicted_step_seconds: float | None
     predicted_seconds: float | None  # in optimizer steps
+    special_tokens: dict[str, int]  # how often the data writes each
+    quoted_tokens: dict[str, int]  # how often it spells one that stays text
     previews: list[list[Piece]]

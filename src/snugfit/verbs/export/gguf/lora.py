@@ -46,7 +46,8 @@ class GgufLora(Target):
         self._entries = {key: Entry(kind, tuple(each.shape)) for key, each in self._tensors.items()}
 
         self._template = portable_template(source.codec, for_llama_cpp=True)
-        if self._template and self._template != read_template(stored.base.folder):
+        differs = self._template != read_template(stored.base.folder)
+        if self._template and differs:
             self.note(
                 "llama.cpp takes the chat template from the base, which lacks this adapter's; give "
                 f"it --chat-template-file {_TEMPLATE}, which an export to a folder has."
@@ -57,7 +58,8 @@ class GgufLora(Target):
                 "differently on a GGUF of the original; the merged export does not."
             )
         if not source.options.is_one_file:
-            self._modelfile = modelfile(source.codec, {"FROM": _BASE, "ADAPTER": _FILE}, self.note)
+            files = {"FROM": _BASE, "ADAPTER": _FILE}
+            self._modelfile = modelfile(source.codec, files, self.note, overrules=differs)
 
     def tensors(self) -> Iterable[Written]:
         return written(self._entries.values())
@@ -86,7 +88,7 @@ class GgufLora(Target):
         return logits_from(base, Tensors(base.unmerged, base.panels), adapter, batch)
 
     def usage(self) -> Iterator[str]:
-        template = f" --chat-template-file {_TEMPLATE}" * bool(self._template)
+        template = f" --chat-template-file {_TEMPLATE}" if self._template else ""
         yield f"```sh\nsnugfit export BASE -o {_BASE}"
         yield f"llama-cli -m {_BASE} --lora {_FILE}{template}"
         yield "ollama create my-model -f Modelfile\n```"

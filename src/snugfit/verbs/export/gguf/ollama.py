@@ -13,11 +13,19 @@ _ROLES = {"s": "system", "u": "user", "a": "assistant"}
 _CONTENT = "snugfit-probe"
 
 
-def modelfile(codec: Codec, files: dict[str, str], note: Callable[[str], None]) -> str:
-    """`files` gives the names for `FROM` and `ADAPTER`."""
+def modelfile(
+    codec: Codec, files: dict[str, str], note: Callable[[str], None], *, overrules: bool = False
+) -> str:
+    """`files` gives the names for `FROM` and `ADAPTER`. `overrules` says that the first of those
+    holds a Jinja template other than the codec's, which Ollama must not use.
+    """
     template = "{{ .Prompt }}" if codec.format.kind == "raw" else _template(codec, note)
     lines = [f"{command} ./{name}" for command, name in files.items()]
     lines.append(f'TEMPLATE """{template}"""')
+    if overrules:
+        # Ollama 0.30 and later prefer a GGUF's template that mentions tools or thinking, unless
+        # the model has a parser. This one leaves the answer as it is.
+        lines.append("PARSER passthrough")
     stops = [stop for stop in codec.format.stop_tokens if not re.search(r'["\r\n]', stop)]
     return "\n".join([*lines, *(f'PARAMETER stop "{stop}"' for stop in stops)]) + "\n"
 
