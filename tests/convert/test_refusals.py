@@ -179,28 +179,92 @@ def test_a_foreign_checkpoint_needs_the_right_config(model_of, converted, refuse
     refused("carries no config.*--hf-config", checkpoint, "hf")
     refused("does not match", checkpoint, "hf", hf_config=model_of("qwen3"))
     refused("cannot be tied", checkpoint, "hf", hf_config=model_of(tie_word_embeddings=True))
-    converted(as_foreign(converted(model_of(vocab_size=300))), "hf", hf_config=model_of())
-    assert "more than padding explains" in caplog.text
+    larger = as_foreign(converted(model_of(vocab_size=300)))
+    refused("more than padding explains", larger, "hf", hf_config=model_of())
+    assert snugfit.diff(larger, model_of()).tensors and "more than padding" in caplog.text
 
 
-def test_a_given_config_is_compared_with_the_checkpoints_own(model_of, converted, refused, caplog):
+def test_a_given_config_is_compared_with_the_checkpoints_own(model_of, converted, refused):
     checkpoint = converted(model_of())
     same_shapes = model_of(num_attention_heads=8, num_key_value_heads=4, head_dim=6)
     refused(r"heads \[4\], but --hf-config has \[8\]", checkpoint, "hf", hf_config=same_shapes)
-    converted(converted(model_of(vocab_size=300)), "hf", hf_config=model_of())
-    assert "keeps only the first 100" in caplog.text
+    larger = converted(model_of(vocab_size=104))
+    refused("more than padding explains", larger, "hf", hf_config=model_of())
+    refused("rms_norm_eps 1e-06, where", checkpoint, "hf", hf_config=model_of(rms_norm_eps=0.5))
 
 
-def test_what_training_did_otherwise_than_the_config_is_said(model_of, converted, caplog):
-    checkpoint = converted(model_of("mixtral", dtype="bfloat16"), **LEGACY)
-    converted(checkpoint, "hf")
-    assert not caplog.text
-    args = argparse.Namespace(moe_router_topk=3, layernorm_epsilon=0.5)
-    edit_ranks(checkpoint, lambda x: x.update(args=args))
+@pytest.mark.parametrize(
+    ("family", "args", "message"),
+    [
+        ("llama", {"use_rope_scaling": True}, "rope_scaling {'llama3': 8}, where .* it off"),
+        ("llama", {"rotary_seq_len_interpolation_factor": 4}, "rope_scaling {'linear': 4}"),
+        ("llama", {"position_embedding_type": "yarn"}, "rope_scaling {'yarn'"),
+        ("llama", {"rotary_base": 500000}, "rope_theta 500000, where the config has 10000"),
+        ("llama", {"rotary_percent": 0.5}, "partial_rotary_factor 0.5"),
+        ("llama", {"layernorm_epsilon": 0.5}, "rms_norm_eps 0.5"),
+        ("llama", {"softmax_type": "off-by-one"}, "softmax_type off-by-one"),
+        ("llama", {"window_size": (7, 0)}, "sliding_window 8 in layers 0-3"),
+        ("mistral", {"window_size": None, "seq_length": 6}, "off, where the config has 5 in"),
+        ("mistral", {"window_attn_skip_freq": 3}, "5 in layers 0-1 and 3,"),
+        ("smollm3", {"no_rope_freq": 2}, "no RoPE in layers 1 and 3, where the config has 2"),
+        ("mixtral", {"moe_router_topk": 3}, "num_experts_per_tok 3"),
+        ("mixtral", {"moe_router_pre_softmax": True}, "norm_topk_prob off"),
+        ("deepseek_v3", {"rope_type": None, "rotary_scaling_factor": 40}, "{'yarn': 40"),
+        ("deepseek_v3", {"moe_router_group_topk": None}, "topk_group off"),
+        # Other spellings of what the config says, and arguments that have no effect.
+        ("smollm3", {"no_rope_freq": 3}, None),
+        ("mistral", {"window_size": [4, 0], "window_attn_skip_freq": [1, 1, 1, 1]}, None),
+        ("mistral", {"window_size": None, "seq_length": 5}, None),
+        ("llama", {"use_rope_scaling": False, "rope_scaling_factor": 32.0}, None),
+        ("deepseek_v3", {"moe_router_pre_softmax": True, "rope_type": "yarn"}, None),
+    ],
+)
+def test_the_config_must_compute_what_was_trained(
+    model_of, converted, refused, family, args, message
+):
+    checkpoint = converted(model_of(family), **LEGACY)
+    edit_ranks(checkpoint, lambda x: x.update(args=argparse.Namespace(**args)))
+    if message:
+        refused(message, checkpoint, "hf")
+    else:
+        checkpoint = converted(checkpoint, "hf")
+    assert snugfit.diff(checkpoint, model_of(family)).identical
+
+
+def test_a_config_that_megatron_cannot_compute_was_not_trained_there(source, converted, refused):
+    edit_json(source / "config.json", rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+    assert_same_tensors(converted(checkpoint := converted(source, **LEGACY), "hf"), source)
+    edit_ranks(checkpoint, lambda x: x.update(args=argparse.Namespace(num_layers=4)))
+    refused("another rope_type.*'dynamic'", checkpoint, "hf")
+
+
+def test_the_config_gets_the_type_that_training_left(model_of, converted):
+    checkpoint = converted(model_of(dtype="bfloat16"))
     edit_json(checkpoint / "hf/config.json", dtype="float16")
-    converted(checkpoint, "hf")
-    for words in ("num_experts_per_tok 3", "rms_norm_eps 0.5", "the config says float16"):
-        assert words in caplog.text
+    config = json.loads((converted(checkpoint, "hf") / "config.json").read_text())
+    assert config["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer.json", None),
+        ("tokenizer_config.json", None),
+        ("generation_config.json", None),
+        ("chat_template.jinja", b"{% for m in messages %}{{ m.content }}{% endfor %}"),
+        # Two pieces and a trainer_spec, as in SentencePiece's sentencepiece_model.proto.
+        ("tokenizer.model", b"\x0a\x03\x0a\x01a\x0a\x03\x0a\x01b\x12\x02\x18\x02"),
+    ],
+)
+def test_a_truncated_companion_is_named(source, converted, refused, name, content):
+    content = content or (source / name).read_bytes()
+    (source / name).write_bytes(content)
+    checkpoint = converted(source)
+    for size in (len(content) - 2, 5, 0):
+        os.truncate(source / name, size)
+        os.truncate(checkpoint / "hf" / name, size)
+        refused(name, source, dry_run=True)
+        refused(name, checkpoint, "hf")
 
 
 def test_a_missing_stage_is_not_taken_for_a_frozen_language_model(model_of, converted, refused):

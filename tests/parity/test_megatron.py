@@ -1,13 +1,14 @@
 """Real megatron-core loads what `convert` writes, and `convert` reads what it saves."""
 
 import os
+import shutil
 
 import pytest
 import torch
 from convertible_models import VOCABULARY, assert_same_tensors, save_model
 from filelock import FileLock
 from megatron_oracle import MEGATRON, run_megatron
-from tiny_models import load_peer
+from tiny_models import edit_json, load_peer
 
 import snugfit
 
@@ -149,6 +150,32 @@ def test_a_config_with_the_same_shapes_and_other_heads_is_refused(folder, tmp_pa
     other = save_model(tmp_path / "other", num_attention_heads=8, num_key_value_heads=4, head_dim=6)
     with pytest.raises(snugfit.SnugfitError, match="num_attention_heads 4, but the config has 8"):
         snugfit.convert(folder / "llama/theirs/torch", tmp_path / "hf", to="hf", hf_config=other)
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "named"),
+    [
+        ("llama", rope("default", rope_theta=500000), "rope_scaling"),
+        ("llama, biases", rope("linear", factor=4.0), "rope_scaling"),
+        ("qwen3", rope("yarn", factor=4.0, original_max_position_embeddings=4), "rope_scaling"),
+        ("deepseek_v3", rope("default"), "rope_scaling"),
+        ("empty first stage", {"sliding_window": None}, "sliding_window"),
+        ("qwen2", {"layer_types": ["sliding_attention"] * 4}, "sliding_window"),
+        ("tied, vpp 2", {"no_rope_layers": [1] * 4}, "no RoPE"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+    ],
+)
+def test_a_config_with_other_logits_than_megatrons_is_refused(
+    folder, case, change, named, tmp_path
+):
+    other, theirs = (
+        shutil.copytree(folder / case / "hf", tmp_path / "other"),
+        folder / case / "theirs",
+    )
+    edit_json(other / "config.json", **change)
+    assert logit_error(other, theirs) > 1e-4
+    with pytest.raises(snugfit.SnugfitError, match=named):
+        snugfit.convert(theirs / "torch_dist", tmp_path / "hf", to="hf", hf_config=other)
 
 
 def test_te_names_of_dense_layers_are_those_that_megatron_maps_its_own_to(folder, tmp_path):

@@ -1,7 +1,5 @@
 """A checkpoint that has been opened, whatever its format."""
 
-import re
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +11,6 @@ from snugfit.megatron.layout import Layout
 from snugfit.streaming.lazy import LazyTensor
 
 Tensors = dict[str, LazyTensor]
-
-_COMPANION = re.compile(
-    r"(?!snugfit_|adapter_|.*\.index\.json$)(.*\.(json|txt|model|jinja|py|tiktoken|md)"
-    r"|tokenizer\.model\..*|LICEN[CS]E.*|NOTICE|spk_dict\.pt)"
-)
-_NAMED_TEMPLATES = "additional_chat_templates"
 
 
 @dataclass(frozen=True)
@@ -69,12 +61,3 @@ def check_tensors(where: object, tensors: Mapping[str, LazyTensor], shapes: Shap
             raise SnugfitError(
                 f"{where}: {name!r} has the type {tensors[name].dtype}; dequantize the model first."
             )
-
-
-def copy_companions(source: Path, target: Path) -> None:
-    for path in source.iterdir():
-        if path.is_file() and _COMPANION.fullmatch(path.name):
-            shutil.copyfile(path, target / path.name)
-    for path in source.glob(f"{_NAMED_TEMPLATES}/*.jinja"):
-        (target / _NAMED_TEMPLATES).mkdir(exist_ok=True)
-        shutil.copyfile(path, target / _NAMED_TEMPLATES / path.name)

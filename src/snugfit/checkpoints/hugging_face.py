@@ -1,18 +1,20 @@
 """Opening a Hugging Face model, a run or a quantized folder."""
 
 import functools
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.checkpoints.checkpoint import Checkpoint, Tensors, check_tensors, copy_companions
+from snugfit.checkpoints.checkpoint import Checkpoint, Tensors, check_tensors
+from snugfit.checkpoints.companions import check_companions, copy_companions
 from snugfit.checkpoints.families import describe
 from snugfit.checkpoints.families.family import Family, matches
 from snugfit.errors import SnugfitError
 from snugfit.files.description import KEY as QUANTIZATION
 from snugfit.files.description import read_description
 from snugfit.files.documents import read_json, write_config
-from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, find_model, weight_files
+from snugfit.files.hub import ADAPTER_CONFIG, CONFIG, find_model, licence_files, weight_files
 from snugfit.files.run import is_run
 from snugfit.megatron.architecture import Architecture, read_architecture
 from snugfit.operators import Rename, Tie
@@ -34,6 +36,8 @@ def open_hugging_face(name: str, *, strict: bool = True) -> Checkpoint:
         )
     else:
         config, checkpoint = _merged(name, folder)
+    for each in checkpoint.folders if strict else ():
+        check_companions(each)
     if strict and config.get(QUANTIZATION):
         raise SnugfitError(f"{name} is quantized by another tool; dequantize it first.")
     try:
@@ -104,5 +108,7 @@ def _merged(name: str, folder: Path) -> tuple[dict[str, Any], Checkpoint]:
     def write_companions(target: Path) -> None:
         save_codec(opened.codec(), opened.base.folder, target)
         write_config(target / CONFIG, merged.config)
+        for path in licence_files(opened.base.folder):
+            shutil.copyfile(path, target / path.name)
 
     return merged.config, Checkpoint([folder, opened.base.folder], stored, stored, write_companions)

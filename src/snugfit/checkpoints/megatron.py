@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.checkpoints.checkpoint import Checkpoint, Tensors, check_tensors, copy_companions
+from snugfit.checkpoints.checkpoint import Checkpoint, Tensors, check_tensors
+from snugfit.checkpoints.companions import check_companions, copy_companions
 from snugfit.checkpoints.families import describe
 from snugfit.checkpoints.families.family import Family, matches
 from snugfit.checkpoints.hugging_face import set_aside, usual_spelling
@@ -17,7 +18,9 @@ from snugfit.files.documents import read_json, write_config
 from snugfit.files.hub import CONFIG, TOKENIZER_FILES, find_model, weight_files
 from snugfit.megatron import keys
 from snugfit.megatron.architecture import Architecture, read_architecture
+from snugfit.megatron.behaviour import differences_from_args, differences_from_config
 from snugfit.megatron.folder import read_args, read_iteration
+from snugfit.megatron.layout import Layout
 from snugfit.megatron.stored_args import check_args, config_from_args
 from snugfit.progress import log
 from snugfit.streaming.safetensors_files import read_safetensors
@@ -41,20 +44,24 @@ def open_megatron(
 ) -> Checkpoint:
     """The config is the first of: `hf_config`, the checkpoint's own, `fallback`, its `args`.
 
-    With `complete`, a missing tower comes from `hf_config` or is an error; without, it stays out.
+    With `complete` it must make a whole, right model: a missing tower comes from `hf_config`, and
+    the config must compute what was trained. Without, only the tensors that it holds matter.
     """
     own, args = own_folder(iteration), read_args(iteration)
     given = find_model(hf_config, weights=False).folder if hf_config else None
     write_companions: Callable[[Path], None]
+    companions = []
     if folder := given or own:
         model = _described_in(folder)
-        write_companions = functools.partial(_copy_companions, folder, own)
+        has_tokenizer = any((folder / name).is_file() for name in TOKENIZER_FILES)
+        companions = [own, folder] if own and not has_tokenizer else [folder]
+        write_companions = functools.partial(_copy_companions, companions)
     else:
         model = fallback or _derived(args, iteration)
         write_companions = functools.partial(_write_derived, dict(model.outer_config.values))
     check_args(args, model, iteration)
-    if given and own:
-        _check_against_own(model, _described_in(own), iteration, has_args=bool(args))
+    if given and own and not args:
+        _check_heads(model, _described_in(own), iteration)
     family = describe(model)
     shapes = family.megatron_shapes()
     stored, layout = read_iteration(iteration, model, shapes)
@@ -77,10 +84,17 @@ def open_megatron(
                 shapes = {name: shapes[name] for name in shapes if not name.startswith(tower)}
     check_tensors(iteration, tensors, shapes)
     if embedding := stored.get(keys.embedding_name(model)):
-        multiple = args.get("make_vocab_size_divisible_by")
-        padding = (multiple if isinstance(multiple, int) else 128) * layout.tp
-        if embedding.shape[0] != (record and record.padded_vocabulary):
-            _warn_of_lost_tokens(iteration, embedding.shape[0], model.vocabulary, padding)
+        rows = embedding.shape[0]
+        known = rows - _most_padding(args, layout)
+        if own and record and rows == record.padded_vocabulary:
+            written = _described_in(own).vocabulary
+            # A config that was derived from `args` counts the padding too, and has no tokenizer.
+            known = written if any(own.glob("tokenizer*")) else min(known, written)
+        _check_vocabulary(iteration, rows, known, model.vocabulary, complete)
+    if complete:
+        _check_behaviour(iteration, args, model, own)
+        for each in companions:
+            check_companions(each)
     vocabularies = {keys.embedding_name(model), keys.head_name(model)}
     return Checkpoint(
         folders=[iteration, *filter(None, [own, given])],
@@ -116,22 +130,28 @@ def _described_in(folder: Path) -> Architecture:
     return read_architecture(read_json(folder / CONFIG), str(folder / CONFIG))
 
 
-def _check_against_own(
-    given: Architecture, own: Architecture, where: Path, *, has_args: bool
-) -> None:
+def _check_heads(given: Architecture, own: Architecture, where: Path) -> None:
     """Other heads can give the same shapes and another interleave, which nothing else reveals."""
     wanted, found = (
         [model.heads, *(tower.heads for tower in model.towers.values())] for model in (own, given)
     )
-    if wanted != found and not has_args:
+    if wanted != found:
         raise SnugfitError(
             f"{where} was written with the attention heads {wanted}, but --hf-config has {found}; "
             "give this model's config, or none."
         )
-    if given.vocabulary < own.vocabulary:
-        log.warning(
-            "%s was written for %d tokens, and --hf-config keeps only the first %d.",
-            *(where, own.vocabulary, given.vocabulary),
+
+
+def _check_behaviour(
+    where: Path, args: dict[str, Any], model: Architecture, own: Path | None
+) -> None:
+    differences = differences_from_args(args, model)
+    if own and not args:  # no trainer saved it, so it is still the model that was converted
+        differences = differences_from_config(_described_in(own), model)
+    if differences:
+        raise SnugfitError(
+            f"{where} was made with {'; '.join(differences)}. That changes the logits: give "
+            "--hf-config a folder whose config.json agrees, and edit the output's if you mean to."
         )
 
 
@@ -139,11 +159,10 @@ def _write_derived(config: dict[str, Any], target: Path) -> None:
     write_config(target / CONFIG, config)
 
 
-def _copy_companions(folder: Path, own: Path | None, target: Path) -> None:
-    if own and not any((folder / name).is_file() for name in TOKENIZER_FILES):
-        copy_companions(own, target)
-    copy_companions(folder, target)
-    config = read_json(folder / CONFIG)
+def _copy_companions(folders: list[Path], target: Path) -> None:
+    for folder in folders:
+        copy_companions(folder, target)
+    config = read_json(target / CONFIG)
     if config.pop(QUANTIZATION, None):  # Megatron's weights are dense
         write_config(target / CONFIG, config)
 
@@ -181,10 +200,20 @@ def _borrowed(
     return {name: converted[name] for name in names}
 
 
-def _warn_of_lost_tokens(where: Path, rows: int, vocabulary: int, padding: int) -> None:
-    if rows - vocabulary >= padding:
-        log.warning(
-            "%s has %d embedding rows and the config %d, which is more than padding explains; "
-            "if tokens were added, raise vocab_size.",
-            *(where, rows, vocabulary),
-        )
+def _most_padding(args: dict[str, Any], layout: Layout) -> int:
+    multiple, tp = args.get("make_vocab_size_divisible_by"), args.get("tensor_model_parallel_size")
+    multiple = multiple if isinstance(multiple, int) else layout.vocab_multiple
+    return multiple * (tp if isinstance(tp, int) else layout.tp) - 1
+
+
+def _check_vocabulary(where: Path, rows: int, known: int, kept: int, complete: bool) -> None:
+    """At least `known` of the embedding's rows are tokens, and the config keeps `kept`."""
+    if kept >= known:
+        return
+    problem = (
+        f"{where} has {rows:,} embedding rows and the config {kept:,}, which is more than padding "
+        f"explains; give --hf-config a folder whose config.json has the right vocab_size."
+    )
+    if complete:
+        raise SnugfitError(problem)
+    log.warning("%s", problem)

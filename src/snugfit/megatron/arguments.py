@@ -1,8 +1,8 @@
 """The Megatron-LM arguments that build a model in a layout, as megatron-core 0.19 spells them."""
 
 import itertools
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from snugfit.files.config import Config
 from snugfit.megatron.architecture import Architecture, Experts, Latent
@@ -15,13 +15,23 @@ _PRECISIONS = {"bfloat16": "--bf16", "float16": "--fp16"}
 class Arguments:
     words: list[str] = field(default_factory=list)  # as in `sys.argv`: quote them for a shell
     caveats: list[str] = field(default_factory=list)  # where Megatron would compute something else
+    values: dict[str, Any] = field(default_factory=dict)  # as Megatron's parser reads the words
+    unmet: dict[str, Any] = field(default_factory=dict)  # the config's settings that none can give
 
     def add(self, **options: object) -> None:
         """True is a flag without a value; False and None are left out."""
         for name, value in options.items():
             if value is not None and value is not False:
                 self.words.append("--" + name.replace("_", "-"))
-                self.words += [] if value is True else [str(value)]
+                self.words += [] if value is True else [_spelled(value)]
+                self.values[name] = value
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, list):  # a flag for each layer
+        runs = itertools.groupby(value)
+        return "+".join(f"[{flag:d}]*{len(list(run))}" for flag, run in runs)
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def megatron_arguments(model: Architecture, layout: Layout, dtype: str = "bfloat16") -> Arguments:
@@ -91,14 +101,10 @@ def rope_settings(config: Config) -> Config:
 def _expect(made: Arguments, config: Config, **allowed: tuple[object, ...]) -> None:
     for key, values in allowed.items():
         if (value := config.get(key, values[0])) not in values:
+            made.unmet[key] = value
             made.caveats.append(
                 f"No Megatron-LM argument sets {key} to {value!r:.40}; it will use {values[0]!r}."
             )
-
-
-def _pattern(flags: Iterable[object]) -> str:
-    runs = itertools.groupby(int(bool(flag)) for flag in flags)
-    return "+".join(f"[{flag}]*{len(list(run))}" for flag, run in runs)
 
 
 def _describe_towers(made: Arguments, model: Architecture, layout: Layout) -> None:
@@ -148,6 +154,7 @@ def _add_rope(made: Arguments, model: Architecture) -> None:
     own_kind = kind == "yarn" and not model.latent
     made.add(position_embedding_type="yarn" if own_kind else "rope", rotary_base=round(base))
     _expect(made, rope, rope_theta=(round(base),), partial_rotary_factor=(1,))
+    made.unmet.pop("rope_theta", None)  # rounding it changes nothing that could be measured
     if model.latent:
         made.add(rope_type="yarn" if kind == "yarn" else "rope")
     if kind == "yarn":
@@ -169,7 +176,7 @@ def _add_rope(made: Arguments, model: Architecture) -> None:
         period = model.config.count("no_rope_layer_interval", 4)
         turned = model.config.listed("no_rope_layers", model.layers)  # 1 marks a layer with RoPE
         turned = turned or [(layer + 1) % period for layer in range(model.layers)]
-        made.add(no_rope_freq=_pattern(not each for each in turned[: model.layers]))
+        made.add(no_rope_freq=[not each for each in turned[: model.layers]])
 
 
 def _add_yarn(made: Arguments, model: Architecture, rope: Config) -> None:
@@ -204,8 +211,8 @@ def _add_windows(made: Arguments, model: Architecture) -> None:
     window = config.count("sliding_window", 0)
     if window and any(sliding):
         made.add(
-            window_size=f"{window - 1},0",  # Megatron does not count the token itself
-            window_attn_skip_freq=None if all(sliding) else _pattern(sliding),
+            window_size=(window - 1, 0),  # Megatron does not count the token itself
+            window_attn_skip_freq=None if all(sliding) else sliding,
         )
 
 
@@ -242,7 +249,7 @@ def _add_experts(made: Arguments, model: Architecture, experts: Experts, layout:
     made.add(
         num_experts=experts.count,
         moe_ffn_hidden_size=experts.width,
-        moe_layer_freq=None if all(experts.layers) else _pattern(experts.layers),
+        moe_layer_freq=None if all(experts.layers) else list(experts.layers),
         moe_shared_expert_intermediate_size=experts.shared_width or None,
         moe_grouped_gemm=te,
         sequence_parallel=te and layout.tp > 1,

@@ -5,8 +5,6 @@ from typing import Any
 
 from snugfit.errors import SnugfitError
 from snugfit.megatron.architecture import Architecture
-from snugfit.megatron.arguments import rope_settings
-from snugfit.progress import log
 
 # These change what the weights mean but not their shapes, and none of the families has them.
 _FOREIGN = (
@@ -64,23 +62,6 @@ def check_args(args: Mapping[str, Any], model: Architecture, where: object) -> N
                 f"{where} was saved with {name} {args[name]!r:.20}, but the config has {size}; "
                 "give this model's config with --hf-config."
             )
-    eps = "layer_norm_epsilon" if model.family == "gpt2" else "rms_norm_eps"
-    settings = {eps: (_epsilon(args), model.config.get(eps))}
-    if args.get("position_embedding_type") == "rope" and model.family != "gpt2":
-        base = rope_settings(model.config).number("rope_theta")
-        settings["rope_theta"] = args.get("rotary_base"), base
-    if model.experts:
-        active = "num_experts_per_tok"
-        settings[active] = args.get("moe_router_topk"), model.config.get(active)
-    for key, (trained, configured) in settings.items():
-        if isinstance(trained, int | float) and configured not in (None, trained):
-            log.warning(
-                "%s was trained with %s %s, but the config has %s.", where, key, trained, configured
-            )
-
-
-def _epsilon(args: Mapping[str, Any]) -> Any:
-    return args.get("layernorm_epsilon", args.get("norm_epsilon"))
 
 
 def config_from_args(args: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -89,7 +70,7 @@ def config_from_args(args: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
     style = args.get("position_embedding_type"), args.get("normalization"), bool(args.get("swiglu"))
     heads, experts = args.get("num_attention_heads"), args.get("num_experts")
-    eps = _epsilon(args)
+    eps = args.get("layernorm_epsilon", args.get("norm_epsilon"))
     config: dict[str, Any] = {
         "vocab_size": args.get("padded_vocab_size"),
         "tie_word_embeddings": not args.get("untie_embeddings_and_output_weights"),

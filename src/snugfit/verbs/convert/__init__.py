@@ -10,6 +10,8 @@ from snugfit.checkpoints.hugging_face import open_hugging_face, original_spellin
 from snugfit.checkpoints.megatron import check_unconverted, open_megatron
 from snugfit.checkpoints.record import HF_FOLDER, UNCONVERTED, Record, contents, is_untouched_output
 from snugfit.errors import SnugfitError
+from snugfit.files.documents import read_json, write_config
+from snugfit.files.hub import CONFIG
 from snugfit.files.output import Output
 from snugfit.megatron.architecture import Architecture
 from snugfit.megatron.arguments import Arguments, megatron_arguments
@@ -84,7 +86,6 @@ def _plan(
     if layout is None:
         if source.layout:
             check_unconverted(source, model, family)
-            _warn_of_another_dtype(model, source.tensors)
         tensors = source.as_hugging_face() | source.unconverted
         tensors = original_spelling(family, tensors, source.spellings)
         return tensors, plan_shards(tensors)
@@ -109,6 +110,8 @@ def _write(
     companions = folder / HF_FOLDER if layout else folder
     companions.mkdir(parents=True)
     source.write_companions(companions)
+    if source.layout:
+        _state_dtype(companions / CONFIG, _main_dtype(source.tensors))
     write_files({folder / name: file for name, file in files.items()}, "Converting")
     rows = layout.padded_vocabulary(model) if layout else None
     Record(contents(folder), source.spellings, rows).write(folder)
@@ -122,14 +125,15 @@ def _main_dtype(tensors: Tensors) -> str:
     return sizes.most_common(1)[0][0]
 
 
-def _warn_of_another_dtype(model: Architecture, tensors: Tensors) -> None:
-    stated = model.outer_config.get("dtype", model.outer_config.get("torch_dtype"))
-    if stated not in (None, "float32", dtype := _main_dtype(tensors)):
-        log.warning(
-            "The weights are %s, but the config says %s, to which Transformers would round them; "
-            "change its dtype.",
-            *(dtype, stated),
-        )
+def _state_dtype(path: Path, dtype: str) -> None:
+    """Training may have changed it, and Transformers rounds the weights to the config's."""
+    config = read_json(path)
+    keys = [
+        key for key in ("dtype", "torch_dtype") if config.get(key) not in (None, "float32", dtype)
+    ]
+    if keys:
+        log.info("The weights are %s, so the config now says so.", dtype)
+        write_config(path, config | dict.fromkeys(keys, dtype))
 
 
 def _with_layout(
