@@ -172,7 +172,7 @@ def test_a_bitsandbytes_checkpoint_is_a_base(train, tmp_path, options):
     [
         {"proj": "int4/32"},
         {"proj": "int4/64/zero_point"},
-        {"proj": "int8/channel/zero_point"},
+        {"proj": "int8/channel"},
         {"proj": "int4/tensor/zero_point"},
         {"1.mlp.down": None, "mlp": "int8/64", "": "int4/channel"},
     ],
@@ -183,6 +183,12 @@ def test_compressed_tensors_holds_our_codes(base, tmp_path, schemes):
     result = snugfit.export(source, tmp_path / "out", format="compressed-tensors", dtype="fp32")
     assert result.check.kl < 1e-9
     assert_same_logits(source, load_packed(tmp_path / "out"))
+
+
+def test_layers_that_vllm_joins_need_one_scheme(base, tmp_path):
+    source = save_quantized(base, tmp_path / "q", {"v_proj": "int8/32", "proj": "int4/32"})
+    with pytest.raises(SnugfitError, match=r"vLLM joins .*q_proj.* and .*v_proj"):
+        snugfit.export(source, tmp_path / "out", format="compressed-tensors")
 
 
 def test_dynamic_int8_rounds_its_activations_in_compressed_tensors_too(base, tmp_path):
@@ -203,6 +209,7 @@ def test_dynamic_int8_rounds_its_activations_in_compressed_tensors_too(base, tmp
         ("compressed-tensors", "iq4_nl/32"),
         ("compressed-tensors", "int4/32/minimum"),
         ("compressed-tensors", "int3/32"),
+        ("compressed-tensors", "int8/channel/zero_point"),
         ("bitsandbytes", "int4/64"),
         ("bitsandbytes", "nf4/32"),
         ("gguf", "nf4/64"),

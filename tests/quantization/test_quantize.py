@@ -177,6 +177,10 @@ def test_a_default_group_that_does_not_divide_is_replaced_with_a_word(tmp_path, 
         ({"bits_per_weight": 16}, "every linear layer stays in 16 bits"),
         ({"size": "1GB", "method": "qat"}, "every linear layer stays in 16 bits"),
         ({"method": "dynamic", "group_size": 32, "for_export": "compressed-tensors"}, "only as"),
+        ({"type": "int8", "asymmetric": True, "for_export": "compressed-tensors"}, "no kernel"),
+        ({"group_size": 96, "for_export": "compressed-tensors"}, "no kernel for int4/96"),
+        ({"group_size": 256, "for_export": "compressed-tensors"}, "no kernel for int4/256"),
+        ({"override": ["v_proj=int8"], "for_export": "compressed-tensors"}, "vLLM joins"),
     ],
 )
 def test_an_impossible_request_is_named_and_writes_nothing(tiny_model, tmp_path, options, message):

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import cast
 
 from snugfit.errors import SnugfitError
+from snugfit.formats import vllm
 from snugfit.formats.scheme import GROUP_STEP, Granularity, Grid, Scheme
 from snugfit.options.quantize import ExportFormat
 from snugfit.progress import log
@@ -17,7 +17,6 @@ Shape = tuple[int, int]
 Choices = dict[str, list[Scheme | None]]
 
 _MIXED_GROUPS = (32, 64, 128)
-_W8A8 = Scheme("int8", "channel"), Scheme("int8", "tensor")
 _EXPORTED_GRIDS = {
     "gguf": ("iq4_nl", "int4", "int5", "int8"),
     "compressed-tensors": ("int4", "int8"),
@@ -54,6 +53,10 @@ class Recipe:
                 choices[name] = (
                     self._menu(own, shape) if self.mixed and name not in unmixed else [own]
                 )
+        if self.for_export == "compressed-tensors" and (
+            fault := vllm.fusion_fault({name: tuple(choices[name]) for name in linears})
+        ):
+            raise SnugfitError(f"{fault}; name all of them in --override, or none.")
         narrow = [name for name in linears if name not in named and not base.fits(linears[name])]
         if narrow:
             instead = self._fitted(base, narrow[0], linears[narrow[0]], stated=False)
@@ -65,8 +68,7 @@ class Recipe:
 
     def bundle_of(self, name: str) -> str:
         """vLLM joins some layers into one matrix, and cannot if their schemes differ."""
-        joins = self.for_export == "compressed-tensors"
-        return re.sub(r"\.(q|k|v|gate|up)_proj", "", name) if joins else name
+        return vllm.fused_name(name) if self.for_export == "compressed-tensors" else name
 
     def base(self) -> Scheme:
         if self.dynamic and (self.mixed or self.asymmetric or self.grid not in (None, "int8")):
@@ -107,9 +109,9 @@ class Recipe:
         if scheme.fits(shape):
             return scheme
         if stated:
-            sizes = [
-                str(size) for size in range(GROUP_STEP, 257, GROUP_STEP) if shape[1] % size == 0
-            ]
+            steps = range(GROUP_STEP, 257, GROUP_STEP)
+            groups = (dataclasses.replace(scheme, group=size) for size in steps)
+            sizes = [str(each.group) for each in groups if each.fits(shape) and self._holds(each)]
             raise SnugfitError(
                 f"Groups of {scheme.group} do not divide the {shape[1]} inputs of {name}; "
                 f"use a group size of {' or '.join([*sizes, 'channel'])}."
@@ -132,14 +134,12 @@ class Recipe:
         """Whether the format to export to can hold the scheme."""
         if self.for_export is None:
             return True
-        if scheme.grid not in _EXPORTED_GRIDS[self.for_export]:
+        if self.for_export == "compressed-tensors":
+            return vllm.has_kernel(scheme, self.dynamic)
+        if self.dynamic or scheme.grid not in _EXPORTED_GRIDS[self.for_export]:
             return False
-        if self.dynamic:
-            return self.for_export == "compressed-tensors" and scheme in _W8A8
         if self.for_export == "bitsandbytes":
             return scheme.group == 64
-        if self.for_export == "compressed-tensors":
-            return scheme.offset != "minimum"
         plain = scheme.offset == "none" or (scheme.offset == "minimum" and scheme.grid != "int8")
         return plain and scheme.group == 32
 
@@ -150,10 +150,12 @@ class Recipe:
                     "--method dynamic can be exported only to compressed-tensors, and only as "
                     "int8/channel or int8/tensor."
                 )
-            groups = {"gguf": " in groups of 32", "bitsandbytes": " in groups of 64"}
+            if self.for_export == "compressed-tensors":
+                raise SnugfitError(f"vLLM has no kernel for {scheme}; it takes {vllm.SCHEMES}.")
+            group = 32 if self.for_export == "gguf" else 64
             raise SnugfitError(
                 f"{self.for_export} cannot hold {scheme}; it takes "
-                f"{', '.join(_EXPORTED_GRIDS[self.for_export])}{groups.get(self.for_export, '')}."
+                f"{', '.join(_EXPORTED_GRIDS[self.for_export])} in groups of {group}."
             )
         return scheme
 

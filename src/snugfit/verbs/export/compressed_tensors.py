@@ -1,6 +1,5 @@
 """`compressed-tensors`: int4 and int8 weights, and dynamic W8A8, as vLLM reads them."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from snugfit.files.description import KEY
 from snugfit.files.documents import read_json
 from snugfit.files.hub import CONFIG, weight_files
 from snugfit.files.weights import Weights
+from snugfit.formats import vllm
 from snugfit.formats.grouped import Grouped, unpack
 from snugfit.formats.scheme import Scheme
 from snugfit.model import Batch
@@ -51,7 +51,14 @@ class CompressedTensors(Folder):
         if not self.packed:
             raise SnugfitError(f"No linear layer of {stored.name} is quantized; use --format hf.")
         for scheme in self._schemes.values():
-            self._refuse_if_inexact(scheme)
+            if not vllm.has_kernel(scheme, self._dynamic):
+                what = f"{scheme} with int8 activations" if self._dynamic else scheme
+                raise SnugfitError(
+                    f"compressed-tensors cannot hold {what} exactly in a form that vLLM has a "
+                    f"kernel for; {_ADVICE}."
+                )
+        if clash := vllm.fusion_fault({n: self._schemes.get(n) for n in self.merged.modules}):
+            raise SnugfitError(f"{clash}; {_ADVICE}.")
         if self._dynamic:
             self.note(
                 "Readers round each token's activations to int8 with one scale. The check leaves "
@@ -61,15 +68,6 @@ class CompressedTensors(Folder):
             self.note("Loaded as bf16, the fp16 scales are rounded; the codes are unchanged.")
         if tensors.keys() - self._schemes.keys():
             self.note("The quantized embedding or head is written out, as vLLM expects them.")
-        fused: dict[str, set[str | None]] = {}
-        for name in self.merged.modules:
-            fused.setdefault(re.sub(r"\.(q|k|v|gate|up)_proj", "", name), set()).add(
-                self.packed.get(name)
-            )
-        if any(len(kinds) > 1 for kinds in fused.values()):
-            self.note(
-                "Layers that vLLM fuses have different types, so only Transformers loads this."
-            )
 
     def pack(self, name: str) -> dict[str, Tensor]:
         weight = self.merged.unmerged(name)
@@ -143,14 +141,6 @@ class CompressedTensors(Folder):
 
         tensors = Tensors(read, lambda name: mapped_panels(lambda: weights.map(name)))
         return logits_from(self.merged, tensors, None, batch)
-
-    def _refuse_if_inexact(self, scheme: Scheme) -> None:
-        fits = scheme.grid in ("int4", "int8") and scheme.offset != "minimum"
-        if self._dynamic:
-            fits = scheme in (Scheme("int8", "channel"), Scheme("int8", "tensor"))
-        if not fits:
-            what = f"{scheme} with int8 activations" if self._dynamic else scheme
-            raise SnugfitError(f"compressed-tensors cannot hold {what} exactly; {_ADVICE}.")
 
 
 def _in_words(codes: Tensor, bits: int) -> Tensor:
