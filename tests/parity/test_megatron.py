@@ -157,7 +157,7 @@ def test_a_config_with_the_same_shapes_and_other_heads_is_refused(folder, tmp_pa
     [
         ("llama", rope("default", rope_theta=500000), "rope_scaling"),
         ("llama, biases", rope("linear", factor=4.0), "rope_scaling"),
-        ("qwen3", rope("yarn", factor=4.0, original_max_position_embeddings=4), "rope_scaling"),
+        ("qwen3", rope("yarn", factor=2.0, **ORIGINAL), "rope_scaling"),
         ("deepseek_v3", rope("default"), "rope_scaling"),
         ("empty first stage", {"sliding_window": None}, "sliding_window"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 4}, "sliding_window"),
@@ -168,10 +168,8 @@ def test_a_config_with_the_same_shapes_and_other_heads_is_refused(folder, tmp_pa
 def test_a_config_with_other_logits_than_megatrons_is_refused(
     folder, case, change, named, tmp_path
 ):
-    other, theirs = (
-        shutil.copytree(folder / case / "hf", tmp_path / "other"),
-        folder / case / "theirs",
-    )
+    other = shutil.copytree(folder / case / "hf", tmp_path / "other")
+    theirs = folder / case / "theirs"
     edit_json(other / "config.json", **change)
     assert logit_error(other, theirs) > 1e-4
     with pytest.raises(snugfit.SnugfitError, match=named):

@@ -128,10 +128,8 @@ def _main_dtype(tensors: Tensors) -> str:
 def _state_dtype(path: Path, dtype: str) -> None:
     """Training may have changed it, and Transformers rounds the weights to the config's."""
     config = read_json(path)
-    keys = [
-        key for key in ("dtype", "torch_dtype") if config.get(key) not in (None, "float32", dtype)
-    ]
-    if keys:
+    harmless = None, "float32", dtype
+    if keys := [key for key in ("dtype", "torch_dtype") if config.get(key) not in harmless]:
         log.info("The weights are %s, so the config now says so.", dtype)
         write_config(path, config | dict.fromkeys(keys, dtype))
 
