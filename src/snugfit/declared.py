@@ -31,6 +31,9 @@ _OTHER_NAMES = {
     "target_modules": "targets",
 }
 
+# Bounds of every number that declares none: products of such numbers stay within fp32 and int64.
+_LARGEST, _SMALLEST = 10**9, 1e-20
+
 
 @dataclass(frozen=True)
 class Option:
@@ -196,7 +199,10 @@ def parse_size(size: int | str) -> int:
         raise ValueError(size)
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix) + 1 if prefix else 0
-    return round(float(number) * (1024 if binary else 1000) ** power)
+    count = round(float(number) * (1024 if binary else 1000) ** power)
+    if count >= _LARGEST**2:
+        raise ValueError(size)
+    return count
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
@@ -246,7 +252,14 @@ def _checked(field: Declared, value: Any) -> Any:
     ]
     if not all(held for _, _, held in bounds):
         wanted = " and ".join(f"{words} {bound}" for words, bound, _ in bounds)
-        raise SnugfitError(f"{field.label} must be {wanted}, not {value}.")
+        raise SnugfitError(f"{field.label} must be {wanted}, not {value!s:.60}.")
+    if field.kind in ("int", "float"):
+        if abs(converted) > _LARGEST and option.at_most is None and option.below is None:
+            raise SnugfitError(f"{field.label} must be at most {_LARGEST:,}, not {value!s:.60}.")
+        if 0 < abs(converted) < _SMALLEST:
+            raise SnugfitError(
+                f"{field.label} {value!s:.60} is too near 0; give {_SMALLEST} or more."
+            )
     return converted
 
 

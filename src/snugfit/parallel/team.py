@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from snugfit import hardware
 from snugfit.errors import SnugfitError
 from snugfit.parallel.group import process_group
 from snugfit.parallel.place import RENDEZVOUS, place
@@ -19,6 +20,7 @@ from snugfit.progress import silenced
 Value = TypeVar("Value")
 
 _BUCKET_BYTES = 64 << 20
+_IDLE_BYTES = 100 << 20  # the least that a process with PyTorch takes, shared libraries apart
 _HEAD_START_SECONDS = 5
 
 
@@ -110,6 +112,11 @@ def expected_team(processes: int | None, device: torch.device) -> Team:
         raise SnugfitError(
             f"{team.per_node} processes need a GPU each, and this machine has {gpus}; start fewer, "
             "or use --device cpu."
+        )
+    if here.processes == 1 and processes * _IDLE_BYTES > (free := hardware.free_memory()):
+        raise SnugfitError(
+            f"{processes:,} processes cannot start in the {hardware.format_size(free)} of memory "
+            "that is free; lower --processes."
         )
     return team
 

@@ -84,14 +84,14 @@ class Recipe:
         group: Granularity = "channel" if self.dynamic else 64 if grid == "nf4" else 32
         if self.group_size is not None:
             text = str(self.group_size).replace("-1", "channel")  # as GPTQ's tools write it
-            group = int(text) if text.isdecimal() else cast(Granularity, text)
+            group = int(text) if text.isdecimal() and len(text) < 10 else cast(Granularity, text)
         try:
             scheme = Scheme(cast(Grid, grid), group)
             if asymmetric:
                 gguf = self.for_export == "gguf"
                 scheme = dataclasses.replace(scheme, offset="minimum" if gguf else "zero_point")
         except ValueError as error:
-            raise SnugfitError(f"Cannot quantize to {grid}/{group}: {error}.") from None
+            raise SnugfitError(f"Cannot quantize to {grid}/{group!s:.20}: {error}.") from None
         return self._exportable(scheme)
 
     def _parse(self, text: str, name: str, shape: Shape) -> Scheme | None:
