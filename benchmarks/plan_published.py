@@ -20,6 +20,7 @@ import numpy as np
 from harness import row, table
 
 from snugfit.errors import SnugfitError
+from snugfit.options.method import BASE_BITS
 from snugfit.planning.cluster import Cluster, Efficiency, find_gpu
 from snugfit.planning.configs import read_shape
 from snugfit.planning.job import Job
@@ -242,9 +243,8 @@ def predict_finetune(run):
     targets = tuple(names & {"q_proj", "v_proj", "query_key_value"}) if lit else ()
     size = number(run, "micro_batch")
     cluster = Cluster(find_gpu(run["gpu"]), gpus)
-    job = Job(
-        shape, cluster, size * gpus, number(run, "seq"), run["method"], rank=8, targets=targets
-    )
+    bits = BASE_BITS[run["method"]]
+    job = Job(shape, cluster, size * gpus, number(run, "seq"), bits, rank=8, targets=targets)
     recomputes = "checkpointing" in run["notes"] or "not stated" in run["notes"]
     recomputes = recomputes or (lit and gpus > 1)  # its FSDP strategy does
     pins = Pins(1, 1, 1, gpus, 1, 1, 3 * (gpus > 1), size, False, "full" if recomputes else "none")

@@ -124,9 +124,20 @@ class Options:
         lists: dict[str, Any] = {
             name: list(each)
             for name, each in rows.items()
-            if each is not None and not hasattr(each, "iterrows")  # the reader refuses a DataFrame
+            # The reader refuses a DataFrame, and a Dataset must keep the names of its classes.
+            if each is not None and not hasattr(each, "iterrows") and not hasattr(each, "features")
         }
         return dataclasses.replace(self, **lists)
+
+    @property
+    def inputs(self) -> list[str]:
+        """Every name or path that is given to be read."""
+        found: list[object] = []
+        for field in declared(type(self)):
+            value = getattr(self, field.name)
+            if field.kind in ("path", "paths", "data") and field.name not in ("output", "report"):
+                found += value if isinstance(value, tuple) else [value]
+        return [each for each in found if isinstance(each, str)]
 
     def refuse_together(self, first: str, second: str) -> None:
         values = getattr(self, first), getattr(self, second)

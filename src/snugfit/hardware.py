@@ -14,6 +14,7 @@ _CGROUP_FILES = (
     ("memory.max", "memory.current", "memory.stat"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
 )
+_SYSTEM_BYTES = 3 << 30  # what a desktop with a browser takes
 
 
 def cpu_name() -> str:
@@ -43,6 +44,14 @@ def free_memory() -> int:
             )
             free = min(free, int(limit) - int(used) + sum(int(size or 0) for size in cached))
     return max(free, 0)
+
+
+def usable_memory() -> int:
+    """Bytes that one job can count on, whatever else is running just now."""
+    total = psutil.virtual_memory().total
+    usable = total - max(total // 5, min(total // 2, _SYSTEM_BYTES))
+    limits = (_field(_CGROUP / limit_file, r"(\d+)") for limit_file, *_ in _CGROUP_FILES)
+    return min([usable, *(int(limit) for limit in limits if limit)])
 
 
 def resident_memory() -> int:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-import snugfit
 from snugfit.cli import main
 
 FILES = {
@@ -57,10 +56,3 @@ def test_an_option_without_its_effect_is_pointed_out(notes, plain, added, note):
 
 def test_plan_hands_on_the_targets_as_they_were_given(notes):
     assert "--targets layers.1.mlp.up_proj " in notes("plan MODEL --targets layers.1.mlp.up_proj")
-
-
-def test_a_run_that_goes_on_with_another_method_says_so(notes, tiny_model):
-    snugfit.finetune(tiny_model, "d.csv", "first", method="lora", steps=1, samples=0)
-    further = TUNE.replace("MODEL", "first") + " --overwrite"
-    assert "with --method lora, and goes on with qlora" in notes(further)
-    assert "goes on with" not in notes(f"{further} --method lora")

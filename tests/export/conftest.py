@@ -25,4 +25,4 @@ def train(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def qlora(base, train):
-    return train(base)
+    return train(base, method="qlora")

@@ -74,8 +74,8 @@ def test_overwrite_replaces_nothing_but_an_export(base, qlora, tmp_path):
 
 
 def test_the_export_of_a_later_release_is_not_replaced(base, tmp_path):
-    (tmp_path / "snugfit_export.json").write_text('{"version": 2, "files": []}')
-    with pytest.raises(SnugfitError, match=r"version 2.*upgrade"):
+    (tmp_path / "snugfit_export.json").write_text('{"version": 3, "files": []}')
+    with pytest.raises(SnugfitError, match=r"version 3.*upgrade"):
         snugfit.export(base, tmp_path, overwrite=True)
 
 
@@ -245,12 +245,16 @@ def test_the_longest_name_is_written_and_replaced(base, tmp_path, name):
         snugfit.export(base, tmp_path / f"x{name}")
 
 
-def test_what_a_killed_export_left_is_named_once_and_kept(base, tmp_path, caplog):
+def test_what_a_killed_export_left_is_cleared_and_a_live_one_is_not(base, tmp_path):
     with subprocess.Popen(["true"]) as ended:
         pass
-    left = [f".out.{ended.pid}.partial", f".out.{os.getppid()}.partial", f".b.{ended.pid}.partial"]
-    for name in left:
+    others = [f".out.{os.getppid()}.partial", f".b.{ended.pid}.partial"]
+    for name in (f".out.{ended.pid}.partial", *others):
         (tmp_path / name).mkdir()
     snugfit.export(base, tmp_path / "out", verify=False)
-    assert {path.name for path in tmp_path.iterdir()} == {"out", *left}
-    assert [caplog.text.count(name) for name in left] == [1, 0, 0]
+    assert {path.name for path in tmp_path.iterdir()} == {"out", *others}
+
+    (tmp_path / "out").rename(tmp_path / f".out.{ended.pid}.old")  # killed between two renames
+    with pytest.raises(SnugfitError, match="add --overwrite"):
+        snugfit.export(base, tmp_path / "out")
+    assert (tmp_path / "out/model.safetensors").is_file()

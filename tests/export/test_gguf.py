@@ -168,7 +168,7 @@ def test_a_mixed_model_arrives_with_its_codes(base, tmp_path, each_backend):
     ],
 )
 def test_a_run_is_written_in_the_type_that_is_asked_for(qlora, tmp_path, dtype, most):
-    result = snugfit.export(qlora, tmp_path / "m.gguf", dtype=dtype)
+    result = snugfit.export(qlora, tmp_path / "m.gguf", dtype=dtype, method="rtn")
     kind = "F16" if dtype == "auto" else dtype.upper()
     reader = gguf.GGUFReader(tmp_path / "m.gguf")
     assert {t.tensor_type.name for t in reader.tensors if "attn_q" in t.name} == {kind}

@@ -93,23 +93,22 @@ def test_a_tied_table_that_was_trained_or_quantized_reloads_as_it_ran(base, tmp_
 
 
 def test_a_tune_that_rounding_swamps_shows_beside_its_base(base, train, qlora, tmp_path):
-    faint = train(base, lr=1e-5)
-    again = snugfit.export(faint, tmp_path / "a", format="bitsandbytes", merge_into="quantized")
+    faint = train(base, lr=1e-5, method="qlora")
+    plain = {"format": "bitsandbytes", "merge_into": "quantized", "method": "rtn"}
+    again = snugfit.export(faint, tmp_path / "a", **plain)
     assert again.check.kl > again.check.base_kl / 2 > 0
     assert any("second time" in note for note in again.notes)
-    assert any("may be lost" in note for note in again.notes)
     assert_same_logits(tmp_path / "a", load_packed(tmp_path / "a"))
     for run, kind in ((faint, "bitsandbytes"), (qlora, "hf")):
         kept = snugfit.export(run, tmp_path / kind, format=kind)
         assert kept.check.kl < kept.check.base_kl / 1000
-        assert not any("may be lost" in note for note in kept.notes)
 
 
 @pytest.mark.parametrize("kind", ["hf", "pytorch", "peft", "bitsandbytes"])
 def test_rank_stabilized_scales_reach_every_format(base, train, tmp_path, kind):
     options = {"r": 16, "use_rslora": True, "rank_pattern": {"v_proj": 2}}
     save_peft_adapter(base, tmp_path / "a", modules_to_save=["lm_head", "o_proj"], **options)
-    run = train(tmp_path / "a", steps=1)
+    run = train(tmp_path / "a", steps=1, method="qlora")
     snugfit.export(run, tmp_path / "out", format=kind)
     assert open_model(run).adapter.settings.scale == 6 / 4
     if kind == "peft":
@@ -161,7 +160,7 @@ def test_a_bitsandbytes_checkpoint_is_a_base(train, tmp_path, options):
     for kind in ("hf", "bitsandbytes"):
         snugfit.export(run, tmp_path / kind, format=kind, dtype="fp32")
         assert_same_logits(run, load_packed(tmp_path / kind))
-    with pytest.raises(SnugfitError, match="use --method qlora"):
+    with pytest.raises(SnugfitError, match="trains as it is stored"):
         train(base, method="lora")
     with pytest.raises(SnugfitError, match="no other weights"):
         snugfit.export(run, tmp_path / "no", merge_into="original")
@@ -248,11 +247,12 @@ def test_a_turns_end_that_is_not_eos_is_exported_as_a_stop_token(tmp_path):
     ]
 
 
-def test_the_card_of_an_adapter_that_added_tokens_loads_it(base, tmp_path):
+def test_the_card_of_an_adapter_that_added_tokens_loads_it(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path.parent)
     save_peft_adapter(base, tmp_path / "a", vocabulary=264)
     snugfit.export(tmp_path / "a", tmp_path / "out", format="peft")
     card = (tmp_path / "out/README.md").read_text()
-    names = {"base": load_peer(base), "folder": tmp_path / "out"}
+    names = {"folder": tmp_path / "out"}
     exec(re.search(r"```python\n(.*?)```", card, re.S)[1], names)
     assert_same_logits(tmp_path / "a", names["model"])
 

@@ -87,7 +87,7 @@ def test_a_file_sorted_by_label_is_shuffled_and_held_out_at_random(tune, tiny_mo
 
     monkeypatch.setattr(LanguageModel, "forward", watched)
     rows = [{"text": f"row {n}", "category": "XY"[n // 50]} for n in range(100)]
-    tune(data=rows, steps=1, batch_size=16, eval_fraction=0.15)
+    tune(data=rows, steps=1, batch_size=16, eval_fraction=0.15, precision="fp32")
     assert labels[True][0] == labels[False][0] == {"X", "Y"}
 
 
@@ -115,7 +115,7 @@ def test_a_non_finite_step_is_counted_and_never_shown_as_zero(
     assert all(weight.isfinite().all() for weight in weights.values())
     factors.extend([math.nan] * 4)
     with pytest.raises(SnugfitError, match="no model was written"):
-        tune("hopeless", eval_fraction=0)
+        tune("hopeless", eval_fraction=0, precision="fp32")
     assert not (tmp_path / "hopeless/adapter_model.safetensors").exists()
 
 

@@ -32,9 +32,9 @@ def test_only_those_layers_run_again_and_the_weights_are_the_same(tune, deep, ou
     monkeypatch.setattr(
         ops, "recompute", lambda *given, **how: calls.append(given[0]) or recompute(*given, **how)
     )
-    tune("plain", model=deep, recompute=False)
+    tune("plain", model=deep, recompute=False, precision="fp32")
     assert not calls
-    tune("some", model=deep, recompute_layers=2)
+    tune("some", model=deep, recompute_layers=2, precision="fp32")
     assert len(set(calls)) == 2
     assert outcome("some") == outcome("plain")
     with pytest.raises(SnugfitError, match="at most 6"):
@@ -46,11 +46,12 @@ def test_a_resumed_run_keeps_its_recomputation(tune, deep, before_step, tmp_path
     """The first release recorded no `recompute_layers`."""
     before_step(3, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        tune(model=deep, save_every=1, recompute_layers=2)
+        tune(model=deep, save_every=1, recompute_layers=2, method="qlora")
     path = tmp_path / "run/snugfit_run.json"
     record = json.loads(path.read_text())
     if layers is None:
         del record["execution"]["recompute_layers"]
+        record |= {"version": 1, "method": "qlora"}
     path.write_text(json.dumps(record))
     assert tune(model=deep, resume=True).steps == 4
     now = execution(tmp_path / "run")

@@ -167,8 +167,8 @@ def test_a_run_is_replaced_only_when_asked_and_after_the_checks(tune, data, tmp_
     for options, message in [
         ({}, "already holds a run"),
         ({"overwrite": True, "prompt_column": "nope"}, "nope"),
-        ({"overwrite": True, "data": run / "data.jsonl"}, "holds the input"),
-        ({"overwrite": True, "model": run}, "holds the input"),
+        ({"overwrite": True, "data": run / "data.jsonl"}, "would replace the input"),
+        ({"overwrite": True, "model": run}, "would replace the input"),
     ]:
         with pytest.raises(SnugfitError, match=message):
             tune(**options)
@@ -205,7 +205,7 @@ def test_a_newer_or_damaged_record_is_refused(tune, tmp_path):
     edit_json(record, drop=["base"])
     with pytest.raises(SnugfitError, match="damaged"):
         tune(resume=True)
-    edit_json(record, version=2)
+    edit_json(record, version=3)
     with pytest.raises(SnugfitError, match="upgrade Snugfit"):
         tune(resume=True)
 
@@ -241,7 +241,7 @@ def test_running_out_of_memory_gives_leaner_passes_and_the_same_run(
 
 
 def test_running_out_of_memory_for_good_keeps_the_checkpoint(tune, device_holds, outcome):
-    options = {"eval_fraction": 0, "save_every": 1}
+    options = {"eval_fraction": 0, "save_every": 1, "precision": "fp32"}
     tune("roomy", **options)
     device_holds(0, after_passes=2)
     with pytest.raises(snugfit.SnugfitError, match=r"ran out of memory in step 3.*--resume"):

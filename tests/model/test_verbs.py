@@ -101,7 +101,7 @@ def test_eval_compares_a_run_with_its_base_and_counts_exact_answers(tiny_model, 
     base, tuned = result.models
     assert (base.accuracy, tuned.accuracy, tuned.stopped) == (0, 0.75, 1)
     assert tuned.loss < base.loss and tuned.kl > 0 and tuned.tokens == base.tokens
-    assert tuned.bits_per_weight == pytest.approx(4.13, abs=0.02)
+    assert 8 < tuned.bits_per_weight < 9
     json.dumps(dataclasses.asdict(result), allow_nan=False)
 
 

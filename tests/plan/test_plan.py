@@ -130,7 +130,7 @@ def test_this_machines_gpus_are_found(config, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,3")
     here = snugfit.plan(config())
-    named = snugfit.plan(config(), gpu="a100-40gb", gpus=2, method="qlora")
+    named = snugfit.plan(config(), gpu="a100-40gb", gpus=2, base_bits=8)
     assert here.strategies == named.strategies
     assert snugfit.plan(config(), device="cpu").device == hardware.cpu_name()
 
@@ -186,10 +186,9 @@ def test_an_impossible_request_is_explained(config, options, message):
 
 def test_outputs_are_replaced_only_when_asked(config, tmp_path):
     model, path = config(), tmp_path / "plan.json"
-    path.write_text("mine")
-    for options in ({"output": path}, {"report": path}):
-        with pytest.raises(SnugfitError, match="add --overwrite"):
-            snugfit.plan(model, **CLUSTER, **options)
+    snugfit.plan(model, **CLUSTER, output=path)
+    with pytest.raises(SnugfitError, match="add --overwrite"):
+        snugfit.plan(model, **CLUSTER, output=path)
     with pytest.raises(SnugfitError, match="would replace the input"):
         snugfit.plan(model, **CLUSTER, output=model / "config.json", overwrite=True)
     plan = snugfit.plan(model, **CLUSTER, output=path, overwrite=True)

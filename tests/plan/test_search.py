@@ -33,7 +33,7 @@ def random_job(seed):
         Cluster(find_gpu("a100"), draw.choice([2, 3, 4]), per_node=2),
         batch_size=draw.choice([4, 6]),
         length=draw.choice([1024, 4096]),
-        method=draw.choice(["full", "full", "qlora"]),
+        base_bits=draw.choice([32, 32, 4]),
         flash_attention=draw.random() < 0.7,
     )
     roomy = Planner(job, Pins()).fastest(1)[0].peak_memory_bytes

@@ -44,7 +44,7 @@ def test_a_run_is_planned_with_its_own_adapter(tiny_model, tmp_path, monkeypatch
     snugfit.finetune(tiny_model, "DATA.txt", output="first", steps=1, samples=0, **lora, **JOB)
     plan = snugfit.plan("first", **JOB)
     assert memory(plan) == memory(snugfit.plan(tiny_model, **lora, **JOB))
-    assert snugfit.plan("first", gpu="h100").method == "qlora"
+    assert snugfit.plan("first", gpu="h100").base_bits == 8
     for change in ({"rank": 8}, {"targets": "v_proj"}, {"method": "full"}):
         with pytest.raises(SnugfitError, match="is an adapter"):
             snugfit.plan("first", **JOB, **change)

@@ -109,7 +109,7 @@ def test_a_run_keeps_its_answers_and_format_and_is_a_base_for_more(tiny_model, t
     assert snugfit.generate(tmp_path / "more", "sky").outputs[0].text == "grey"
     snugfit.quantize(tmp_path / "more", tmp_path / "again", type="int8")
     assert snugfit.generate(tmp_path / "again", "sky").outputs[0].text == "grey"
-    with pytest.raises(SnugfitError, match="--method qlora"):
+    with pytest.raises(SnugfitError, match="trains as it is stored"):
         snugfit.finetune(tmp_path / "small", rows, tmp_path / "x", method="full")
 
 
@@ -224,7 +224,7 @@ def test_nothing_is_replaced_unasked_or_left_half_written(tiny_model, tmp_path, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda config: config.update(version=2), "upgrade Snugfit"),
+        (lambda config: config.update(version=3), "upgrade Snugfit"),
         (lambda config: config.pop("tensors"), "is damaged"),
         (lambda config: config["tensors"].popitem(), "nothing uses"),
         (lambda config: next(iter(config["tensors"].values())).update(scheme="int5/32"), "damaged"),
@@ -296,21 +296,9 @@ def test_a_quantized_run_remembers_its_prompt_column(tiny_model, tmp_path):
     rows = [{"prompt": "unused", "mine": "sky", "response": "blue"}]
     columns = {"prompt_column": "mine", "response_column": "response"}
     snugfit.finetune(tiny_model, rows, tmp_path / "run", steps=1, samples=0, **columns)
-    snugfit.quantize(tmp_path / "run", tmp_path / "small")
+    snugfit.quantize(tmp_path / "run", tmp_path / "small", type="int8")
     [output] = snugfit.generate(tmp_path / "small", prompts=rows, max_new_tokens=1).outputs
     assert output.prompt == "sky"
-
-
-def test_only_coarse_plain_rounding_of_a_fine_tune_is_warned_of(tiny_model, tmp_path, caplog):
-    def warns(model, **options):
-        caplog.clear()
-        snugfit.quantize(model, tmp_path / "small", overwrite=True, **options)
-        return "can undo a fine-tune" in caplog.text
-
-    run = tmp_path / "run"
-    snugfit.finetune(tiny_model, ROWS, run, steps=1, samples=0)
-    assert warns(run) and not warns(tiny_model)
-    assert not warns(run, type="int8") and not warns(run, data=ROWS * 5)
 
 
 def test_the_command_prints_the_real_types_and_bits(tiny_model, tmp_path, capsys):

@@ -27,14 +27,15 @@ def page():
 def test_a_browser_shows_the_run_and_users_text_stays_text(tiny_model, tmp_path, page):
     rows = [{"prompt": f"{MARKUP} {n}", "response": MARKUP} for n in range(8)]
     run = tmp_path / "a&lt;b"
-    result = snugfit.finetune(tiny_model, rows, run, steps=6, eval_every=3, batch_size=2, lr=0.01)
+    options = {"steps": 6, "eval_every": 3, "batch_size": 2, "lr": 0.01, "samples": 2}
+    result = snugfit.finetune(tiny_model, rows, run, **options)
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto((run / "report.html").as_uri())
 
     assert len(requests) == 1
     assert page.locator("script, img").count() == 0
-    assert page.inner_text("h1") == str(run)
+    assert page.inner_text("h1") == run.name
     assert page.locator(".expected").first.inner_text().strip() == MARKUP
     assert page.locator(".prompt").first.inner_text().startswith(MARKUP)
     losses = f"{result.eval_loss_before:.3f} → {result.eval_loss_after:.3f}"

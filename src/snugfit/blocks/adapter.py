@@ -14,7 +14,7 @@ from snugfit.errors import SnugfitError
 from snugfit.files.adapter import LoraSettings
 from snugfit.files.profile import Kind
 from snugfit.ops.specs import ACTIVATION_DTYPES, Precision
-from snugfit.options import Method
+from snugfit.options.method import BASE_BITS, Method
 
 Values = dict[str, Any]
 
@@ -66,6 +66,11 @@ class Setting:
     lora: LoraSettings | None
     tp: int  # build one of so many tensor-parallel shards
     device: torch.device
+    base_bits: int | None = None  # by default, the method's own
+
+    @property
+    def bits(self) -> int:
+        return self.base_bits or BASE_BITS[self.method]
 
 
 def train_everything(model: nn.Module, block: Block, setting: Setting) -> None:

@@ -88,10 +88,10 @@ def prepare(model: Decoder, block: Block, setting: Setting) -> None:
         parameter.requires_grad_(setting.method == "full")
     owned = dict(named_modules(model, block.weights))
     linears = {name: module for name, module in owned.items() if isinstance(module, Linear)}
-    if setting.method == "qlora":
+    if setting.bits < 16:
         for name, linear in linears.items():
             assert linear.weight is not None
-            linear.quantize(linear.weight, name)
+            linear.quantize(linear.weight, setting.bits, name)
     adapt(linears, model.outline.linears, setting)
 
 

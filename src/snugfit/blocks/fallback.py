@@ -128,16 +128,16 @@ def prepare(model: TransformersModel, block: Block, setting: Setting) -> None:
         for parameter in block.parameters(model).values():
             parameter.requires_grad_()
         return
-    quantize, linears = setting.method == "qlora", {}
+    bits, linears = setting.bits, {}
     for path, old in named_modules(model, block.weights):
         name = path.removeprefix("inner.")
         if name in model.outline.linears:
             weight: Any = old.weight if isinstance(old, nn.Linear) else old.weight.T.contiguous()  # type: ignore[operator]
-            new = SwappedLinear(name, weight, old.bias, quantize, lambda: model.precision)  # type: ignore[arg-type]
+            new = SwappedLinear(name, weight, old.bias, bits, lambda: model.precision)  # type: ignore[arg-type]
             model.set_submodule(path, new)
             linears[name] = new.linear
         elif are_plain_experts(old):
-            experts = SwappedExperts(name, old, quantize, lambda: model.precision, {})
+            experts = SwappedExperts(name, old, bits, lambda: model.precision, {})
             model.set_submodule(path, experts)
         elif block.kind != "head" and not isinstance(old, nn.Embedding):
             for parameter in old.parameters(recurse=False):

@@ -1,5 +1,6 @@
 """The one way to write a file or a folder: beside its target, flushed to disk, then renamed."""
 
+import errno
 import json
 import os
 import re
@@ -25,16 +26,16 @@ def beside(target: Path, suffix: str) -> Path:
     return target.with_name(f"{_hidden(target)}{os.getpid()}{suffix}")
 
 
-def abandoned(target: Path) -> list[Path]:
-    """What lies `beside` the target for a process that is dead, or on another machine."""
+def clear_abandoned(target: Path) -> None:
+    """Remove what a dead process left `beside` the target, or put back what it had set aside."""
     suffixes = "|".join(map(re.escape, (PARTIAL, OLD)))
     ours = re.compile(rf"{re.escape(_hidden(target))}([0-9]{{1,9}})(?:{suffixes})")
-    matches = (ours.fullmatch(path.name) for path in target.parent.glob(".*"))
-    return [
-        target.with_name(match[0])
-        for match in matches
-        if match and not psutil.pid_exists(int(match[1]))
-    ]
+    for path in sorted(target.parent.glob(".*")):
+        if (match := ours.fullmatch(path.name)) and not psutil.pid_exists(int(match[1])):
+            if path.suffix == OLD and not os.path.lexists(target):
+                path.rename(target)
+            else:
+                remove(path)
 
 
 def _hidden(target: Path) -> str:
@@ -92,11 +93,20 @@ def explaining_failure(target: Path) -> Iterator[None]:
         raise SnugfitError(f"Cannot write {target}: {reason_of(error)}.") from error
 
 
+def flush(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems have no fsync, mostly for folders.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
 def _flush(path: Path) -> None:
     if os.name == "nt" and path.is_dir():
         return  # Windows cannot open a folder
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        flush(descriptor)
     finally:
         os.close(descriptor)

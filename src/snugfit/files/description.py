@@ -12,7 +12,7 @@ from snugfit.files.hub import CONFIG
 from snugfit.formats.scheme import Scheme
 
 KEY = "quantization_config"
-VERSION = 1
+VERSION = 2
 _OURS = "snugfit"
 _COLUMNS = {"prompt", "response", "text", "header", "encoding", "special_tokens"}
 
@@ -40,6 +40,7 @@ class Description:
     prompt_format: dict[str, Any] | None = None
     columns: dict[str, Any] | None = None
     max_length: int | None = None
+    fine_tuned: bool = False
 
     def to_json(self) -> dict[str, Any]:
         tensors = {
@@ -65,6 +66,8 @@ def read_description(folder: Path) -> Description | None:
             stored["prompt_format"],
             None if stored["columns"] is None else dict(stored["columns"]),
             None if stored["max_length"] is None else int(stored["max_length"]),
+            # Version 1 does not say, but has columns only from a run or from training.
+            bool(stored["fine_tuned"]) if stored["version"] > 1 else stored["columns"] is not None,
         )
         if not all(0 <= error < math.inf for error in description.errors.values()):
             raise ValueError("errors")

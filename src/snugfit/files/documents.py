@@ -1,12 +1,14 @@
 """Small JSON files: other tools' configs, and our own records, which carry a version."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from snugfit.errors import SnugfitError, unreadable
 
 _LARGEST_DOCUMENT_BYTES = 64 << 20  # so that a wrong file, of weights, is not read
+_ABSOLUTE_PATH = re.compile(r"([A-Za-z]:)?[/\\]")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -30,6 +32,15 @@ def write_config(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
 
 
+def without_paths(values: dict[str, Any]) -> dict[str, Any]:
+    """Transformers notes in a config where its files lay, which an export must not pass on."""
+    return {
+        key: without_paths(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if not (key.endswith(("_path", "_file")) and _ABSOLUTE_PATH.match(str(value)))
+    }
+
+
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
     """A record within one of our folders."""
     stored = _parsed(path)
@@ -46,6 +57,12 @@ def read_document(path: Path, kind: str, version: int, writer: str) -> dict[str,
         raise SnugfitError(f"{path} is not a file that `{writer}` wrote.")
     check_version(stored, version, path)
     return stored
+
+
+def is_document(kind: str, path: Path) -> bool:
+    """Whether `read_document` would know it as one of this kind."""
+    stored = _parsed(path, _LARGEST_DOCUMENT_BYTES) if path.is_file() else None
+    return isinstance(stored, dict) and stored.get("format") == kind
 
 
 def check_version(stored: Any, newest: int, path: Path) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from snugfit.errors import SnugfitError, unreadable
 from snugfit.files.documents import read_json
+from snugfit.files.export_note import NOTE
 from snugfit.files.repository import Repository
 from snugfit.files.run import RECORD
 from snugfit.progress import log
@@ -213,7 +214,7 @@ def _is_for_exports(file: str) -> bool:
 
 def _is_companion(file: str) -> bool:
     is_template = file.startswith(f"{NAMED_TEMPLATES}/") and file.endswith(".jinja")
-    return file in (*SMALL_FILES, RECORD) or is_template or _is_for_exports(file)
+    return file in (*SMALL_FILES, RECORD, NOTE) or is_template or _is_for_exports(file)
 
 
 def _fetch(repository: Repository, files: Set[str], weights: bool) -> ModelSource:

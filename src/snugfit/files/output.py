@@ -4,13 +4,24 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.hardware import format_size
-from snugfit.progress import log
+
+
+def refuse_to_replace(output: Path, inputs: Iterable[str | Path]) -> None:
+    """An input that is a folder also depends on whatever its files are links to."""
+    target = os.path.realpath(output)
+    for each in map(Path, inputs):
+        members = each.iterdir() if each.is_dir() else ()
+        for path in (each, *filter(Path.is_symlink, members)):
+            if path.exists() and path.resolve().is_relative_to(target):
+                raise SnugfitError(
+                    f"Writing {output} would replace the input {path}; choose another path."
+                )
 
 
 @dataclass(frozen=True)
@@ -18,8 +29,7 @@ class Output:
     path: Path
     overwrite: bool
     # Whether what is there is an output of this kind. `--overwrite` deletes nothing else.
-    is_earlier: Callable[[Path], bool] = Path.is_file
-    _mentioned: set[Path] = field(default_factory=set, init=False, compare=False)
+    is_earlier: Callable[[Path], bool]
 
     def check(self, inputs: Iterable[str | Path] = (), needed_bytes: int = 0) -> None:
         with atomic.explaining_failure(self.path):
@@ -30,16 +40,13 @@ class Output:
             target = self.path.resolve()
         except RuntimeError as loop:  # of links
             raise SnugfitError(f"Cannot write {self.path}: {loop}.") from None
-        for path in set(atomic.abandoned(target)) - self._mentioned:
-            log.warning("A killed command seems to have left %s, which takes up room.", path)
-            self._mentioned.add(path)
-        for each in inputs:
-            if Path(each).exists() and Path(each).resolve().is_relative_to(target):
-                raise SnugfitError(f"Writing {self.path} would replace the input {each}.")
+        atomic.clear_abandoned(target)
+        refuse_to_replace(self.path, inputs)
         if target.exists() and not (target.is_dir() and not any(target.iterdir())):
             if not self.is_earlier(target):
                 raise SnugfitError(
-                    f"{self.path} exists and is not an earlier output; choose another path."
+                    f"{self.path} exists and is not an earlier output of this kind; choose another "
+                    "path."
                 )
             if not self.overwrite:
                 raise SnugfitError(f"{self.path} exists; choose another path, or add --overwrite.")

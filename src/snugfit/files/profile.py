@@ -4,14 +4,14 @@ import dataclasses
 import typing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from snugfit.errors import SnugfitError
 from snugfit.files.documents import read_document
-from snugfit.options import Method
+from snugfit.options.method import BASE_BITS, Method
 
 FORMAT = "snugfit-profile"
-VERSION = 1
+VERSION = 2
 
 # `layer` is attention and MLP together, for a model that cannot be cut between them.
 Kind = Literal["embedding", "attention", "mlp", "experts", "layer", "norm", "head"]
@@ -71,6 +71,7 @@ class Profile:
     fingerprint: str  # of the sizes of the model's blocks; the number of layers may differ
     adapter: str
     method: Method
+    base_bits: int
     rank: int
     targets: list[str]
     repeats: int
@@ -85,6 +86,8 @@ class Profile:
 
 def read_profile(path: Path) -> Profile:
     stored = read_document(path, FORMAT, VERSION, "snugfit profile")
+    if stored["version"] == 1:
+        stored["base_bits"] = BASE_BITS.get(cast(Method, str(stored.get("method"))))
     try:
         profile = _built(Profile, stored)
     except ValueError as error:

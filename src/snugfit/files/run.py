@@ -8,12 +8,10 @@ from typing import Any
 from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.files.documents import read_versioned
-from snugfit.options import Method
+from snugfit.options.method import BASE_BITS, Method
 
 RECORD = "snugfit_run.json"
-VERSION = 1
-# How a run went whose record does not say: alone, and recomputing all layers or none.
-_EXECUTION: dict[str, Any] = {"processes": 1, "shard": False, "recompute_layers": None}
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Base:
 class RunRecord:
     base: Base
     method: Method
+    base_bits: int  # of the blocks' linear layers in training
     precision: str  # as resolved: never "auto"
     prompt_format: dict[str, Any]  # for `Codec.load`
     columns: dict[str, Any]  # as the user named them: `Columns(**columns)`
@@ -57,11 +56,23 @@ def read_record(folder: Path) -> RunRecord:
     path = folder / RECORD
     stored = read_versioned(path, VERSION)
     try:
+        if stored["version"] == 1:
+            stored = _from_version_1(stored)
         known = {f.name: stored[f.name] for f in dataclasses.fields(RunRecord)}
-        execution = _EXECUTION | known["execution"]
-        return RunRecord(**{**known, "base": Base(**known["base"]), "execution": execution})
+        if type(known["base_bits"]) is not int:
+            raise KeyError("base_bits")
+        return RunRecord(**{**known, "base": Base(**known["base"])})
     except (KeyError, TypeError) as error:
         raise SnugfitError(f"{path} is damaged: a field is missing or wrong ({error}).") from None
+
+
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    bits = {"base_bits": BASE_BITS[stored["method"]]}
+    # A record that does not say is of one process, which recomputed all layers or none.
+    execution = {"processes": 1, "shard": False, "recompute_layers": None} | stored["execution"]
+    data = stored["data"] | {"files_from_run": []}
+    results = stored["results"] and stored["results"] | bits
+    return stored | bits | {"execution": execution, "data": data, "results": results}
 
 
 def read_finished_record(folder: Path) -> RunRecord:

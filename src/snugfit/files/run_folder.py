@@ -1,14 +1,15 @@
 """Writing a run folder, in an order that leaves it resumable if killed at any moment.
 
 The record comes first and says that the folder is a run. It names the outputs before they appear,
-so they can always be cleared, and gains its results last. Other files are never touched.
+so they can always be cleared, and gains its results last. Other files are never touched. A run that
+is to replace another is trained in a hidden subfolder, and moves up once it has finished.
 """
 
 import dataclasses
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,19 @@ REPORT = "report.html"
 EVENTS = "tensorboard"
 _CHECKPOINTS = "checkpoints"
 _LOCK = ".lock"
+_REPLACEMENT = ".replacement"
+_EVENT_FILES = f"{EVENTS}/events.out.tfevents.*.snugfit"
+# The first says that a checkpoint is whole.
+CHECKPOINT_STATE, CHECKPOINT_TENSORS = "state.json", "tensors.safetensors"
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    @property
+    def replacement(self) -> "RunFolder":
+        return RunFolder(self.path / _REPLACEMENT)
 
     def existing(self, resume: bool, overwrite: bool) -> RunRecord | None:
         """The run that is here, if any. Refuses a folder that may not be written to."""
@@ -45,14 +54,6 @@ class RunFolder:
                     "empty folder."
                 )
         return None
-
-    def refuse_to_replace(self, inputs: Iterable[str]) -> None:
-        for name in inputs:
-            if Path(name).exists() and Path(name).resolve().is_relative_to(self.path.resolve()):
-                raise SnugfitError(
-                    f"--overwrite would replace {self.path}, which holds the input {name}; "
-                    "choose another folder."
-                )
 
     def refuse_to_lie_in(self, data: Iterable[str]) -> None:
         for name in data:
@@ -90,25 +91,26 @@ class RunFolder:
         """Make the folder hold the unfinished `record`, and its checkpoints only if resuming."""
         outputs = read_record(self.path).files if is_run(self.path) else []
         with atomic.explaining_failure(self.path):
+            self.path.mkdir(exist_ok=True)
             self._remove_partial_files()
             if not resume:
-                self._discard(self.path / _CHECKPOINTS)
+                self.keep_checkpoints()
             write_record(self.path, dataclasses.replace(record, files=outputs))
-            for path in list(self.path.iterdir()):
-                if path.name in (*outputs, EVENTS):
-                    atomic.remove(path)
+            self._remove_outputs(outputs)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / _CHECKPOINTS / f"step-{step}"
 
     def saved_steps(self) -> list[int]:
-        numbers = (p.name.removeprefix("step-") for p in self.path.glob(f"{_CHECKPOINTS}/step-*"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        steps = self._checkpoint_steps()
+        return [step for step in steps if (self.checkpoint(step) / CHECKPOINT_STATE).is_file()]
 
     def keep_checkpoints(self, *steps: int | None) -> None:
         with atomic.explaining_failure(self.path):
-            for step in set(self.saved_steps()).difference(steps):
-                self._discard(self.checkpoint(step))
+            for step in set(self._checkpoint_steps()).difference(steps):
+                for name in (CHECKPOINT_STATE, CHECKPOINT_TENSORS):
+                    (self.checkpoint(step) / name).unlink(missing_ok=True)
+                _remove_if_empty(self.checkpoint(step))
 
     def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
         """Drop the lines after `step`, which will be taken again, and return the others."""
@@ -122,7 +124,7 @@ class RunFolder:
             file.write(json.dumps(row, allow_nan=False).encode() + b"\n")
             if durable:
                 file.flush()
-                os.fsync(file.fileno())
+                atomic.flush(file.fileno())
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         if (self.path / METRICS).exists():
@@ -152,18 +154,44 @@ class RunFolder:
             atomic.remove(staging)
         self.tidy()
 
+    def take_replacement(self) -> None:
+        """Swap in the finished replacement. If this is cut short, it can be repeated."""
+        new = self.replacement.path
+        record, old_outputs = read_record(new), read_record(self.path).files
+        with atomic.explaining_failure(self.path):
+            self._remove_partial_files()
+            if (new / METRICS).exists():  # nothing has moved yet
+                outputs = sorted({*old_outputs, *record.files})
+                write_record(self.path, dataclasses.replace(record, files=outputs, results=None))
+                self._remove_outputs(old_outputs)
+                self.keep_checkpoints()
+                atomic.move(new / METRICS, self.path / METRICS)
+            outputs_left = [path for path in new.iterdir() if path.name in record.files]
+            for path in [*outputs_left, *new.glob(_EVENT_FILES)]:
+                place = self.path / path.relative_to(new)
+                place.parent.mkdir(exist_ok=True)
+                atomic.move(path, place)
+            write_record(self.path, record)
+            new.rename(new.with_suffix(atomic.PARTIAL))
+        self.tidy()
+
     def tidy(self) -> None:
         """Remove what a finished run no longer needs."""
         with atomic.explaining_failure(self.path):
             self._remove_partial_files()
-            self._discard(self.path / _CHECKPOINTS)
+            self.keep_checkpoints()
+            _remove_if_empty(self.path / _CHECKPOINTS)
 
-    def _discard(self, folder: Path) -> None:
-        """Rename before deleting, so that half a checkpoint is never taken for a whole one."""
-        if folder.exists():
-            doomed = folder.with_name(f".{folder.name}{atomic.PARTIAL}")
-            folder.rename(doomed)
-            atomic.remove(doomed)
+    def _checkpoint_steps(self) -> list[int]:
+        folders = (path for path in self.path.glob(f"{_CHECKPOINTS}/step-*") if path.is_dir())
+        numbers = (folder.name.removeprefix("step-") for folder in folders)
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def _remove_outputs(self, names: list[str]) -> None:
+        for path in [*self.path.iterdir(), *self.path.glob(_EVENT_FILES)]:
+            if path.match(_EVENT_FILES) or path.name in names:
+                atomic.remove(path)
+        _remove_if_empty(self.path / EVENTS)
 
     def _remove_partial_files(self) -> None:
         for folder in (self.path, self.path / _CHECKPOINTS):
@@ -172,3 +200,8 @@ class RunFolder:
 
     def _is_empty(self) -> bool:
         return all(p.name == _LOCK or p.match(f".*{atomic.PARTIAL}") for p in self.path.iterdir())
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):  # it holds the user's files, or is not there
+        folder.rmdir()

@@ -31,7 +31,6 @@ from snugfit.model.layers import Linear
 from snugfit.model.swapped import SwappedExperts, SwappedLinear, are_plain_experts
 from snugfit.ops import send
 from snugfit.ops.specs import ACTIVATION_DTYPES, Projection
-from snugfit.options import Method
 
 # An error in the layer that picks the experts sends a token to the wrong ones.
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -40,16 +39,17 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 class TransformersModel(LanguageModel):
     def __init__(
-        self, inner: Any, outline: Outline, method: Method, packed: Mapping[str, Grouped]
+        self, inner: Any, outline: Outline, base_bits: int, packed: Mapping[str, Grouped]
     ) -> None:
         super().__init__()
-        self.inner, self.outline, self.autocasts = inner, outline, method == "full"
+        trains_base = base_bits == 32
+        self.inner, self.outline, self.autocasts = inner, outline, trains_base
         for name, parameter in inner.named_parameters():
             if name not in packed:
                 check_finite(parameter, name)
-        inner.requires_grad_(method == "full")
-        if method != "full":
-            self._swap_layers(method == "qlora", packed)
+        inner.requires_grad_(trains_base)
+        if not trains_base:
+            self._swap_layers(base_bits, packed)
         for index, layer in enumerate(decoder_layers(inner)):
             layer.forward = partial(self._run_block, index, layer.forward)
         rope = getattr(inner.config.get_text_config(), "rope_parameters", None) or {}
@@ -102,7 +102,7 @@ class TransformersModel(LanguageModel):
         with _quiet():
             self.inner.save_pretrained(folder)
 
-    def _swap_layers(self, quantize: bool, packed: Mapping[str, Grouped]) -> None:
+    def _swap_layers(self, bits: int, packed: Mapping[str, Grouped]) -> None:
         inner = self.inner
         for name in self.outline.linears:
             old = inner.get_submodule(name)
@@ -110,12 +110,12 @@ class TransformersModel(LanguageModel):
             weight = packed.get(f"{name}.weight") or (
                 old.weight.T.contiguous() if isinstance(old, Conv1D) else old.weight
             )
-            new = SwappedLinear(name, weight, old.bias, quantize, lambda: self.precision)
+            new = SwappedLinear(name, weight, old.bias, bits, lambda: self.precision)
             inner.set_submodule(name, new)
         for name in [name for name, module in inner.named_modules() if are_plain_experts(module)]:
             old = inner.get_submodule(name)
             inner.set_submodule(
-                name, SwappedExperts(name, old, quantize, lambda: self.precision, packed)
+                name, SwappedExperts(name, old, bits, lambda: self.precision, packed)
             )
         # What Transformers still computes, it computes in fp32. The large matrices stay as stored.
         embedding, head = inner.get_input_embeddings(), inner.get_output_embeddings()
@@ -126,7 +126,7 @@ class TransformersModel(LanguageModel):
                 if tensor.is_floating_point():
                     # One tensor left in the mapped checkpoint would keep all of it resident.
                     dtype = torch.float32 if widens else tensor.dtype
-                    tensor.data = tensor.data.to(dtype, copy=quantize)
+                    tensor.data = tensor.data.to(dtype, copy=bits < 16)
 
     def _run_block(
         self, index: int, forward: Callable[..., Any], /, *args: Any, **options: Any
@@ -220,16 +220,16 @@ def read_outline(folder: Path) -> Outline:
     )
 
 
-def load(folder: Path, method: Method, checkpoint: Checkpoint) -> TransformersModel:
+def load(folder: Path, base_bits: int, checkpoint: Checkpoint) -> TransformersModel:
     outline = read_outline(folder)
     tensors = {name: checkpoint.read(name) for name in checkpoint.packed and checkpoint.shapes}
     packed = {name: each for name, each in tensors.items() if isinstance(each, Grouped)}
     # Transformers is given a stand-in of no memory for each packed tensor, which is swapped out.
     zero = torch.zeros((), dtype=outline.stored_dtype)
     tensors |= {name: zero.expand(checkpoint.packed[name].shape) for name in packed}
-    inner = load_inner(folder, torch.float32 if method == "full" else "auto", tensors)
+    inner = load_inner(folder, torch.float32 if base_bits == 32 else "auto", tensors)
     with _explained(folder):
-        return TransformersModel(inner, outline, method, packed)
+        return TransformersModel(inner, outline, base_bits, packed)
 
 
 def load_inner(folder: Path, dtype: torch.dtype | str, tensors: Mapping[str, Any]) -> Any:

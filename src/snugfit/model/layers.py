@@ -63,8 +63,8 @@ class Linear(Matrix):
         self.register_parameter("lora_B", None)
         self.lora_scale = self.lora_dropout = 0.0
 
-    def quantize(self, weight: Tensor, name: str) -> None:
-        self.hold(ops.quantize_nf4(weight, name))
+    def quantize(self, weight: Tensor, bits: int, name: str) -> None:
+        self.hold(ops.quantize_base(weight, bits, name))
 
     def adapt(self, a: Tensor, b: Tensor, scale: float, dropout: float) -> None:
         self.lora_A, self.lora_B = nn.Parameter(a), nn.Parameter(b)

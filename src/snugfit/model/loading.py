@@ -16,7 +16,7 @@ from snugfit.files.bitsandbytes import is_bitsandbytes
 from snugfit.files.checkpoint import Checkpoint
 from snugfit.files.description import KEY, read_description
 from snugfit.files.documents import read_json, write_config
-from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES
+from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, licence_files
 from snugfit.files.weights import Weights, Whole, refuse_mismatch
 from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.config import FAMILIES, DecoderConfig, read_config
@@ -24,7 +24,7 @@ from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Linear, Matrix, frozen
 from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.ops.specs import Packed, Precision
-from snugfit.options import Method
+from snugfit.options.method import BASE_BITS, Method
 from snugfit.progress import log, progress
 
 
@@ -50,26 +50,28 @@ def load_model(
     precision: Precision = "fp32",
     device: torch.device | str = "cpu",
     each_block: Callable[[str, nn.Module], None] | None = None,
+    base_bits: int | None = None,
 ) -> LanguageModel:
     """Load a model in eval mode, ready to be trained by `method`.
 
-    `qlora` turns the blocks' linear layers into NF4 and `lora` keeps them as stored; both freeze
-    everything. `full` makes every weight a trainable fp32 one. A model that is quantized already
-    stays as it is stored. Our own decoder calls `each_block` with each block's name and module, as
-    soon as that is loaded.
+    `qlora` and `lora` freeze everything, with the blocks' linear layers in `base_bits` or else in
+    the method's own. `full` makes every weight a trainable fp32 one. A model that is quantized
+    already stays as it is stored. Our own decoder calls `each_block` with each block's name and
+    module, as soon as that is loaded.
     """
     config, checkpoint = decoder_config(folder), Checkpoint(folder)
+    bits = base_bits or BASE_BITS[method]
     if checkpoint.quantized:
         if method == "full":
             raise SnugfitError(f"{folder} is quantized, so its weights cannot be trained.")
-        method = "lora"
+        bits = 16
     model: LanguageModel
     if config:
-        model = _load_decoder(config, checkpoint, method, torch.device(device), folder, each_block)
+        model = _load_decoder(config, checkpoint, bits, torch.device(device), folder, each_block)
     else:
         from snugfit.model import fallback
 
-        model = fallback.load(folder, method, checkpoint).to(device)
+        model = fallback.load(folder, bits, checkpoint).to(device)
         log.warning(
             "%s runs through Transformers, which is slower and takes more memory than Snugfit's "
             "own decoder.",
@@ -84,7 +86,7 @@ def save_model(
 ) -> None:
     """Write a fully trained model into `folder`, which the caller then moves into place."""
     model.save_weights(folder, whole)
-    for name in {*SMALL_FILES, *TOKENIZER_FILES}:
+    for name in {*SMALL_FILES, *TOKENIZER_FILES, *(x.name for x in licence_files(base_folder))}:
         if (base_folder / name).is_file():
             shutil.copyfile(base_folder / name, folder / name)
     config = read_json(base_folder / CONFIG) | {"tie_word_embeddings": model.outline.tied}
@@ -132,7 +134,7 @@ def checked_skeleton(config: DecoderConfig, checkpoint: Checkpoint, folder: Path
 def _load_decoder(
     config: DecoderConfig,
     checkpoint: Checkpoint,
-    method: Method,
+    bits: int,
     device: torch.device,
     folder: Path,
     each_block: Callable[[str, nn.Module], None] | None,
@@ -142,7 +144,7 @@ def _load_decoder(
     with progress("Loading", len(names), "tensor") as advance:
         for prefix, own in groupby(names, lambda name: ".".join(name.split(".")[:3])):
             for name in own:
-                _load_tensor(model, name, checkpoint, method, device)
+                _load_tensor(model, name, checkpoint, bits, device)
                 advance()
             if each_block and prefix.startswith("model.layers."):
                 each_block(prefix, model.get_submodule(prefix))
@@ -150,25 +152,26 @@ def _load_decoder(
 
 
 def _load_tensor(
-    model: Decoder, name: str, checkpoint: Checkpoint, method: Method, device: torch.device
+    model: Decoder, name: str, checkpoint: Checkpoint, bits: int, device: torch.device
 ) -> None:
     owner, _, attribute = name.rpartition(".")
     module, weights = model.get_submodule(owner), checkpoint.weights
+    is_trained = bits == 32
     if checkpoint.is_packed(name):
         packed = checkpoint.read(name)
         assert isinstance(module, Matrix) and isinstance(packed, Packed)
         module.hold(packed, device)
-    elif method == "qlora" and isinstance(module, Linear) and attribute == "weight":
-        module.quantize(weights.map(name).to(device), name)
-    elif name == EMBEDDING and not model.outline.tied and method != "full":
+    elif bits < 16 and isinstance(module, Linear) and attribute == "weight":
+        module.quantize(weights.map(name).to(device), bits, name)
+    elif name == EMBEDDING and not model.outline.tied and not is_trained:
         weights.check(name)  # it stays in its file, whatever the device: a pass needs few rows
         tensor, model.model.embed_tokens.release = weights.map_releasably(name)
         module.weight = frozen(tensor)
     else:
         tensor = weights.read(name).to(device)
-        if method == "full" or tensor.ndim == 1:
+        if is_trained or tensor.ndim == 1:
             tensor = tensor.float()
-        setattr(module, attribute, nn.Parameter(tensor, method == "full"))
+        setattr(module, attribute, nn.Parameter(tensor, is_trained))
 
 
 def _drop_tied_copy(weights: Weights) -> bool:

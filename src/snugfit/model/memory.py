@@ -7,8 +7,14 @@ from snugfit.files.adapter import LoraSettings
 from snugfit.model.base import Outline
 from snugfit.model.lora import choose_targets
 from snugfit.ops.specs import Precision
-from snugfit.options import Method
-from snugfit.planning.footprint import NF4_BYTES, MemoryEstimate, Sizes, estimate_footprint, sharded
+from snugfit.options.method import BASE_BITS, Method
+from snugfit.planning.footprint import (
+    PACKED_BYTES,
+    MemoryEstimate,
+    Sizes,
+    estimate_footprint,
+    sharded,
+)
 
 
 def estimate_memory(
@@ -18,7 +24,9 @@ def estimate_memory(
     lora: LoraSettings | None = None,
     device: torch.device | str = "cpu",
     shards: int = 1,
+    base_bits: int | None = None,
 ) -> MemoryEstimate:
+    bits = base_bits or BASE_BITS[method]
     trained, dropout = outline.parameters, False
     if method != "full":
         lora = lora or LoraSettings()
@@ -40,10 +48,10 @@ def estimate_memory(
     is_cpu = torch.device(device).type == "cpu"
     amx = is_cpu and precision == "bf16" and torch.cpu._is_amx_tile_supported()
     fused = ops.kernels(device) != "reference" and not amx
-    weights = weight_bytes(outline, method)
+    weights = weight_bytes(outline, bits)
     estimate = estimate_footprint(
         sizes,
-        method,
+        bits,
         precision,
         weights,
         trained,
@@ -57,8 +65,8 @@ def estimate_memory(
     return sharded(estimate, sizes, shards, outline.tied, method == "full", on_gpu=not is_cpu)
 
 
-def weight_bytes(outline: Outline, method: Method) -> int:
-    if method == "full":
+def weight_bytes(outline: Outline, base_bits: int) -> int:
+    if base_bits == 32:
         return 4 * outline.parameters
     if outline.packed_bytes:
         return outline.packed_bytes
@@ -67,4 +75,4 @@ def weight_bytes(outline: Outline, method: Method) -> int:
     rest = outline.parameters - linear
     if outline.native and not outline.tied:
         rest -= outline.vocabulary * outline.width  # the embedding stays in its file
-    return int(linear * (NF4_BYTES if method == "qlora" else stored)) + rest * stored
+    return int(linear * PACKED_BYTES.get(base_bits, stored)) + rest * stored

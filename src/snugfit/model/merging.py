@@ -17,7 +17,7 @@ from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.files.checkpoint import Checkpoint
 from snugfit.files.description import KEY
-from snugfit.files.documents import read_json
+from snugfit.files.documents import read_json, without_paths
 from snugfit.files.hub import CONFIG
 from snugfit.files.weights import check_finite
 from snugfit.formats.grouped import Grouped, split_rows
@@ -34,15 +34,11 @@ _PANEL = 1 << 22  # values converted at once
 class Merged:
     """Names are the base checkpoint's own. A tied head is left out."""
 
-    def __init__(
-        self, stored: StoredModel, dtype: torch.dtype | None = None, *, original: bool = False
-    ) -> None:
-        """Without `dtype` each tensor keeps its type. With `original`, a QLoRA adapter goes into
-        the weights of the checkpoint, rather than into the NF4 ones that it was trained against.
-        """
-        self.stored, self._rounds = stored, stored.rounds_base and not original
+    def __init__(self, stored: StoredModel, dtype: torch.dtype | None = None) -> None:
+        """Without `dtype` each tensor keeps its type."""
+        self.stored = stored
         self.checkpoint = Checkpoint(stored.base.folder, integers=not stored.outline.native)
-        self.config: dict[str, Any] = read_json(stored.base.folder / CONFIG)
+        self.config: dict[str, Any] = without_paths(read_json(stored.base.folder / CONFIG))
         self.config.pop(KEY, None)
         self.replaced: dict[str, Tensor] = {}  # by the adapter
         if stored.adapter:
@@ -99,7 +95,7 @@ class Merged:
         if name not in self.modules:
             return weight
         weight = weight.T.contiguous() if self._transposed else weight
-        return ops.quantize_nf4(weight, name) if self._rounds else weight
+        return ops.quantize_nf4(weight, name) if self.stored.rounds_base else weight
 
     def _is_transposed(self, name: str) -> bool:
         if packed := self.checkpoint.packed.get(name):

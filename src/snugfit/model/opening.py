@@ -8,9 +8,11 @@ from pathlib import Path
 from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, LoraSettings, read_adapter
+from snugfit.files.base_model import find_base
 from snugfit.files.bitsandbytes import is_bitsandbytes
 from snugfit.files.description import Description, read_description
 from snugfit.files.documents import read_json
+from snugfit.files.export_note import AdapterBase, read_export_note
 from snugfit.files.hub import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -39,6 +41,10 @@ class StoredModel:
     record: RunRecord | None
     description: Description | None = None  # of a base that `quantize` wrote
     bitsandbytes: bool = False  # the base is stored in its NF4
+    base_bits: int = 16  # what the base's linear layers become as they load; 16 is as stored
+    precision: str = "auto"  # that it was trained in
+    is_fine_tuned: bool = False  # as far as its files say
+    folder: Path | None = None  # its own, which for an adapter is not its base's
 
     @property
     def prequantized(self) -> bool:
@@ -46,18 +52,28 @@ class StoredModel:
 
     @property
     def rounds_base(self) -> bool:
-        """Whether the base's linear layers become NF4 as they load."""
-        return bool(self.record and self.record.method == "qlora") and not self.prequantized
+        """Whether the adapter belongs to the NF4 form of its base. 8 bits are so near the stored
+        weights that an adapter trained on them belongs to those.
+        """
+        return self.base_bits == 4
 
     @property
     def quantized(self) -> bool:
         return self.prequantized or self.rounds_base
 
     @property
+    def folders(self) -> list[Path]:
+        """All that it needs."""
+        return [self.base.folder, *([self.folder] if self.folder else [])]
+
+    @property
     def usage(self) -> RunRecord | Description | None:
         """What says how this model was prompted and how its data was read, if anything does."""
         stated = self.description and self.description.prompt_format
         return self.record or (self.description if stated else None)
+
+    def on_base(self, bits: int) -> "StoredModel":
+        return dataclasses.replace(self, base_bits=16 if self.prequantized else bits)
 
     def codec(self, *, download: bool = True) -> Codec:
         """The format can depend on the weights. Without `download`, only those at hand count."""
@@ -77,10 +93,10 @@ class StoredModel:
     def load(self, precision: str = "auto", device: str = "auto") -> LanguageModel:
         """A run comes back as it was trained: the same base weights, in the same precision."""
         place = choose_device(device)
-        if precision == "auto" and self.record:
-            precision = self.record.precision
+        if precision == "auto":
+            precision = self.precision
         chosen = ops.choose_precision(precision, place, self._suits_int8())
-        model = load_model(self.base.folder, "qlora" if self.quantized else "lora", chosen, place)
+        model = load_model(self.base.folder, "lora", chosen, place, base_bits=self.base_bits)
         if self.adapter:
             try:
                 apply_adapter(model, self.adapter)
@@ -91,7 +107,7 @@ class StoredModel:
     def _suits_int8(self) -> bool:
         """Rounding activations costs more than 8-bit weights do, so only `dynamic` asks for it."""
         if self.description is None:
-            return self.quantized
+            return self.bitsandbytes or self.base_bits < 16
         bits = [each.scheme.bits for each in self.description.tensors.values()]
         return self.description.dynamic or min(bits, default=8) < 8
 
@@ -104,15 +120,19 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
         read_finished_record(folder)  # an unfinished run is better named than its missing files
     source = find_model(name, weights=weights)
     record = read_finished_record(source.folder) if is_run(source.folder) else None
-    base, adapter = source, None
+    note = read_export_note(source.folder)
+    base, adapter, trained_on = source, None, None
     if record.method != "full" if record else (source.folder / ADAPTER_CONFIG).is_file():
         adapter = read_adapter(source.folder)
-        named = record.base.name if record else adapter.base
-        revision = record.base.revision if record else adapter.revision
+        named, revision, trained_on = adapter.base, adapter.revision, note and note.base
+        if record:
+            named, revision = record.base.name, record.base.revision
+            trained_on = AdapterBase(record.base.identity, record.base_bits, record.precision)
+        identity = trained_on.identity if trained_on else None
         # A bitsandbytes checkpoint may hold its adapter.
         if record or not (has_weights(source) and _is_bitsandbytes(source.folder)):
-            base = _find_base(source, named, revision, weights)
-        if record and weights and model_identity(base.folder) != record.base.identity:
+            base = find_base(source, named, revision, identity, weights)
+        if identity and weights and model_identity(base.folder) != identity:
             raise SnugfitError(
                 f"The base model {base.name} has changed since {name} was trained on it; "
                 "restore the original, or train again."
@@ -120,33 +140,21 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
     outline, description = read_outline(base.folder), read_description(base.folder)
     if adapter and (table := adapter.tensors.get(EMBEDDING)) is not None and table.ndim == 2:
         outline = dataclasses.replace(outline, vocabulary=len(table))  # it may have added tokens
-    return StoredModel(
-        name, base, outline, adapter, record, description, _is_bitsandbytes(base.folder)
+    stored = StoredModel(
+        name,
+        base,
+        outline,
+        adapter,
+        record,
+        description,
+        _is_bitsandbytes(base.folder),
+        precision=trained.precision if (trained := record or trained_on) else "auto",
+        is_fine_tuned=any((record, adapter, *(x and x.fine_tuned for x in (note, description)))),
+        folder=source.folder,
     )
+    return stored.on_base(trained_on.bits) if trained_on else stored
 
 
 def _is_bitsandbytes(folder: Path) -> bool:
     path = folder / CONFIG
     return path.is_file() and is_bitsandbytes(read_json(path), path)
-
-
-def _find_base(
-    adapter: ModelSource, name: str | None, revision: str | None, weights: bool
-) -> ModelSource:
-    if not name:
-        raise SnugfitError(
-            f"{adapter.name} names no base: set base_model_name_or_path in its {ADAPTER_CONFIG}."
-        )
-    path = Path(name)
-    if path.is_absolute() and not path.is_dir():
-        beside = adapter.folder.parent / path.name
-        if not (beside / CONFIG).is_file():
-            raise SnugfitError(
-                f"The base model of {adapter.name} is no longer at {name}; "
-                f"put it, or a link to it, there or at {beside}."
-            )
-        name = str(beside)
-    try:
-        return find_model(name, revision, weights=weights)
-    except SnugfitError as error:
-        raise SnugfitError(f"Cannot open the base of {adapter.name}. {error}") from error

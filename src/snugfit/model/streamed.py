@@ -91,7 +91,7 @@ def _parameters(*modules: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]
 def streamed_logits(
     config: DecoderConfig, tensors: Tensors, adapter: Adapter | None, batch: Batch
 ) -> Tensor:
-    """In fp32, on the batch's device."""
+    """Those that predict the batch's trained tokens, in fp32 and on its device."""
     decoder = StreamedDecoder(config, tensors.read, batch.device)
     model, device = decoder.model, batch.device
     model.check_ids(batch.ids)
@@ -111,7 +111,7 @@ def streamed_logits(
                 adapt_layers(layers, adapter, device)
             x = block(x, "fp32", rotations[block.rope], batch.spans)
     with decoder.loaded(model.model.norm):
-        x = ops.rms_norm(x, model.model.norm.norm())
+        x = ops.rms_norm(x[batch.loss_rows], model.model.norm.norm())
     heads = (
         Projection(each.to(device)) for each in tensors.panels(EMBEDDING if config.tied else HEAD)
     )

@@ -12,13 +12,13 @@ from snugfit.model.layers import Linear, frozen
 from snugfit.ops.specs import Precision
 
 
-def _linear(name: str, weight: Tensor | Grouped, bias: Tensor | None, quantize: bool) -> Linear:
+def _linear(name: str, weight: Tensor | Grouped, bias: Tensor | None, bits: int) -> Linear:
     linear = Linear(weight.shape[1], weight.shape[0])
     linear.bias = None if bias is None else frozen(bias.float())
     if isinstance(weight, Grouped):
         linear.hold(weight)
-    elif quantize:
-        linear.quantize(weight, f"{name}.weight")
+    elif bits < 16:
+        linear.quantize(weight, bits, f"{name}.weight")
     else:
         linear.weight = frozen(weight.detach())
     return linear
@@ -30,11 +30,11 @@ class SwappedLinear(nn.Module):
         name: str,
         weight: Tensor | Grouped,
         bias: Tensor | None,
-        quantize: bool,
+        bits: int,
         precision: Precision | Callable[[], Precision],
     ) -> None:
         super().__init__()
-        self.linear, self.precision = _linear(name, weight, bias, quantize), precision
+        self.linear, self.precision = _linear(name, weight, bias, bits), precision
         self.out_features, self.in_features = weight.shape
 
     @property
@@ -67,7 +67,7 @@ class SwappedExperts(nn.Module):
         self,
         name: str,
         experts: Any,
-        quantize: bool,
+        bits: int,
         precision: Callable[[], Precision],
         packed: Mapping[str, Grouped],
     ) -> None:
@@ -77,7 +77,7 @@ class SwappedExperts(nn.Module):
             stack = getattr(experts, part)
             if whole := packed.get(f"{name}.{part}"):
                 stack = split_rows(whole, stack.shape[1])
-            return nn.ModuleList(_linear(name, weight, None, quantize) for weight in stack)
+            return nn.ModuleList(_linear(name, weight, None, bits) for weight in stack)
 
         self.gate_up, self.down = layers("gate_up_proj"), layers("down_proj")
         del experts.gate_up_proj, experts.down_proj

@@ -36,7 +36,7 @@ def write_tensors(
 
     The latter may also hold numbers, text and further dicts.
     """
-    output, plan = Output(Path(path), overwrite), FilePlan()
+    output, plan = Output(Path(path), overwrite, _holds_tensors), FilePlan()
     if output.path.suffix == ".safetensors":
         for name, each in tensors.items():
             if not isinstance(each, Tensor | LazyTensor):
@@ -53,3 +53,11 @@ def write_tensors(
     output.check(needed_bytes=plan.size)
     with output.writing() as partial:
         write_files({partial: plan})
+
+
+def _holds_tensors(path: Path) -> bool:
+    try:
+        read_tensors(path)
+    except SnugfitError:
+        return False
+    return True

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snugfit.errors import SnugfitError
-from snugfit.formats import nf4
+from snugfit.formats import int8, nf4
 from snugfit.formats.nf4 import NF4
 from snugfit.ops.backends import (
     backend,
@@ -44,6 +44,7 @@ __all__ = [
     "project",
     "projector",
     "prologue",
+    "quantize_base",
     "quantize_nf4",
     "recompute",
     "releasing_buffers",
@@ -55,15 +56,27 @@ __all__ = [
 ]
 
 
+def quantize_base(weight: Tensor, bits: int, name: str) -> Packed:
+    """Pack a frozen matrix in NF4 or in int8. `name` is for the error about a bad value."""
+    if bits == 4:
+        return quantize_nf4(weight, name)
+    packed = int8.quantize(weight.detach())
+    _check_scales(packed.scales.view(torch.float16), name)
+    return packed
+
+
 def quantize_nf4(weight: Tensor, name: str) -> NF4:
-    """Pack a matrix. `name` is for the error about a value that is not finite."""
     rows, width = weight.shape
     codes, scales = backend(weight).quantize_blocks(weight.detach())
+    _check_scales(scales, name)
+    return NF4(codes, *nf4.pack_scales(scales), (rows, width))
+
+
+def _check_scales(scales: Tensor, name: str) -> None:
     if not scales.isfinite().all():
         raise SnugfitError(
             f"The weight {name} holds NaN or Inf: get an undamaged copy of the model."
         )
-    return NF4(codes, *nf4.pack_scales(scales), (rows, width))
 
 
 def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -14,7 +14,7 @@ from snugfit.progress import log
 File = str | PathLike[str]  # always a `str` once checked
 # Once checked: a tuple of paths as `str`, or the caller's iterable of rows, untouched.
 Data = File | Sequence[File] | Iterable[Mapping[str, Any]]
-Method = Literal["qlora", "lora", "full"]
+PrecisionName = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 Schedule = Literal["cosine", "linear", "constant"]
 
 DEFAULT_MAX_LENGTH = 1024
@@ -24,7 +24,7 @@ DATA_HELP = "files or folders of CSV, TSV, JSON, JSON Lines, Parquet, xlsx or te
 
 Model = Annotated[File, Option(MODEL_HELP, positional=True)]
 Precision = Annotated[
-    Literal["auto", "fp32", "bf16", "fp16", "int8"],
+    PrecisionName,
     Option("number format of the products; auto is the fastest safe one for the device"),
 ]
 Device = Annotated[str, Option("auto, cpu, cuda, cuda:1, mps, ...")]
@@ -34,6 +34,9 @@ Processes = Annotated[
 ]
 Seed = Annotated[int, Option("seed of every random choice", at_least=0, below=2**63)]
 MaxNewTokens = Annotated[int, Option("longest answer, in tokens", at_least=1)]
+Verify = Annotated[
+    bool | None, Option("read the output back and compare it with its source (default: yes)")
+]
 Overwrite = Annotated[bool, Option("replace an earlier output")]
 
 

@@ -3,9 +3,10 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
-from snugfit.declared import Option, Options
+from snugfit.declared import Option
 from snugfit.errors import SnugfitError
-from snugfit.options import Device, File, Model, Overwrite
+from snugfit.options import Device, File, Model, Overwrite, Verify
+from snugfit.options.calibration import CalibrationOptions
 
 Format = Literal["hf", "pytorch", "peft", "bitsandbytes", "compressed-tensors", "gguf"]
 Dtype = Literal["auto", "fp32", "bf16", "fp16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "iq4_nl"]
@@ -21,7 +22,7 @@ _SPELLINGS = {
 
 
 @dataclass(frozen=True)
-class ExportOptions(Options):
+class ExportOptions(CalibrationOptions):
     """Write a model in a format that other tools serve."""
 
     model: Model
@@ -34,6 +35,10 @@ class ExportOptions(Options):
     dtype: Annotated[
         Dtype, Option("type of the weights; auto keeps them, and the q types are for gguf")
     ] = "auto"
+    method: Annotated[
+        Literal["rtn", "gptq"] | None,
+        Option("how to round below 8 bits (default: gptq with --data or for a fine-tuned model)"),
+    ] = None
     adapter_only: Annotated[bool, Option("with gguf: write the adapter alone, as a LoRA")] = False
     merge_into: Annotated[
         Literal["quantized", "original"] | None,
@@ -42,9 +47,7 @@ class ExportOptions(Options):
     shard_size: Annotated[int | str, Option("largest safetensors file", kind="size", above=0)] = (
         "5GB"
     )
-    verify: Annotated[
-        bool | None, Option("read the export back and compare it with its source (default: yes)")
-    ] = True
+    verify: Verify = True
     device: Device = "auto"
     overwrite: Overwrite = False
 

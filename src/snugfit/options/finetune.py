@@ -12,14 +12,16 @@ from snugfit.options import (
     Data,
     Device,
     File,
-    Method,
     Model,
     Precision,
     Processes,
     Schedule,
     Seed,
 )
+from snugfit.options.method import BaseBits, Method, asked_bits
 from snugfit.options.reading import ReadingOptions
+
+_SAMPLES = 2
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,14 @@ class FinetuneOptions(ReadingOptions):
     _: KW_ONLY
 
     method: Annotated[
-        Method,
-        Option("adapters on a 4-bit base, on a 16-bit base, or every weight", section="method"),
-    ] = "qlora"
+        Method | None,
+        Option(
+            "adapters on a 4-bit base, on a 16-bit base, or every weight (default: adapters, "
+            "on the base of --base-bits)",
+            section="method",
+        ),
+    ] = None
+    base_bits: BaseBits = None
     rank: Annotated[int, Option("rank of each adapter", at_least=1, at_most=1024)] = 16
     alpha: Annotated[float, Option("adapters are scaled by alpha / rank", above=0)] = 32.0
     dropout: Annotated[float, Option("dropout on the adapters' input", at_least=0, below=1)] = 0.0
@@ -106,7 +113,13 @@ class FinetuneOptions(ReadingOptions):
         int | None,
         Option("stop after N evaluations with no gain, and keep the best", at_least=1),
     ] = None
-    samples: Annotated[int, Option("answers to show before and after", at_least=0)] = 2
+    samples: Annotated[
+        int | None,
+        Option(
+            f"answers to show before and after, and to keep in the run (default: show {_SAMPLES})",
+            at_least=0,
+        ),
+    ] = None
 
     save_every: Annotated[
         int | None, Option("take a checkpoint every N steps", at_least=1, section="the run")
@@ -119,6 +132,7 @@ class FinetuneOptions(ReadingOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        asked_bits(self.method, self.base_bits)
         self.refuse_together("steps", "epochs")
         self.refuse_together("eval_data", "eval_fraction")
         self.refuse_together("resume", "overwrite")
@@ -132,6 +146,10 @@ class FinetuneOptions(ReadingOptions):
         """The paths among `data` and `eval_data`."""
         listed = (data for data in (self.data, self.eval_data) if isinstance(data, tuple))
         return [item for data in listed for item in data if isinstance(item, str)]
+
+    @property
+    def shown_samples(self) -> int:
+        return _SAMPLES if self.samples is None else self.samples
 
     @property
     def memory_bytes(self) -> int | None:

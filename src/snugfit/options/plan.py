@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from snugfit.declared import Option, Options
 from snugfit.errors import SnugfitError
-from snugfit.options import DEFAULT_MAX_LENGTH, File, Method, Model, Overwrite, Precision
+from snugfit.options import DEFAULT_MAX_LENGTH, File, Model, Overwrite, Precision
+from snugfit.options.method import BaseBits, Method
 from snugfit.options.profile import MOST_TOKENS, Rank, Targets, read_counts
 
 _MOST_DEVICES = 1 << 20
@@ -63,8 +64,9 @@ class PlanOptions(Options):
         Option(f"tokens in an example (default: {DEFAULT_MAX_LENGTH})", 2, MOST_TOKENS),
     ] = None
     method: Annotated[
-        Method | None, Option("default: the profile's, or full on named GPUs, or qlora")
+        Method | None, Option("default: the profile's, or full on named GPUs, or by --base-bits")
     ] = None
+    base_bits: BaseBits = None
     rank: Rank = None
     targets: Targets = None
     precision: Precision = "auto"

@@ -7,7 +7,8 @@ from typing import Annotated
 
 from snugfit.declared import Option, Options, flag
 from snugfit.errors import SnugfitError
-from snugfit.options import DEFAULT_MAX_LENGTH, Device, File, Method, Model, Overwrite
+from snugfit.options import DEFAULT_MAX_LENGTH, Device, File, Model, Overwrite
+from snugfit.options.method import Method
 
 MOST_TOKENS = 1 << 24
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
@@ -41,7 +42,10 @@ class ProfileOptions(Options):
     ] = None
 
     method: Annotated[
-        Method | None, Option("default: qlora, or full with an --adapter", section="the model")
+        Method | None, Option("default: lora, or full with an --adapter", section="the model")
+    ] = None
+    base_bits: Annotated[
+        int | None, Option("bits of the frozen base: 4, 8 or 16 (default: 8, or the method's)")
     ] = None
     rank: Rank = None
     targets: Targets = None

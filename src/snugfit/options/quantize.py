@@ -7,19 +7,17 @@ from typing import Annotated, Literal
 from snugfit.declared import Option, flag
 from snugfit.errors import SnugfitError
 from snugfit.formats.scheme import Grid
-from snugfit.options import DATA_HELP, Data, Device, File, Overwrite, Precision, Seed
-from snugfit.options.reading import ReadingOptions
+from snugfit.options import Device, File, Overwrite, Precision, Verify
+from snugfit.options.calibration import CalibrationOptions
 
 QuantizeMethod = Literal["rtn", "dynamic", "gptq", "qat"]
 ExportFormat = Literal["gguf", "compressed-tensors", "bitsandbytes"]
 
-CALIBRATION_LENGTH = 512
-FEWEST_CALIBRATION_TOKENS = 256
 _TRAINING = ("loss", "steps", "batch_size", "micro_batch", "lr", "rank", "precision", "resume")
 
 
 @dataclass(frozen=True)
-class QuantizeOptions(ReadingOptions):
+class QuantizeOptions(CalibrationOptions):
     """Make a smaller model."""
 
     model: Annotated[File, Option("a hub name, a Hugging Face folder or a run", positional=True)]
@@ -27,9 +25,10 @@ class QuantizeOptions(ReadingOptions):
     _: KW_ONLY
 
     method: Annotated[
-        QuantizeMethod | None, Option("how to round (default: gptq with --data, else rtn)")
+        QuantizeMethod | None,
+        Option("how to round (default: gptq with --data or for a fine-tuned model, else rtn)"),
     ] = None
-    seed: Seed = 0
+    verify: Verify = True
     device: Device = "auto"
     overwrite: Overwrite = False
 
@@ -56,18 +55,6 @@ class QuantizeOptions(ReadingOptions):
     ] = None
     for_export: Annotated[
         ExportFormat | None, Option("use only schemes that this format holds exactly")
-    ] = None
-
-    data: Annotated[Data | None, Option(DATA_HELP, kind="data", section="data")] = None
-    calibration_tokens: Annotated[
-        int, Option("how much text to calibrate on", at_least=FEWEST_CALIBRATION_TOKENS)
-    ] = 32_768
-    max_length: Annotated[
-        int | None,
-        Option(
-            f"cut examples to N tokens (default: only raw text, at {CALIBRATION_LENGTH})",
-            at_least=2,
-        ),
     ] = None
 
     loss: Annotated[
@@ -98,7 +85,3 @@ class QuantizeOptions(ReadingOptions):
                 raise SnugfitError(f"{flag(name)} is for --method qat.")
         if self.loss == "data" and self.data is None:
             raise SnugfitError("--loss data needs --data.")
-
-    @property
-    def chosen_method(self) -> QuantizeMethod:
-        return self.method or ("rtn" if self.data is None else "gptq")

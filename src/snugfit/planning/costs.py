@@ -183,7 +183,7 @@ class _Tally:
         """`rows` are shared among `copies` matrices, which one kernel multiplies."""
         weights, idle = copies * inputs * outputs, self.efficiency.idle_outputs
         traffic = (rows * (inputs + outputs) + weights) * self.value
-        if quantized and self.job.method == "qlora":
+        if quantized and self.job.packed_bytes:
             traffic += weights * (self.job.packed_bytes + self.value)
         moving = traffic / self.bandwidth
         self.cost.forward += 2 * (rows * outputs + idle) * inputs / self.rate + moving
@@ -200,7 +200,7 @@ class _Tally:
     def _hold(self, weights: float, quantized: bool) -> None:
         if self.full:
             self.cost.trained += weights
-        elif quantized and self.job.method == "qlora":
+        elif quantized and self.job.packed_bytes:
             self.cost.frozen += weights * self.job.packed_bytes
         else:
             stored = self.job.shape.stored_bytes if self.device.is_cpu else self.value

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from snugfit.options import Method
-
 NF4_BYTES = 1 / 2 + 1 / 64 + 8 / (64 * 256)  # a code, a share of a scale, and of its group's
+PACKED_BYTES = {4: NF4_BYTES, 8: 1 + 2 / 64}  # of a frozen weight, by the base's bits
 
 _TRANSFORMERS_BYTES = 160 << 20  # what loading through it takes besides the weights (GPT-2: 153)
 _WORKSPACE_BYTES = 12 << 20  # chunks of logits, and library code first used
@@ -66,7 +65,7 @@ class MemoryEstimate:
 
 def estimate_footprint(
     sizes: Sizes,
-    method: Method,
+    base_bits: int,
     precision: str,
     weight_bytes: int,
     trained: int,
@@ -77,7 +76,7 @@ def estimate_footprint(
     on_gpu: bool = False,
 ) -> MemoryEstimate:
     """`fused` tells whether the kernels fuse a frozen layer; what cannot use them is known here."""
-    full, width = method == "full", sizes.width
+    full, width = base_bits == 32, sizes.width
     fused = fused and sizes.native and not full and not dropout
     value = 2 if precision != "fp32" and (sizes.native or full) else 4
     outputs, inputs = (sum(each[side] for each in sizes.linears) // sizes.layers for side in (0, 1))
@@ -105,7 +104,7 @@ def estimate_footprint(
     workspace += weight_bytes // _WEIGHTS_A_HOLE
     linear = sum(outputs * inputs for outputs, inputs in sizes.linears)
     checkpoint = sizes.parameters * sizes.stored_bytes
-    if method == "lora" and sizes.architecture in ("gpt2", "openai-gpt"):
+    if base_bits == 16 and sizes.architecture in ("gpt2", "openai-gpt"):
         workspace += linear * sizes.stored_bytes  # transposed copies, beside the mapped file
     keys = min((outputs for outputs, _ in sizes.linears), default=width)  # the narrowest layer
     return MemoryEstimate(

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from snugfit.files.profile import Profile
-from snugfit.options import Method
+from snugfit.options.method import BASE_BITS, Method, method_of
 from snugfit.planning.cluster import Cluster
-from snugfit.planning.footprint import NF4_BYTES
+from snugfit.planning.footprint import PACKED_BYTES
 from snugfit.planning.shape import Shape
 
 Recompute = Literal["none", "selective", "partial", "full"]
@@ -20,7 +20,7 @@ class Job:
     cluster: Cluster
     batch_size: int
     length: int
-    method: Method = "full"
+    base_bits: int = BASE_BITS["full"]
     precision: str = "bf16"
     rank: int = 16
     targets: tuple[str, ...] = ()  # none is every linear layer
@@ -28,7 +28,16 @@ class Job:
     tight: bool = False  # allow for no trainer less frugal than Megatron-LM
     shard: bool = False  # the trainer is `finetune --shard`
     profile: Profile | None = None
-    packed_bytes: float = NF4_BYTES  # of one quantized weight
+    stored_packed_bytes: float | None = None  # of one weight, if the base is stored quantized
+
+    @property
+    def method(self) -> Method:
+        return method_of(self.base_bits)
+
+    @property
+    def packed_bytes(self) -> float | None:
+        """Of one frozen weight, if the base is quantized."""
+        return self.stored_packed_bytes or PACKED_BYTES.get(self.base_bits)
 
     @property
     def is_ours(self) -> bool:

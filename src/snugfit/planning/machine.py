@@ -9,7 +9,6 @@ from contextlib import suppress
 import psutil
 
 from snugfit import hardware
-from snugfit.options import Method
 from snugfit.planning.cluster import GPUS, Device, Efficiency
 
 # Rough: a CPU's real speed comes from a profile, which these only carry to other sizes.
@@ -49,9 +48,9 @@ def cpu_device(memory: int, threads: int | None = None) -> Device:
     )
 
 
-def cpu_precision(method: Method) -> str:
+def cpu_precision(base_bits: int) -> str:
     """What `finetune` would choose."""
-    if method == "qlora":
+    if base_bits < 16:
         return "int8"
     return "bf16" if "avx512_bf16" in _features() else "fp32"
 

@@ -61,7 +61,7 @@ class NativeCosts:
         weights = 4 * trained if job.method == "full" else sum(cost.frozen for cost in costs)
         self.footprint = estimate_footprint(
             sizes,
-            job.method,
+            job.base_bits,
             job.precision,
             int(weights),
             trained,

@@ -22,7 +22,7 @@ class ProfiledCosts:
         self._measured = [b for b in profile.blocks if b.fits and b.precision == precision]
         as_profiled = dataclasses.replace(
             job,
-            method=profile.method,
+            base_bits=profile.base_bits,
             precision=precision,
             rank=profile.rank,
             targets=tuple(name.rpartition(".")[2] for name in profile.targets),

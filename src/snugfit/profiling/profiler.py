@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from snugfit import ops
 from snugfit.blocks.adapter import Adapter, Block, Setting, Values, from_batch
 from snugfit.files.profile import Measurement
-from snugfit.planning.footprint import NF4_BYTES
+from snugfit.planning.footprint import PACKED_BYTES
 from snugfit.profiling.trial import Trial
 
 _PATTERN = 1_000_003  # random values, repeated: drawing billions would outlast the measuring
@@ -158,8 +158,8 @@ class _Bench:
     def _calculated_weights(self) -> tuple[int, int]:
         """Of a block that could not be built. Adapters are left out."""
         method, dense = self.setting.method, sum(each.nbytes for each in self.skeleton.values())
-        if method == "qlora" and self.layers:
-            return 0, int(NF4_BYTES * sum(each.numel() for each in self.skeleton.values()))
+        if (packed := PACKED_BYTES.get(self.setting.bits)) and self.layers:
+            return 0, int(packed * sum(each.numel() for each in self.skeleton.values()))
         return (dense, 0) if method == "full" else (0, dense)
 
     def _put(self, path: str, tensor: Tensor) -> None:

@@ -25,7 +25,7 @@ class QuantizedLinear(SwappedLinear):
     precision: Precision
 
     def __init__(self, old: Any, weight: Grouped, precision: Precision) -> None:
-        super().__init__("", weight, old.bias, False, precision)
+        super().__init__("", weight, old.bias, 16, precision)
         self.register_buffer("like", old.weight.new_empty(0), persistent=False)
         self.register_buffer("format", self._text(f"{_VERSION} {weight.scheme}"))
         self.train(old.training)

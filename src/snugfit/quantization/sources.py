@@ -22,6 +22,7 @@ from snugfit.model.swapped import SwappedLinear, are_plain_experts
 from snugfit.quantization.calibration import Calibration
 from snugfit.quantization.recipe import Shape
 from snugfit.quantization.sensitivity import Costs, decoder_costs, drawn_losses
+from snugfit.quantization.text import CalibrationText
 from snugfit.quantization.watching import calibrated, watched_costs
 
 
@@ -71,6 +72,27 @@ def open_source(stored: StoredModel, device: torch.device) -> Source:
     return (_Decoder if stored.outline.native else _Transformers)(stored, device)
 
 
+class Calibrated:
+    """Calibrated weights, for a writer that asks for them block after block."""
+
+    def __init__(
+        self,
+        stored: StoredModel,
+        schemes: Mapping[str, Scheme],
+        text: CalibrationText,
+        device: torch.device,
+    ) -> None:
+        self.schemes, batches = schemes, text.batches()
+        self.tokens = sum(batch.tokens for batch in batches)
+        self._blocks = _Decoder(stored, device).calibrated_blocks(batches, schemes)
+        self._block: dict[str, Grouped] = {}
+
+    def read(self, name: str) -> Grouped:
+        while name not in self._block:
+            self._block = next(self._blocks)
+        return self._block[name].to("cpu")
+
+
 class _Decoder(Source):
     def __init__(self, stored: StoredModel, device: torch.device) -> None:
         self._merged = Merged(stored)
@@ -99,9 +121,14 @@ class _Decoder(Source):
     def calibrated(
         self, batches: Sequence[Batch], schemes: Mapping[str, Scheme]
     ) -> Iterator[tuple[str, Grouped]]:
+        for block in self.calibrated_blocks(batches, schemes):
+            yield from block.items()
+
+    def calibrated_blocks(
+        self, batches: Sequence[Batch], schemes: Mapping[str, Scheme]
+    ) -> Iterator[dict[str, Grouped]]:
         calibration = Calibration(self._decoder, batches, schemes)
-        for block in self._decoder.model.model.blocks:
-            yield from calibration.quantize(block).items()
+        yield from map(calibration.quantize, self._decoder.model.model.blocks)
 
     def whole(self, without: set[str]) -> LanguageModel:
         self._decoder.fill(self._decoder.model, without=without)
@@ -123,7 +150,7 @@ class _Transformers(Source):
             if are_plain_experts(module)
             for part, stack in module.named_parameters()
         }
-        self._model = fallback.TransformersModel(inner, stored.outline, "lora", {}).to(device)
+        self._model = fallback.TransformersModel(inner, stored.outline, 16, {}).to(device)
         self._model.precision = ops.choose_precision("auto", device, quantized=False)
         modules = inner.named_modules()
         self._swapped = {

@@ -2,13 +2,20 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from snugfit.files.run import RunRecord
 from snugfit.hardware import format_duration, format_size
+from snugfit.options.method import describe_method
 from snugfit.report import charts
+
+
+def shareable(name: str) -> str:
+    """A report gets passed around, and an absolute path tells of its author's machine."""
+    return Path(name).name if Path(name).is_absolute() else name
 
 
 def render(template: str, **values: Any) -> str:
@@ -19,7 +26,10 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(size=format_size, duration=format_duration, shell=shlex.join)
+    environment.filters.update(
+        size=format_size, duration=format_duration, method=describe_method, shell=shlex.join
+    )
+    environment.filters.update(shareable=shareable, words=shlex.split)
     return environment.get_template(template).render(frame=charts, **values)
 
 
@@ -47,6 +57,8 @@ def render_report(
     return render(
         "page.html",
         record=record,
+        data=record.data
+        | {"files": list(map(shareable, record.data["files"])), "files_from_run": None},
         results=results,
         charts=plotted,
         heat=charts.heat_map(update_sizes) if update_sizes else None,

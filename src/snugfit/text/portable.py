@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from snugfit.files.documents import read_json_if_any, write_config
+from snugfit.files.documents import read_json_if_any, without_paths, write_config
 from snugfit.files.hub import CONFIG, TOKENIZER_FILES
 from snugfit.text.codec import Codec
 from snugfit.text.sandbox import with_fixed_date
@@ -58,7 +58,7 @@ def save_codec(codec: Codec, base: Path, folder: Path) -> None:
     for name in TOKENIZER_FILES:
         if (source / name).is_file() and name != "chat_template.jinja":
             shutil.copyfile(source / name, folder / name)
-    described = read_json_if_any(source / "tokenizer_config.json")
+    described = without_paths(read_json_if_any(source / "tokenizer_config.json"))
     described = {key: described[key] for key in described if key not in _OVERRIDES}
     described.pop("chat_template", None)
     described |= codec.tokens

@@ -15,12 +15,11 @@ from torch import Tensor
 from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.files.documents import read_versioned
+from snugfit.files.run_folder import CHECKPOINT_STATE, CHECKPOINT_TENSORS
 from snugfit.files.weights import Whole, write_safetensors
 
 VERSION = 1
-_TENSORS = "tensors.safetensors"
 _PART_BYTES = 16 << 20
-_STATE = "state.json"
 
 
 def write(
@@ -35,21 +34,25 @@ def write(
     with atomic.writing(folder) as partial:
         partial.mkdir(parents=True)
         if whole:
-            write_safetensors(partial / _TENSORS, tensors, whole)
+            write_safetensors(partial / CHECKPOINT_TENSORS, tensors, whole)
         else:  # any module's tensors, of types that our own writer need not know
-            save_file({name: t.contiguous() for name, t in tensors.items()}, partial / _TENSORS)
-        (partial / _STATE).write_text(json.dumps({"version": VERSION, **state}, allow_nan=False))
+            save_file(
+                {name: t.contiguous() for name, t in tensors.items()}, partial / CHECKPOINT_TENSORS
+            )
+        (partial / CHECKPOINT_STATE).write_text(
+            json.dumps({"version": VERSION, **state}, allow_nan=False)
+        )
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    return read_versioned(folder / _STATE, VERSION)
+    return read_versioned(folder / CHECKPOINT_STATE, VERSION)
 
 
 @torch.no_grad()
 def read_into(folder: Path, tensors: Mapping[str, Tensor], optional: Collection[str] = ()) -> None:
     """Fill `tensors` from the stored ones of the same names, one at a time."""
     try:
-        with safe_open(folder / _TENSORS, "pt") as stored:
+        with safe_open(folder / CHECKPOINT_TENSORS, "pt") as stored:
             names = tensors.keys() & stored.keys()
             shapes = {name: stored.get_slice(name).get_shape() for name in names}
             tensors = {
@@ -68,7 +71,7 @@ def read_into(folder: Path, tensors: Mapping[str, Tensor], optional: Collection[
         for name, end in zip(tensors, accumulate(t.nbytes for t in tensors.values()), strict=True):
             parts[end // _PART_BYTES].append(name)
         for part in parts.values():
-            with safe_open(folder / _TENSORS, "pt") as stored:
+            with safe_open(folder / CHECKPOINT_TENSORS, "pt") as stored:
                 for name in part:
                     tensors[name].copy_(stored.get_tensor(name))
     except (OSError, SafetensorError) as error:

@@ -5,7 +5,7 @@ import platform
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
@@ -14,8 +14,8 @@ from snugfit.files.run import is_run, read_record
 from snugfit.model import choose_device
 from snugfit.model.memory import weight_bytes
 from snugfit.model.opening import open_model
-from snugfit.options import Method
 from snugfit.options.info import InfoOptions
+from snugfit.options.method import BASE_BITS
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ModelInfo:
     context_length: int | None
     dtype: str
     targets: list[str]  # what `--targets` can name
-    weight_bytes: dict[str, int]  # resident while training, by method
+    weight_bytes: dict[str, int]  # resident while training, by method, and with an 8-bit base
     quantization: dict[str, int] | None = None  # of what `quantize` wrote: tensors by scheme
     bitsandbytes: bool = False  # it is stored in that library's NF4
 
@@ -55,6 +55,7 @@ class RunInfo:
     finished: bool
     base: str
     method: str
+    base_bits: int
     precision: str
     max_length: int | None
     results: dict[str, Any] | None
@@ -71,7 +72,7 @@ class InfoResult:
     device: str
     kernels: str
     kernels_detail: str
-    precision: str  # what `auto` means here for a 4-bit base
+    precision: str  # what `auto` means here for a 4- or 8-bit base
     model: ModelInfo | None = None
     adapter: AdapterInfo | None = None
     run: RunInfo | None = None
@@ -111,6 +112,7 @@ def _describe(name: str) -> tuple[ModelInfo | None, AdapterInfo | None, RunInfo 
             record.finished,
             record.base.name,
             record.method,
+            record.base_bits,
             record.precision,
             record.max_length,
             record.results,
@@ -119,7 +121,9 @@ def _describe(name: str) -> tuple[ModelInfo | None, AdapterInfo | None, RunInfo 
             return None, None, run
     stored = open_model(name, weights=False)
     outline, adapter = stored.outline, None
-    methods = ("qlora",) if stored.prequantized else get_args(Method)
+    methods: dict[str, int] = {"qlora": 4}
+    if not stored.prequantized:
+        methods |= [("8-bit", 8), *BASE_BITS.items()]
     packed = stored.description.tensors.values() if stored.description else ()
     schemes = Counter(str(each.scheme) for each in packed)
     model = ModelInfo(
@@ -134,7 +138,7 @@ def _describe(name: str) -> tuple[ModelInfo | None, AdapterInfo | None, RunInfo 
         context_length=outline.context_length,
         dtype=str(outline.stored_dtype).removeprefix("torch."),
         targets=list(dict.fromkeys(each.rpartition(".")[2] for each in outline.linears)),
-        weight_bytes={each: weight_bytes(outline, each) for each in methods},
+        weight_bytes={name: weight_bytes(outline, bits) for name, bits in methods.items()},
         quantization=dict(schemes.most_common()) or None,
         bitsandbytes=stored.bitsandbytes,
     )

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -17,11 +18,12 @@ from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.files.adapter import LoraSettings
 from snugfit.files.base_model import find_config
-from snugfit.files.documents import read_json
+from snugfit.files.documents import is_document, read_json
 from snugfit.files.output import Output
 from snugfit.files.profile import FORMAT, VERSION, Machine, Profile
 from snugfit.model import choose_device
-from snugfit.options import DEFAULT_MAX_LENGTH, Method, named_targets
+from snugfit.options import DEFAULT_MAX_LENGTH, named_targets
+from snugfit.options.method import BASE_BITS, DEFAULT_BASE_BITS, asked_bits, method_of
 from snugfit.options.profile import ProfileOptions
 from snugfit.parallel.collectives import measure_collectives
 from snugfit.parallel.group import process_group
@@ -42,25 +44,28 @@ class ProfileResult(Profile):
 
 def profile(options: ProfileOptions) -> ProfileResult:
     config, here = find_config(options.model), place()
-    output = Output(Path(options.output), options.overwrite) if options.output else None
-    if output:
-        output.check([config, Path(options.adapter)])
+    output = None
+    if options.output:
+        output = Output(Path(options.output), options.overwrite, partial(is_document, FORMAT))
+        output.check([config, *options.inputs])
     name, adapter = choose_adapter(str(options.adapter), config.parent)
     shape = _shape(config)
     device = choose_device(options.device)
     if device.type == "cuda" and device.index is None:
         device = choose_device(f"cuda:{here.local_rank}")
-    method: Method = options.method or ("qlora" if options.adapter == "auto" else "full")
+    usual = DEFAULT_BASE_BITS[0] if options.adapter == "auto" else BASE_BITS["full"]
+    bits = asked_bits(options.method, options.base_bits) or usual
+    method = method_of(bits)
     if method == "full":
         options.warn_of_unused(["rank", "targets"], "with --method full")
     targets = named_targets(options.targets)
     lora = LoraSettings(options.rank or LoraSettings.rank, targets=targets)
     precisions = dict.fromkeys(
-        ops.choose_precision(each, device, method == "qlora", trains_base=method == "full")
+        ops.choose_precision(each, device, bits < 16, trains_base=method == "full")
         for each in options.precision or ["auto"]
     )
     settings = [
-        Setting(method, precision, None if method == "full" else lora, tp, device)
+        Setting(method, precision, None if method == "full" else lora, tp, device, bits)
         for precision, tp in product(precisions, _counts(options.tp, 1))
     ]
     sizes = [
@@ -90,6 +95,7 @@ def profile(options: ProfileOptions) -> ProfileResult:
         fingerprint=shape.fingerprint if shape else "",
         adapter=name,
         method=method,
+        base_bits=bits,
         rank=lora.rank,
         targets=list(targets),
         repeats=options.repeats,

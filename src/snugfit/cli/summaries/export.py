@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from snugfit.cli.summaries import table
+from snugfit.cli.summaries.check import describe_check
 from snugfit.cli.terminal import one_line
 from snugfit.hardware import format_size
 from snugfit.verbs.export import ExportResult
@@ -19,12 +20,6 @@ def summary(result: ExportResult) -> Iterator[str]:
             ),
         ]
     )
-    if not (check := result.check):
-        yield "Not read back (--no-verify)."
-        return
-    yield (
-        f"Read back, over {check.tokens} tokens: KL {check.kl:.2g} from the source, the same next "
-        f"token in {check.top1_agreement:.1%}, logits within {check.max_logit_difference:.2g}."
-    )
-    if check.base_kl is not None:
-        yield f"The base without the adapter is at KL {check.base_kl:.2g}."
+    if result.calibration_tokens:
+        yield f"Calibrated on {result.calibration_tokens:,} tokens."
+    yield from describe_check(result.check) if result.check else ["Not read back (--no-verify)."]

@@ -24,7 +24,7 @@ def _run(result: FinetuneResult) -> Iterator[str]:
     steps += f", {result.skipped_steps} skipped" * bool(result.skipped_steps)
     steps += f"; kept step {result.best_step}, the best" * bool(result.best_step)
     held_out = f"{number(result.eval_loss_before)} -> {number(result.eval_loss_after)}"
-    path = f"{result.precision}, {result.kernels} kernels"
+    path = f"{result.base_bits}-bit base, {result.precision}, {result.kernels} kernels"
     several = result.processes > 1
     path += f", {result.processes} processes" * several
     yield ""
@@ -64,6 +64,7 @@ def _dry_run(result: DryRun) -> Iterator[str]:
             ("held out", f"{result.held_out_examples:,} ({result.overlap:,} overlap training)"),
             ("fingerprint", result.fingerprint),
             ("steps", f"{result.steps:,}, in {result.precision}"),
+            ("base", f"{result.base_bits} bits"),
             ("memory", f"about {memory}"),
             ("duration", f"about {format_duration(seconds)} in steps" if seconds else "not known"),
         ]

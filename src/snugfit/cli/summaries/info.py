@@ -18,7 +18,7 @@ def summary(result: InfoResult) -> Iterator[str]:
         ),
         ("device", result.device),
         ("kernels", result.kernels_detail),
-        ("precision", f"{result.precision} for a 4-bit base"),
+        ("precision", f"{result.precision} for a 4- or 8-bit base"),
     ]
     if model := result.model:
         sizes = (f"{format_size(size)} with {name}" for name, size in model.weight_bytes.items())
@@ -42,6 +42,7 @@ def summary(result: InfoResult) -> Iterator[str]:
     if run := result.run:
         state = f"{run.results['steps']:,} steps" if run.results else "unfinished (see --resume)"
         rows.append(("run", f"{run.method} on {run.base} in {run.precision}, {state}"))
+        rows.append(("base bits", str(run.base_bits)))
         if run.results and run.results["eval_loss_after"] is not None:
             losses = (number(run.results[f"eval_loss_{when}"]) for when in ("before", "after"))
             rows.append(("held-out loss", " -> ".join(losses)))

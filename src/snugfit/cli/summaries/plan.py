@@ -8,6 +8,7 @@ from itertools import groupby
 from snugfit.cli.summaries import table
 from snugfit.cli.terminal import one_line
 from snugfit.hardware import format_size
+from snugfit.options.method import describe_method
 from snugfit.planning.stages import Stage
 from snugfit.planning.strategy import Strategy
 from snugfit.verbs.plan import PlanResult
@@ -19,8 +20,9 @@ _MEMORY = ("weights", "gradients", "optimizer", "activations", "transient", "pea
 
 def summary(result: PlanResult) -> Iterator[str]:
     best, source = result.strategies[0], "a profile" if result.profiled else "the analytic model"
+    method = describe_method(result.method, result.base_bits)
     yield one_line(
-        f"{result.model}: {result.parameters:,} parameters, {result.method} in {result.precision}, "
+        f"{result.model}: {result.parameters:,} parameters, {method} in {result.precision}, "
         f"{result.batch_size:,} x {result.max_length:,} tokens a step"
     )
     yield one_line(

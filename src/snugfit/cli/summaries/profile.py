@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from snugfit.cli.summaries import table
 from snugfit.cli.terminal import one_line
 from snugfit.files.profile import Measurement
+from snugfit.options.method import describe_method
 from snugfit.verbs.profile import ProfileResult
 
 _SETTING = ("block", "count", "precision", "tp", "batch")
@@ -15,7 +16,8 @@ _SIZES = ("trained", "frozen", "saved", "transient")
 def summary(result: ProfileResult) -> Iterator[str]:
     machine = result.machine
     threads = f", {machine.threads} thread{'s' * (machine.threads > 1)}" * machine.is_cpu
-    yield one_line(f"{result.model}, {result.method}, on {machine.device}{threads}")
+    method = describe_method(result.method, result.base_bits)
+    yield one_line(f"{result.model}, {method}, on {machine.device}{threads}")
     yield "Times are medians in milliseconds, and sizes are in MiB.\n"
     blocks = sorted(result.blocks, key=lambda b: (b.precision, b.tp, b.length, b.micro_batch))
     yield from table([(*_SETTING, *_TIMES, *_SIZES), *map(_row, blocks)])

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from snugfit.cli.summaries import table
+from snugfit.cli.summaries.check import describe_check
 from snugfit.hardware import format_duration, format_size
 from snugfit.verbs.quantize import QuantizeResult
 
@@ -30,6 +31,8 @@ def summary(result: QuantizeResult) -> Iterator[str]:
             ("what it cost", f"snugfit eval ORIGINAL {shlex.quote(result.output)} --data FILE"),
         ]
     )
+    if result.check:
+        yield from describe_check(result.check)
 
 
 def _named(scheme: str) -> str:

@@ -51,7 +51,7 @@ def convert(options: ConvertOptions) -> ConvertResult:
     output = None
     if options.output is not None:
         output = Output(Path(options.output), options.overwrite, is_untouched_output)
-        output.check([Path(options.source)])
+        output.check(options.inputs)
     source = _open(options)
     model, family = source.model, source.family
     assert model and family

@@ -21,6 +21,8 @@ from snugfit.parallel.launch import launch, needs_launching
 from snugfit.parallel.team import Team, expected_team, joined
 from snugfit.progress import log
 from snugfit.report.comparison import render_comparison
+from snugfit.report.kinds import is_comparison
+from snugfit.report.page import shareable
 from snugfit.text import Codec, Examples
 from snugfit.verbs.evaluate import resources
 from snugfit.verbs.evaluate.data import read_data
@@ -50,11 +52,10 @@ def _evaluate(options: EvalOptions, team: Team) -> EvalResult:
         if isinstance(options.data, tuple)
         else []
     )
-    report = (
-        Output(Path(options.report), options.overwrite) if options.report and team.leads else None
-    )
-    if report:
-        report.check(files)
+    report = None
+    if options.report and team.leads:
+        report = Output(Path(options.report), options.overwrite, is_comparison)
+        report.check(options.inputs)
     if not options.generate:
         options.warn_of_unused(["max_new_tokens", "batch_size"], "without --generate")
     stored = [open_model(name) for name in names]
@@ -66,7 +67,9 @@ def _evaluate(options: EvalOptions, team: Team) -> EvalResult:
         scores = [comparison.add(each, *own) for each, own in zip(stored, data, strict=True)]
     if report:
         rows, descriptions = list(map(dataclasses.asdict, scores)), [e.description for e in stored]
-        page = render_comparison(rows, descriptions, ", ".join(files) or "the given rows")
+        page = render_comparison(
+            rows, descriptions, ", ".join(map(shareable, files)) or "the given rows"
+        )
         with report.writing() as path:
             path.write_text(page, encoding="utf-8", errors="replace")
     return EvalResult(scores)

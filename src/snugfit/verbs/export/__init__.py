@@ -1,23 +1,25 @@
 """`export`: a model in another tool's format, read back and compared with its source."""
 
-import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit import hardware, ops
 from snugfit.errors import SnugfitError
-from snugfit.files.documents import check_version, write_config
+from snugfit.files.base_model import remember_base
+from snugfit.files.export_note import NOTE, AdapterBase, ExportNote, read_export_note
+from snugfit.files.hub import licence_files, model_identity
 from snugfit.files.output import Output
 from snugfit.model import choose_device
+from snugfit.model.fidelity import Check
 from snugfit.model.opening import open_model
 from snugfit.options.export import ExportOptions
 from snugfit.progress import log
 from snugfit.verbs.export import bitsandbytes, compressed_tensors, dense, peft
 from snugfit.verbs.export.card import write_card
-from snugfit.verbs.export.check import Check, check_export
+from snugfit.verbs.export.check import check_export
 from snugfit.verbs.export.target import Source, Target, TypeShare
 
-_MANIFEST, _VERSION = "snugfit_export.json", 1
 _SMALL_FILES_BYTES = 64 << 20  # the largest tokenizers take half of this
 
 
@@ -29,6 +31,7 @@ class ExportResult:
     bytes: int
     types: list[TypeShare]
     notes: list[str]  # what a user of the export should know; each is also logged as a warning
+    calibration_tokens: int
     check: Check | None
     peak_memory_bytes: int
 
@@ -37,11 +40,14 @@ class ExportResult:
 def export(options: ExportOptions) -> ExportResult:
     path, device = Path(options.output).expanduser(), choose_device(options.device)
     output = Output(path, options.overwrite, _is_earlier)
-    output.check([str(options.model)])
-    source = Source(open_model(options.model), options)
-    target = _target(source)
+    output.check(options.inputs)
+    stored = open_model(options.model)
+    output.check(stored.folders)
+    target = _target(Source(stored, options, device))
+    if not target.calibrated:
+        options.warn_of_unused(["calibration_tokens"], "where nothing is calibrated")
     needed = sum(each.nbytes for each in target.tensors()) + _SMALL_FILES_BYTES
-    output.check([source.stored.base.folder], needed)
+    output.check(needed_bytes=needed)
     for note in target.notes:
         log.warning("%s", note)
 
@@ -49,12 +55,12 @@ def export(options: ExportOptions) -> ExportResult:
         if not options.is_one_file:
             partial.mkdir()
         target.write(partial)
-        check = check_export(target, partial, device) if options.verify is not False else None
+        check = check_export(target, partial) if options.verify is not False else None
         if not options.is_one_file:
+            for file in licence_files(stored.base.folder):
+                shutil.copyfile(file, partial / file.name)
             write_card(partial, target, check)
-            names = sorted(file.name for file in partial.iterdir())
-            manifest = {"version": _VERSION, "format": options.format, "files": names}
-            write_config(partial / _MANIFEST, manifest)
+            _note(target.source, partial).write(partial)
     files = [path] if options.is_one_file else sorted(path.iterdir())
     return ExportResult(
         output=str(path),
@@ -63,6 +69,7 @@ def export(options: ExportOptions) -> ExportResult:
         bytes=sum(file.stat().st_size for file in files),
         types=target.types(),
         notes=target.notes,
+        calibration_tokens=target.calibrated.tokens if target.calibrated else 0,
         check=check,
         peak_memory_bytes=hardware.peak_memory(),
     )
@@ -87,15 +94,22 @@ def _target(source: Source) -> Target:
     return lora.GgufLora(source) if options.adapter_only else model.GgufModel(source)
 
 
+def _note(source: Source, folder: Path) -> ExportNote:
+    stored, base = source.stored, None
+    if source.options.format == "peft":
+        base = AdapterBase(model_identity(stored.base.folder), stored.base_bits, stored.precision)
+        if not stored.base.revision:
+            remember_base(base.identity, stored.base.folder)
+    names = sorted(file.name for file in folder.iterdir())
+    return ExportNote(str(source.options.format), names, stored.is_fine_tuned, base)
+
+
 def _is_earlier(path: Path) -> bool:
     """A GGUF file, or a folder that holds nothing but what an export put there."""
-    try:
-        if path.is_file():
-            with path.open("rb") as file:
-                return file.read(4) == b"GGUF"
-        manifest = json.loads((path / _MANIFEST).read_bytes())
-        check_version(manifest, _VERSION, path / _MANIFEST)
-        written = {_MANIFEST, ".DS_Store", *manifest["files"]}
-        return all(file.name in written for file in path.iterdir())
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return False
+    if path.is_file():
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    note = read_export_note(path)
+    return note is not None and all(
+        file.name in (NOTE, ".DS_Store", *note.files) for file in path.iterdir()
+    )

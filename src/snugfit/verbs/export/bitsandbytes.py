@@ -14,6 +14,7 @@ from snugfit.files.adapter import Adapter, write_adapter
 from snugfit.files.bitsandbytes import quantization_config, stored_parts
 from snugfit.files.description import KEY
 from snugfit.formats import nf4
+from snugfit.formats.scheme import Scheme
 from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.verbs.export.folder import Folder
 from snugfit.verbs.export.peft import adapter_tensors
@@ -30,15 +31,26 @@ class Bitsandbytes(Folder):
         self._keeps_codes = stored.quantized and not (stored.adapter and source.options.merge_into)
         self._adapter = self._adapter_beside() if self._keeps_codes else None
         self.packed = dict.fromkeys(filter(self._is_packed, self.merged.modules), "nf4")
+        calibrates = source.calibrates and not self._keeps_codes
+        if calibrates:  # which needs whole blocks in a row; other layers stay as they are
+            layout = self.merged.layout
+            self.packed = {x: "nf4" for x in self.packed if layout[x].shape[1] % nf4.BLOCK == 0}
         if not self.packed:
             raise SnugfitError(f"No linear layer of {stored.name} is in NF4; use --format hf.")
-        if not self._keeps_codes:
+        if calibrates:
+            self.is_faithful = False
+            self.calibrated = source.calibrated(
+                dict.fromkeys(self.packed, Scheme("nf4", nf4.BLOCK))
+            )
+        elif not self._keeps_codes:
             self.is_faithful = False
             self.note(f"The weights are rounded to NF4{' a second time' * stored.quantized}.")
         elif any(map(self.merged.checkpoint.is_packed, (EMBEDDING, HEAD))):
             self.note("The quantized embedding or head is written out: only the blocks stay NF4.")
 
     def pack(self, name: str) -> dict[str, Tensor]:
+        if self.calibrated:
+            return stored_parts("weight", self.calibrated.read(name), self._dtype)
         weight = self.merged.unmerged(name) if self._keeps_codes else None
         if weight is None or isinstance(weight, Tensor):
             weight = ops.quantize_nf4(torch.cat(list(self.merged.panels(name))), name)
@@ -48,7 +60,7 @@ class Bitsandbytes(Folder):
         dense = [name for name in (HEAD, *self.merged.modules) if name not in self.packed]
         checkpoint = self.merged.checkpoint
         single = checkpoint.packed or any(x.mean is None for x in checkpoint.bitsandbytes.values())
-        nested = not (single and self._keeps_codes)
+        nested = not (self.calibrated or (single and self._keeps_codes))
         modules = [name.removesuffix(".weight") for name in dense]
         return super().config() | {KEY: quantization_config(nested, self._dtype, modules)}
 
@@ -95,4 +107,4 @@ class Bitsandbytes(Folder):
         )
         if adapter.settings.trained_whole or len(matrices) < len(adapter.matrices):
             settings = dataclasses.replace(settings, targets=tuple(matrices))
-        return Adapter(settings, matrices, str(Path(self.source.options.output).resolve()))
+        return Adapter(settings, matrices, f"./{Path(self.source.options.output).resolve().name}")

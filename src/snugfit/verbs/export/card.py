@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from snugfit import __version__
-from snugfit.verbs.export.check import Check
+from snugfit.model.fidelity import Check
 from snugfit.verbs.export.target import Target
 
 _LIBRARIES = {"peft": "peft", "gguf": "gguf"}

@@ -16,11 +16,12 @@ from snugfit.formats import vllm
 from snugfit.formats.grouped import Grouped, unpack
 from snugfit.formats.scheme import Scheme
 from snugfit.model import Batch
+from snugfit.model.fidelity import logits_from
 from snugfit.model.merging import mapped_panels
 from snugfit.model.saved_modules import HEAD
 from snugfit.model.streamed import Tensors
 from snugfit.verbs.export.folder import Folder
-from snugfit.verbs.export.target import Source, logits_from
+from snugfit.verbs.export.target import Source
 
 _ADVICE = "run `snugfit quantize MODEL --for-export compressed-tensors` and export its output"
 _INT8_TOKENS = {

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from snugfit.files.state_dict import map_state_dict, state_dict_reader
 from snugfit.model import Batch
+from snugfit.model.fidelity import logits_from
 from snugfit.model.merging import mapped_panels
 from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.model.streamed import Tensors
@@ -15,7 +16,7 @@ from snugfit.streaming.copying import FilePlan, write_files
 from snugfit.streaming.lazy import computed
 from snugfit.streaming.torch_file import add_torch_file
 from snugfit.verbs.export.folder import Folder
-from snugfit.verbs.export.target import Source, logits_from
+from snugfit.verbs.export.target import Source
 
 _STATE_DICT = "pytorch_model.bin"
 
@@ -50,7 +51,8 @@ class StateDict(HuggingFace):
         model = load_inner(path, torch.float32, map_state_dict(file)).to(batch.device).eval()
         with torch.no_grad():
             examples = batch.ids.to(batch.device).split([span.length for span in batch.spans])
-            return torch.cat([model(input_ids=ids[None]).logits[0] for ids in examples])
+            logits = torch.cat([model(input_ids=ids[None]).logits[0] for ids in examples])
+        return logits[batch.loss_rows]
 
     def usage(self) -> Iterator[str]:
         yield from super().usage()

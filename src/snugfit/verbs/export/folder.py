@@ -14,12 +14,11 @@ from snugfit.files.documents import write_config
 from snugfit.files.hub import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from snugfit.files.weights import safetensors_writer
 from snugfit.model import Batch
+from snugfit.model.fidelity import logits_of
 from snugfit.model.opening import open_model
 from snugfit.progress import progress
 from snugfit.text.portable import save_codec
-from snugfit.verbs.export.target import Source, Target, Written, logits_of
-
-_COMPANIONS = ("LICENSE*", "NOTICE*", "*processor_config.json")
+from snugfit.verbs.export.target import Source, Target, Written
 
 
 class Folder(Target):
@@ -49,7 +48,7 @@ class Folder(Target):
         self.write_weights(path)
         write_config(path / CONFIG, self.config())
         save_codec(source.codec, base, path)
-        for file in (file for pattern in _COMPANIONS for file in base.glob(pattern)):
+        for file in base.glob("*processor_config.json"):
             if file.is_file():
                 shutil.copyfile(file, path / file.name)
 

@@ -7,10 +7,18 @@ from pathlib import Path
 from torch import Tensor
 
 from snugfit.files.adapter import Adapter, read_adapter, write_adapter
+from snugfit.files.base_model import portable_name
 from snugfit.model import Batch, read_outline
+from snugfit.model.fidelity import logits_of
 from snugfit.model.merging import narrowed
 from snugfit.text.portable import save_codec
-from snugfit.verbs.export.target import Source, Target, Written, logits_of
+from snugfit.verbs.export.target import Source, Target, Written
+
+_NF4_CONFIG = """from transformers import BitsAndBytesConfig
+
+nf4 = BitsAndBytesConfig(
+    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+)"""
 
 
 class Peft(Target):
@@ -20,9 +28,11 @@ class Peft(Target):
         source.merged(None)  # refuses an adapter that does not fit its base
         self._adapter = portable_adapter(adapter, source)
         if stored.rounds_base:
+            self.is_faithful = False
             self.note(
-                "The adapter was trained against the base in NF4. For the same answers, load the "
-                "base with bitsandbytes' NF4 and double quantization."
+                "The adapter was trained against the base in NF4, and the check is on the 16-bit "
+                "base that PEFT loads by default. For the run's own answers, load the base as the "
+                "model card shows, or export with --format bitsandbytes."
             )
         elif stored.description:
             self.note("The adapter was trained against a base that only Snugfit can load.")
@@ -35,11 +45,17 @@ class Peft(Target):
         save_codec(self.source.codec, self.source.stored.base.folder, path)
 
     def logits(self, path: Path, batch: Batch) -> Tensor:
-        return logits_of(dataclasses.replace(self.source.stored, adapter=read_adapter(path)), batch)
+        on_its_base = self.source.stored.on_base(16)  # as PEFT loads it
+        return logits_of(dataclasses.replace(on_its_base, adapter=read_adapter(path)), batch)
 
     def usage(self) -> Iterator[str]:
-        yield "```python\nfrom peft import PeftModel\nfrom transformers import AutoTokenizer\n"
-        stored = self.source.stored
+        stored, name = self.source.stored, repr(self._adapter.base)
+        yield "```python\nfrom peft import PeftModel"
+        yield "from transformers import AutoModelForCausalLM, AutoTokenizer"
+        if stored.rounds_base:
+            yield _NF4_CONFIG
+            name += ", quantization_config=nf4"
+        yield f"\nbase = AutoModelForCausalLM.from_pretrained({name})"
         if stored.outline.vocabulary != read_outline(stored.base.folder).vocabulary:
             yield f"base.resize_token_embeddings({stored.outline.vocabulary})"
         yield "model = PeftModel.from_pretrained(base, folder)"
@@ -59,7 +75,7 @@ def portable_adapter(adapter: Adapter, source: Source) -> Adapter:
         settings=dataclasses.replace(adapter.settings, tokenizer=None),
         matrices={name: (cast(a), cast(b)) for name, (a, b) in adapter.matrices.items()},
         tensors={name: cast(tensor) for name, tensor in adapter.tensors.items()},
-        base=source.stored.base.name,
+        base=portable_name(source.stored.base),
         revision=source.stored.base.revision,
     )
 

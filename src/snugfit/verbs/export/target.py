@@ -1,7 +1,7 @@
 """What every format has in common: its source, and what it must be able to say of itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,13 +11,14 @@ from torch import Tensor
 
 from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter
+from snugfit.formats.scheme import Scheme
 from snugfit.model import Batch
-from snugfit.model.config import read_config
 from snugfit.model.merging import Merged
 from snugfit.model.opening import StoredModel
-from snugfit.model.streamed import Tensors, streamed_logits
 from snugfit.options.export import ExportOptions
 from snugfit.progress import log
+from snugfit.quantization.sources import Calibrated
+from snugfit.quantization.text import CalibrationText
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -43,8 +44,9 @@ class TypeShare:
 
 
 class Source:
-    def __init__(self, stored: StoredModel, options: ExportOptions) -> None:
+    def __init__(self, stored: StoredModel, options: ExportOptions, device: torch.device) -> None:
         self.stored, self.options, self.codec = stored, options, stored.codec()
+        self.device, self.text = device, CalibrationText(stored, self.codec, options, device)
         self.dtype = DTYPES.get(options.dtype)
         if options.merge_into and not (stored.adapter and stored.quantized):
             log.warning("--merge-into is ignored: %s is not a QLoRA run.", stored.name)
@@ -56,7 +58,21 @@ class Source:
         self.into_original = options.merge_into == "original" and stored.rounds_base
 
     def merged(self, dtype: torch.dtype | None) -> Merged:
-        return Merged(self.stored, dtype, original=self.into_original)
+        return Merged(self._merged_from, dtype)
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether rounding to under 8 bits is calibrated. Plain rounding can undo a fine-tune."""
+        if self.options.method:
+            return self.options.method == "gptq"
+        return self.stored.is_fine_tuned or self.options.data is not None
+
+    def calibrated(self, schemes: Mapping[str, Scheme]) -> Calibrated:
+        return Calibrated(self._merged_from, schemes, self.text, self.device)
+
+    @property
+    def _merged_from(self) -> StoredModel:
+        return self.stored.on_base(16) if self.into_original else self.stored
 
     def adapter(self) -> Adapter:
         if not self.stored.adapter:
@@ -81,6 +97,7 @@ class Target(ABC):
         self.notes: list[str] = []
         # Whether the export should equal its source but for rounding to 16 bits.
         self.is_faithful = not source.into_original
+        self.calibrated: Calibrated | None = None
 
     @abstractmethod
     def tensors(self) -> Iterable[Written]: ...
@@ -90,7 +107,7 @@ class Target(ABC):
 
     @abstractmethod
     def logits(self, path: Path, batch: Batch) -> Tensor:
-        """Of what is at `path`."""
+        """Of what is at `path`, for the batch's trained tokens."""
 
     @abstractmethod
     def usage(self) -> Iterator[str]:
@@ -111,17 +128,3 @@ class Target(ABC):
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)
-
-
-def logits_of(stored: StoredModel, batch: Batch) -> Tensor:
-    """As Snugfit runs a model: its adapter is not merged."""
-    if stored.outline.native:
-        merged = Merged(stored)
-        return logits_from(merged, Tensors(merged.unmerged, merged.panels), stored.adapter, batch)
-    with torch.no_grad():
-        return stored.load("fp32", str(batch.device)).logits(batch)
-
-
-def logits_from(merged: Merged, tensors: Tensors, adapter: Adapter | None, batch: Batch) -> Tensor:
-    """Of a model of the shape of `merged`, with other tensors."""
-    return streamed_logits(read_config(merged.config, merged.stored.name), tensors, adapter, batch)

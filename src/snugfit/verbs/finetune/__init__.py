@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from snugfit import ops
-from snugfit.files.run import RunRecord
+from snugfit.files.output import refuse_to_replace
+from snugfit.files.run import RunRecord, is_run, read_record
 from snugfit.files.run_folder import RunFolder
 from snugfit.model import choose_device
 from snugfit.options.finetune import FinetuneOptions
@@ -14,7 +15,7 @@ from snugfit.parallel.launch import launch, needs_launching
 from snugfit.parallel.team import Team, expected_team, joined
 from snugfit.progress import log
 from snugfit.report.events import require_tensorboard
-from snugfit.verbs.finetune.plan import make_plan, with_leanest_passes
+from snugfit.verbs.finetune.plan import agreed, make_plan
 from snugfit.verbs.finetune.preview import preview
 from snugfit.verbs.finetune.record import (
     make_record,
@@ -23,6 +24,7 @@ from snugfit.verbs.finetune.record import (
     warn_of_new_machine,
 )
 from snugfit.verbs.finetune.results import DryRun, FinetuneResult
+from snugfit.verbs.finetune.start import refuse_harmful_rounding
 from snugfit.verbs.finetune.training import Training
 
 _REMEDY = "repeat the command with --resume to go on from the last checkpoint"
@@ -47,32 +49,44 @@ def finetune(options: FinetuneOptions) -> FinetuneResult | DryRun:
 def _run(options: FinetuneOptions, team: Team, lock: ExitStack) -> FinetuneResult:
     assert options.output is not None
     folder = RunFolder(Path(options.output))
-    previous = team.ask_leader(lambda: _claim(folder, options, lock))
+    previous, replaces = team.ask_leader(lambda: _claim(folder, options, lock))
     # NCCL takes its buffers at first use: the plan must count them, and a pass may leave no room.
     team.add_up([torch.zeros(1, device=choose_device(options.device))])
-    plan = with_leanest_passes(make_plan(options, team, previous))
+    plan = agreed(make_plan(options, team, previous))
+    if replaces:
+        refuse_to_replace(folder.path, [*options.inputs, *plan.start.folders])
     record = make_record(plan)
     refuse_other_jobs(team.gather(record))
     if previous:
         refuse_differences(previous, record, folder.path)
-        if previous.results is not None:
-            log.info("The run in %s has already finished.", folder.path)
-            if team.leads:
-                folder.tidy()
-            return FinetuneResult.from_json({**previous.results, "output": str(folder.path)})
-        warn_of_new_machine(previous, record)
     elif options.resume:
         log.info("There is no run in %s yet, so it starts from the beginning.", folder.path)
-    return Training(plan, record, folder).run(resume=previous is not None)
+
+    if previous and previous.results is not None:
+        log.info("The run in %s has already finished.", folder.path)
+        result = FinetuneResult.from_json({**previous.results, "output": str(folder.path)})
+    else:
+        if previous:
+            warn_of_new_machine(previous, record)
+        else:
+            refuse_harmful_rounding(plan)
+        training = Training(plan, record, folder.replacement if replaces else folder)
+        result = training.run(resume=previous is not None)
+    team.ask_leader(folder.take_replacement if replaces else folder.tidy)
+    return result
 
 
-def _claim(folder: RunFolder, options: FinetuneOptions, lock: ExitStack) -> RunRecord | None:
-    """Lock the folder, and return the run to resume."""
+def _claim(
+    folder: RunFolder, options: FinetuneOptions, lock: ExitStack
+) -> tuple[RunRecord | None, bool]:
+    """Lock the folder. Returns the run to resume, and whether it is to replace another."""
     folder.existing(options.resume, options.overwrite)  # before a lock file is put there
     folder.refuse_to_lie_in(options.files)
     lock.enter_context(folder.locked())
     previous = folder.existing(options.resume, options.overwrite)
     if previous and options.overwrite:
-        folder.refuse_to_replace([str(options.model), *options.files])
-        return None
-    return previous
+        refuse_to_replace(folder.path, options.inputs)
+        return None, True
+    if is_run(folder.replacement.path):
+        return read_record(folder.replacement.path), True
+    return previous, False

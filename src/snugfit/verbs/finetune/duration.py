@@ -69,7 +69,8 @@ def _measure(plan: Plan, size: Size) -> tuple[int, list[Measurement]]:
     table = outline.vocabulary * outline.width
     layer = (outline.parameters - (2 - outline.tied) * table) / outline.layers
     fewest = math.ceil(max(table, layer) / _MOST_WEIGHTS)
-    whole = Setting(plan.options.method, plan.precision, plan.lora, 1, plan.device)
+    bits = 4 if plan.start.prequantized and plan.base_bits != 8 else plan.base_bits
+    whole = Setting(plan.method, plan.precision, plan.lora, 1, plan.device, bits)
     profiler = Profiler(adapter, folder, _REPEATS, math.inf, times_only=True)
     nearest_first = [*range(fewest, 2 * fewest + 1), *range(fewest - 1, 1, -1)]
     for slices in nearest_first if fewest > 1 else []:

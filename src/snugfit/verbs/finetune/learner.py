@@ -20,6 +20,7 @@ from snugfit.training.teams import TeamTrainer
 from snugfit.training.trainer import Step, Trainer
 from snugfit.verbs.finetune.passes import Passes
 from snugfit.verbs.finetune.plan import Plan
+from snugfit.verbs.finetune.precision import with_safe_precision
 
 
 class Learner:
@@ -33,6 +34,8 @@ class Learner:
         elif plan.lora:
             adapter = fresh_adapter(plan.outline.linears, plan.lora, options.seed)
         self.model = self._load(adapter)
+        if plan.checks_precision:
+            plan = self.plan = with_safe_precision(plan, self.model, self._own)
         self._use(plan.passes)
         self.trainer = self._trainer(
             lr=plan.lr,
@@ -84,8 +87,14 @@ class Learner:
     def base_bytes(self) -> int:
         """What this process holds of the model, without any adapter."""
         return sum(
-            self._bytes(p) for name, p in self.model.named_parameters() if ".lora_" not in name
+            self._bytes(self._own(p))
+            for name, p in self.model.named_parameters()
+            if ".lora_" not in name
         )
+
+    @staticmethod
+    def _own(tensor: Tensor) -> Tensor:
+        return tensor
 
     def _bytes(self, parameter: Tensor) -> int:
         is_in_its_file = isinstance(self.model, Decoder) and self.model.is_mapped(parameter)
@@ -109,7 +118,9 @@ class Learner:
 
     def _load(self, adapter: Adapter | None) -> LanguageModel:
         plan = self.plan
-        model = load_model(plan.source.folder, plan.options.method, plan.precision, plan.device)
+        model = load_model(
+            plan.source.folder, plan.method, plan.precision, plan.device, base_bits=plan.base_bits
+        )
         if adapter:
             apply_adapter(model, adapter)
         return model

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 from dataclasses import dataclass
 
 import torch
@@ -12,16 +13,19 @@ from snugfit.files.adapter import Adapter, LoraSettings
 from snugfit.files.hub import ModelSource, find_model
 from snugfit.files.run import RunRecord
 from snugfit.model import MemoryEstimate, Outline, choose_device, estimate_memory
+from snugfit.model.lora import choose_targets
 from snugfit.model.opening import StoredModel, open_model
 from snugfit.ops.specs import Precision
 from snugfit.options import named_targets
 from snugfit.options.finetune import FinetuneOptions
+from snugfit.options.method import BASE_BITS, DEFAULT_BASE_BITS, Method, asked_bits, method_of
 from snugfit.parallel.team import Team
 from snugfit.progress import log
 from snugfit.text import Codec, Columns, Examples
 from snugfit.training.batches import steps_per_epoch
 from snugfit.verbs.finetune.data import load_data
-from snugfit.verbs.finetune.passes import Passes, Workload, choose_passes
+from snugfit.verbs.finetune.fitting import Fitter
+from snugfit.verbs.finetune.passes import Passes, Workload
 
 _ADAPTER_LR, _FULL_LR = 5e-4, 5e-5
 _SMALL_DATA, _SMALL_DATA_EPOCHS = 1000, 3
@@ -33,9 +37,9 @@ class Plan:
     """The options with every default resolved, and the data as tokens."""
 
     options: FinetuneOptions
-    source: ModelSource
-    outline: Outline
-    adapter: Adapter | None  # to start from
+    start: StoredModel
+    base_bits: int
+    why_these_bits: str
     codec: Codec
     columns: Columns
     max_length: int | None
@@ -53,34 +57,60 @@ class Plan:
     is_sharded: bool
     device: torch.device
     precision: Precision
+    checks_precision: bool  # it is int8 by `auto`, and yet to be tried on this model
     workload: Workload
+    fitter: Fitter
     passes: Passes
     predicted_peak_bytes: int
     fits: bool  # only a dry run goes on without
 
+    @property
+    def source(self) -> ModelSource:
+        return self.start.base
+
+    @property
+    def outline(self) -> Outline:
+        return self.start.outline
+
+    @property
+    def adapter(self) -> Adapter | None:
+        """To start from."""
+        return self.start.adapter
+
+    @property
+    def method(self) -> Method:
+        return "qlora" if self.start.prequantized else method_of(self.base_bits)
+
+    def refitted(self, base_bits: int, precision: Precision) -> "Plan":
+        """Machines may differ in their free memory, and all must cut a step in the same way."""
+        fits = self.team.gather(self.fitter.fit(base_bits, precision))
+        passes, peak, _ = min(fits, key=lambda each: each.peak_bytes)
+        return dataclasses.replace(
+            self, base_bits=base_bits, precision=precision, passes=passes, predicted_peak_bytes=peak
+        )
+
 
 def make_plan(options: FinetuneOptions, team: Team, resumed: RunRecord | None = None) -> Plan:
     device = choose_device(options.device)
-    precision = _precision(options, device, resumed)
     start = _open(options, resumed)
-    if start.prequantized and options.method != "qlora":
-        raise SnugfitError(
-            f"{options.model} is quantized; use --method qlora, or the model that it was made from."
-        )
+    bits, why = _settled_bits(options, start, resumed)
+    is_quantized = start.prequantized or (bits or DEFAULT_BASE_BITS[0]) < 16
+    requested = resumed.precision if resumed and options.precision == "auto" else options.precision
+    precision = ops.choose_precision(requested, device, is_quantized, options.method == "full")
     lora = _lora(options, start.adapter)
-    if start.record and start.adapter and start.record.method != options.method:
-        log.warning(
-            f"{options.model} was trained with --method {start.record.method}, and goes on with "
-            f"{options.method}, whose base is not rounded alike."
-        )
     if team.size == 1:
         options.warn_of_unused(["shard"], "in one process")
     shards = team.size if options.shard else 1
     if shards > 1:
         _check_sharding(start)
-    estimate = estimate_memory(start.outline, options.method, precision, lora, device, shards)
-    if start.adapter:
-        estimate = _with_saved_modules(estimate, start.adapter, shards)
+
+    def estimate(bits: int, precision: Precision) -> MemoryEstimate:
+        method = method_of(bits)
+        found = estimate_memory(start.outline, method, precision, lora, device, shards, bits)
+        return _with_saved_modules(found, start.adapter, shards) if start.adapter else found
+
+    if lora:
+        choose_targets(start.outline.linears, lora.targets)  # a wrong one shows before the data's
     data = load_data(options, start, resumed)
     codec, train, held_out = data.codec, data.train, data.held_out
 
@@ -98,13 +128,15 @@ def make_plan(options: FinetuneOptions, team: Team, resumed: RunRecord | None = 
         log.warning(f"--batch-size {options.batch_size} leaves some of {team.size} processes idle.")
     answered = 0 if shards > 1 else _sample_tokens(options, codec, held_out or train)
     work = Workload(options, team, steps, train.lengths, held_out.lengths, answered)
-    recorded = _passes(options, team, resumed)
-    passes, peak, fits = choose_passes(options, estimate, work, device, recorded)
+    fitter = Fitter(options, work, device, estimate, _passes(options, team, resumed))
+    if bits is None:
+        bits, why = fitter.choose_bits(precision)
+    passes, peak, fits = fitter.fit(bits, precision)
     return Plan(
         options=options,
-        source=start.base,
-        outline=start.outline,
-        adapter=start.adapter,
+        start=start,
+        base_bits=bits,
+        why_these_bits=why,
         codec=codec,
         columns=data.columns,
         max_length=data.max_length,
@@ -122,18 +154,42 @@ def make_plan(options: FinetuneOptions, team: Team, resumed: RunRecord | None = 
         is_sharded=shards > 1,
         device=device,
         precision=precision,
+        checks_precision=(requested, precision) == ("auto", "int8"),
         workload=work,
+        fitter=fitter,
         passes=passes,
         predicted_peak_bytes=peak,
         fits=fits,
     )
 
 
-def with_leanest_passes(plan: Plan) -> Plan:
-    """Machines may differ in their free memory, and all must cut a step in the same way."""
-    chosen = plan.team.gather((plan.predicted_peak_bytes, plan.passes))
-    peak, passes = min(chosen, key=lambda each: each[0])
-    return dataclasses.replace(plan, predicted_peak_bytes=peak, passes=passes)
+def agreed(plan: Plan) -> Plan:
+    """That which the process with the least memory can follow."""
+    bits, why = min(plan.team.gather((plan.base_bits, plan.why_these_bits)))
+    return dataclasses.replace(plan, why_these_bits=why).refitted(bits, plan.precision)
+
+
+def _settled_bits(
+    options: FinetuneOptions, start: StoredModel, resumed: RunRecord | None
+) -> tuple[int | None, str]:
+    """The base's bits and why; None if they depend on the memory."""
+    asked = asked_bits(options.method, options.base_bits)
+    if start.prequantized:
+        packed = start.description.tensors.values() if start.description else ()
+        stored = statistics.mode([each.scheme.bits for each in packed] or [4])
+        if options.method in ("lora", "full") or options.base_bits not in (None, stored):
+            raise SnugfitError(
+                f"{options.model} is quantized, and trains as it is stored; leave out --method "
+                "and --base-bits, or use the model that it was made from."
+            )
+        return stored, "as it is stored"
+    if asked:
+        return asked, "as asked"
+    if resumed:
+        return resumed.base_bits, "as when the run began"
+    if start.rounds_base:
+        return BASE_BITS["qlora"], "as the adapter was trained on that"
+    return None, ""
 
 
 def _check_sharding(start: StoredModel) -> None:
@@ -147,15 +203,6 @@ def _check_sharding(start: StoredModel) -> None:
             f"--shard cannot train {start.name}, which holds all of {min(start.adapter.tensors)}; "
             "merge it with `snugfit export`, or leave --shard out."
         )
-
-
-def _precision(
-    options: FinetuneOptions, device: torch.device, resumed: RunRecord | None
-) -> Precision:
-    requested = resumed.precision if resumed and options.precision == "auto" else options.precision
-    return ops.choose_precision(
-        requested, device, options.method == "qlora", trains_base=options.method == "full"
-    )
 
 
 def _open(options: FinetuneOptions, resumed: RunRecord | None) -> StoredModel:
@@ -174,7 +221,7 @@ def _lora(options: FinetuneOptions, adapter: Adapter | None) -> LoraSettings | N
     asked = LoraSettings(options.rank, options.alpha, options.dropout, targets)
     if options.method == "full":
         if adapter:
-            raise SnugfitError(f"{options.model} is an adapter; use --method qlora or lora.")
+            raise SnugfitError(f"{options.model} is an adapter; leave out --method full.")
         options.warn_of_unused(["rank", "alpha", "dropout", "targets"], "with --method full")
         return None
     if adapter is None:
@@ -208,7 +255,7 @@ def _sample_tokens(options: FinetuneOptions, codec: Codec, pool: Examples) -> in
     """Samples are drawn from the shorter half, and get short answers."""
     middle = int(pool.lengths.argsort()[len(pool) // 2])
     prompt, _ = codec.prompt_and_answer(pool[middle])
-    return min(options.samples, len(pool)) * (len(prompt) + _ANSWER_TOKENS)
+    return min(options.shown_samples, len(pool)) * (len(prompt) + _ANSWER_TOKENS)
 
 
 def _passes(options: FinetuneOptions, team: Team, resumed: RunRecord | None) -> Passes | None:

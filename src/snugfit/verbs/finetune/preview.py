@@ -32,6 +32,7 @@ def preview(plan: Plan) -> DryRun:
         held_out_examples=len(plan.held_out),
         overlap=plan.overlap,
         steps=plan.steps,
+        base_bits=plan.base_bits,
         precision=plan.precision,
         recompute=plan.passes.recompute,
         recompute_layers=plan.passes.recomputed(plan.outline.layers),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 from pathlib import Path
 
 import torch
@@ -22,16 +23,18 @@ _ROUNDING = ("kernels", "threads", "processes", "micro_batch", "pass_tokens", "t
 def make_record(plan: Plan) -> RunRecord:
     """Downloads the weights if need be, since the base is known by their digest."""
     options, lora = plan.options, plan.lora
+    assert options.output is not None
     source = find_model(plan.source.name, plan.source.revision)
     return RunRecord(
         base=Base(source.name, source.revision, model_identity(source.folder)),
-        method=options.method,
+        method=plan.method,
+        base_bits=plan.base_bits,
         precision=plan.precision,
         prompt_format=plan.codec.format.to_json(),
         columns=dataclasses.asdict(plan.columns),
         max_length=plan.max_length,
         settings={
-            "method": options.method,
+            "method": plan.method,
             "rank": lora and lora.rank,
             "alpha": lora and lora.alpha,
             "dropout": lora and lora.dropout,
@@ -52,6 +55,7 @@ def make_record(plan: Plan) -> RunRecord:
         },
         data={
             "files": options.files,
+            "files_from_run": [_seen_from(Path(options.output), each) for each in options.files],
             "starting_adapter": plan.adapter and _digest(plan.adapter),
             "shape": plan.examples.summary.shape,
             "columns": list(plan.examples.summary.used),
@@ -106,6 +110,8 @@ def _differences(was: RunRecord, now: RunRecord) -> list[str]:
         for key, value in now.settings.items()
         if was.settings.get(key) != value
     ]
+    if was.method == now.method == "lora" and was.base_bits != now.base_bits:
+        differences.append(f"--base-bits was {was.base_bits}, now {now.base_bits}")
     if was.base.identity != now.base.identity:
         differences.insert(0, f"the base model is not the {was.base.name} that it started from")
     elif was.data["starting_adapter"] != now.data["starting_adapter"]:
@@ -131,6 +137,14 @@ def warn_of_new_machine(was: RunRecord, now: RunRecord) -> None:
             "The run goes on, but will not equal an unbroken one bit for bit (%s).",
             "; ".join(changes),
         )
+
+
+def _seen_from(run: Path, file: str) -> str:
+    """So that the data is found from any working directory, also after both have moved."""
+    try:
+        return Path(os.path.relpath(Path(file).resolve(), run.resolve())).as_posix()
+    except ValueError:  # on another drive
+        return file
 
 
 def _digest(adapter: Adapter) -> str:

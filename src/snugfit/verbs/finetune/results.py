@@ -28,6 +28,7 @@ class FinetuneResult:
     eval_loss_before: float | None
     eval_loss_after: float | None
     kernels: str
+    base_bits: int
     precision: str
     samples: list[Sample]
     processes: int = 1
@@ -65,6 +66,7 @@ class DryRun:
     held_out_examples: int
     overlap: int  # held-out examples whose prompt is also trained on
     steps: int
+    base_bits: int
     precision: str
     recompute: bool
     recompute_layers: int

@@ -29,8 +29,7 @@ class ShardedLearner(Learner):
     def lend_weights(self, job: Callable[[Whole], None]) -> None:
         lend(self.plan.team, dict(self.model.named_parameters()), job)
 
-    def _bytes(self, parameter: Tensor) -> int:
-        return super()._bytes(own_part(parameter))
+    _own = staticmethod(own_part)
 
     def _load(self, adapter: Adapter | None) -> LanguageModel:
         """Each block is sharded before the next is read."""
@@ -43,8 +42,9 @@ class ShardedLearner(Learner):
                 adapt_layers(dict(block.named_modules(prefix=name)), adapter, plan.device)
             shard(block)
 
-        method = plan.options.method
-        model = load_model(plan.source.folder, method, plan.precision, plan.device, each_block)
+        model = load_model(
+            plan.source.folder, plan.method, plan.precision, plan.device, each_block, plan.base_bits
+        )
         assert isinstance(model, Decoder)
         for block in model.model.blocks:
             block.offloads = True  # the inputs of 80 layers would take gigabytes of a full GPU

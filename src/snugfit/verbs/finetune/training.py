@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,8 +24,11 @@ from snugfit.training.batches import shuffled_batches, steps_per_epoch
 from snugfit.verbs.finetune.learner import Learner
 from snugfit.verbs.finetune.outputs import write_outputs
 from snugfit.verbs.finetune.plan import Plan
+from snugfit.verbs.finetune.record import make_record
 from snugfit.verbs.finetune.results import FinetuneResult
 from snugfit.verbs.finetune.samples import Samples
+
+_DIVERGED_NATS = 1.0
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Tally:
     trained_tokens: int = 0
     seconds: float = 0.0
     peak_memory_bytes: int = 0
+    first_loss: float | None = None  # of the first step
     last_loss: float | None = None
     best_loss: float | None = None
     best_step: int | None = None
@@ -47,13 +52,17 @@ class Training:
     """Every process runs this. All see the same losses, and the leader alone keeps the folder."""
 
     def __init__(self, plan: Plan, record: RunRecord, folder: RunFolder) -> None:
-        self.plan, self.record, self.folder, self.team = plan, record, folder, plan.team
-        each = f" in each of {self.team.size} processes" * (self.team.size > 1)
-        log.info("Using %s%s, in %s.", ops.describe_kernels(plan.device), each, plan.precision)
+        if plan.lora:
+            log.info("The frozen base is held in %d bits, %s.", plan.base_bits, plan.why_these_bits)
         if plan.is_sharded:
             from snugfit.verbs.finetune.sharded import ShardedLearner
 
         self.learner = ShardedLearner(plan) if plan.is_sharded else Learner(plan)
+        if self.learner.plan is not plan:  # it took a finer precision
+            plan, record = self.learner.plan, make_record(self.learner.plan)
+        self.plan, self.record, self.folder, self.team = plan, record, folder, plan.team
+        each = f" in each of {self.team.size} processes" if self.team.size > 1 else ""
+        log.info("Using %s%s, in %s.", ops.describe_kernels(plan.device), each, plan.precision)
         self.model, self.trainer = self.learner.model, self.learner.trainer
         self.events: EventLog | None = None
         self.tally = Tally()
@@ -66,7 +75,7 @@ class Training:
             samples = self._samples(len(self.tally.answers_before))
             log.info("Resuming after step %d.", saved[-1])
         else:
-            samples = self._samples(self.plan.options.samples)
+            samples = self._samples(self.plan.options.shown_samples)
             self.tally = Tally(self._held_out_loss(), samples.answers(self.model))
         if self.team.leads:
             self._begin(resume)
@@ -89,7 +98,7 @@ class Training:
         plan = self.plan
         trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
         log.info(
-            f"Training {trained:,} parameters ({plan.options.method}) for {plan.steps:,} steps on "
+            f"Training {trained:,} parameters ({plan.method}) for {plan.steps:,} steps on "
             f"{len(plan.train):,} examples, with {len(plan.held_out):,} held out."
         )
         peak = format_size(plan.predicted_peak_bytes)
@@ -118,9 +127,10 @@ class Training:
                     stops += [number for each in self.team.gather(signals) for number in each]
                 bar(1, self._status(row))
                 if stops:
+                    instead = " in place of --overwrite" if options.overwrite else ""
                     raise Interrupted(
                         f"Stopped and saved after step {trainer.steps_done} of {plan.steps}; "
-                        "repeat the command with --resume to go on.",
+                        f"repeat the command with --resume{instead} to go on.",
                         stops[0],
                     )
 
@@ -140,6 +150,8 @@ class Training:
             "seconds": seconds,
             "memory_bytes": hardware.resident_memory(),
         }
+        if done == 1:
+            tally.first_loss = step.loss
         tally.tokens += row["tokens"]
         tally.trained_tokens += row["trained_tokens"]
         tally.seconds += seconds
@@ -209,6 +221,17 @@ class Training:
         speed = self.tally.tokens / self.tally.seconds
         return f"{loss}, {speed:,.0f} tokens/s, {format_size(row['memory_bytes'])}"
 
+    def _refuse_divergence(self) -> None:
+        """Overfitting raises only the held-out loss. Divergence raises that of the data too."""
+        plan, before = self.plan, self.tally.first_loss
+        first = next(shuffled_batches(len(plan.train), plan.options.batch_size, plan.options.seed))
+        after = self.trainer.evaluate(self.learner.batches(plan.train, first))
+        if before is not None and not after <= before + _DIVERGED_NATS:
+            raise SnugfitError(
+                f"The training diverged: the loss of its first batch rose from {before:.3g} to "
+                f"{after:.3g}, so no model was written; start again with a lower --lr."
+            )
+
     def _finish(self, samples: Samples) -> FinetuneResult:
         plan, tally = self.plan, self.tally
         steps, skipped = self.trainer.steps_done, self.trainer.steps_skipped
@@ -222,14 +245,17 @@ class Training:
             log.warning(f"{skipped} of {steps} steps were not finite, and were skipped.")
         if steps < plan.steps:
             log.info(f"Stopped early after step {steps}: the held-out loss no longer fell.")
-        if loss_after and tally.loss_before and loss_after > tally.loss_before:
-            log.warning("The held-out loss rose; try a lower --lr, fewer steps or more data.")
         if tally.best_step:
             self.trainer.load(self.folder.checkpoint(tally.best_step))
+        rose = loss_after is not None and loss_after > (tally.loss_before or math.inf)
+        if rose or loss_after is None:
+            self._refuse_divergence()
+        if rose:
+            log.warning("The held-out loss rose; try a lower --lr, fewer steps or more data.")
         answers = samples.answers(self.model)
         metrics = list(self.folder.metrics()) if self.team.leads else []
         result = FinetuneResult(
-            output=str(self.folder.path),
+            output=str(Path(str(plan.options.output))),
             steps=steps,
             skipped_steps=skipped,
             best_step=tally.best_step,
@@ -242,12 +268,15 @@ class Training:
             eval_loss_before=tally.loss_before,
             eval_loss_after=loss_after,
             kernels=ops.kernels(plan.device),
+            base_bits=plan.base_bits,
             precision=plan.precision,
             samples=samples.compare(tally.answers_before[: len(answers)], answers),
             processes=self.team.size,
             base_bytes=max(self.team.gather(self.learner.base_bytes())),
         )
         results = dataclasses.asdict(result)
+        if plan.options.samples is None:
+            results["samples"] = []  # they quote the data, and people upload run folders
         contents = self.model, plan.source.folder, self.record, results, metrics
 
         def write(whole: Whole) -> None:

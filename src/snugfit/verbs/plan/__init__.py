@@ -2,15 +2,18 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from snugfit.errors import SnugfitError
 from snugfit.files import atomic
+from snugfit.files.documents import is_document
 from snugfit.files.output import Output
 from snugfit.files.plan import FORMAT, VERSION
 from snugfit.options.plan import PlanOptions
 from snugfit.planning.search import Planner
 from snugfit.planning.strategy import Strategy
+from snugfit.report.kinds import is_plan_report
 from snugfit.verbs.plan.commands import Launcher
 from snugfit.verbs.plan.remedies import cpu_remedy, remedies
 from snugfit.verbs.plan.request import read_request
@@ -23,6 +26,7 @@ class PlanResult:
     model: str
     parameters: int
     method: str
+    base_bits: int
     precision: str
     batch_size: int
     max_length: int
@@ -41,15 +45,23 @@ class PlanResult:
 def plan(options: PlanOptions) -> PlanResult:
     request = read_request(options)
     paths = {kind: Path(path) for kind in ("output", "report") if (path := getattr(options, kind))}
-    outputs = {kind: Output(path, options.overwrite) for kind, path in paths.items()}
+    is_plan = partial(is_document, FORMAT)
+    outputs = {
+        kind: Output(path, options.overwrite, is_plan if kind == "output" else is_plan_report)
+        for kind, path in paths.items()
+    }
     if len({path.resolve() for path in paths.values()}) < len(paths):
         raise SnugfitError("-o and --report name the same file.")
     for output in outputs.values():
-        output.check(request.files)
+        output.check([*options.inputs, *request.files])
 
-    job, launcher = request.job, Launcher(request)
-    planner = Planner(job, request.pins, launcher.refusal)
-    strategies = planner.fastest(options.top) or planner.closest(options.top)
+    for bits in (request.job.base_bits, *request.fewer_bits):
+        job = dataclasses.replace(request.job, base_bits=bits)
+        launcher = Launcher(dataclasses.replace(request, job=job))
+        planner = Planner(job, request.pins, launcher.refusal)
+        if strategies := planner.fastest(options.top):
+            break
+    strategies = strategies or planner.closest(options.top)
     best = strategies[0]
     launch = launcher.launch(best)
     changes = [] if best.fits else cpu_remedy(request) + remedies(planner, best, launcher.refusal)
@@ -59,6 +71,7 @@ def plan(options: PlanOptions) -> PlanResult:
         model=str(options.model),
         parameters=job.shape.parameters,
         method=job.method,
+        base_bits=int(8 * job.packed_bytes) if job.packed_bytes else job.base_bits,
         precision=job.precision,
         batch_size=job.batch_size,
         max_length=job.length,

@@ -64,7 +64,8 @@ class Launcher:
         made.words += ["snugfit", "finetune", str(options.model), "DATA", "-o", "RUN"]
         if cluster.devices > 1:
             made.add(processes=cluster.devices if nodes == 1 else None, shard=strategy.zero == 3)
-        made.add(method=job.method, batch_size=job.batch_size, max_length=job.length)
+        made.add(method=job.method, base_bits=8 if job.base_bits == 8 else None)
+        made.add(batch_size=job.batch_size, max_length=job.length)
         made.add(
             precision=None if options.precision == "auto" and not job.profile else job.precision
         )

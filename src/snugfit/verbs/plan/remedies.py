@@ -55,8 +55,8 @@ def remedies(planner: Planner, closest: Strategy, refusal: Refusal) -> list[str]
     if not (job.shard or sharding_fault(job, pins)):
         found += first([("--shard", dataclasses.replace(job, shard=True), sharding_pins(pins))])
     found += first(
-        (f"--method {method}", dataclasses.replace(job, method=method), pins)
-        for method in ("lora", "qlora")
+        (option, dataclasses.replace(job, base_bits=bits), pins)
+        for bits, option in {16: "--method lora", 8: "--base-bits 8", 4: "--method qlora"}.items()
     )
     doublings = [1 << power for power in range(1, _MOST_DOUBLINGS + 1)]
     if not cluster.device.is_cpu:

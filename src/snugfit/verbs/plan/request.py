@@ -9,7 +9,8 @@ from snugfit.errors import SnugfitError
 from snugfit.files.base_model import find_config
 from snugfit.files.documents import read_json
 from snugfit.files.profile import Profile, read_profile
-from snugfit.options import DEFAULT_MAX_LENGTH, Method, named_targets
+from snugfit.options import DEFAULT_MAX_LENGTH, named_targets
+from snugfit.options.method import BASE_BITS, DEFAULT_BASE_BITS, asked_bits
 from snugfit.options.plan import PlanOptions
 from snugfit.planning.cluster import Device
 from snugfit.planning.configs import read_shape
@@ -28,6 +29,7 @@ class Request:
     config: dict[str, Any]
     start: Start
     job: Job
+    fewer_bits: list[int]  # to hold the base in, if nothing fits
     pins: Pins
     files: list[Path]  # that were read
 
@@ -44,48 +46,54 @@ def read_request(options: PlanOptions) -> Request:
         )
     cluster = read_cluster(options, profile)
     start = read_start(options.model, path.parent, config, shape)
-    method = _method(options, start, profile)
+    bits, *fewer_bits = _base_bits(options, start, profile)
     job = Job(
         shape=shape,
         cluster=cluster,
         batch_size=options.batch_size,
         length=_length(options, shape),
-        method=method,
-        precision=_precision(options, method, cluster.device, profile),
+        base_bits=bits,
+        precision=_precision(options, bits, cluster.device, profile),
         rank=start.rank or options.rank or (profile.rank if profile else Job.rank),
         targets=start.targets if start.rank else _targets(options, shape, profile),
         flash_attention=options.flash_attention is not False,
         tight=options.tight,
         shard=options.shard,
         profile=profile,
-        packed_bytes=start.packed_bytes or Job.packed_bytes,
+        stored_packed_bytes=start.packed_bytes,
     )
-    if profile and (profile.method != method or job.precision not in profile.precisions):
+    if profile and (profile.base_bits != bits or job.precision not in profile.precisions):
         log.warning(
-            f"The profile measured {profile.method} in {' and '.join(profile.precisions)}, so its "
-            f"times for {method} in {job.precision} are rough."
+            f"The profile measured a {profile.base_bits}-bit base in "
+            f"{' and '.join(profile.precisions)}, so its times for a {bits}-bit base in "
+            f"{job.precision} are rough."
         )
     read = [path, *(Path(each) for each in (options.profile, options.hardware) if each)]
     pins = _pins(options)
     if job.shard and (fault := sharding_fault(job, pins)):
         raise SnugfitError(f"{fault}.")
-    return Request(options, config, start, job, sharding_pins(pins) if job.shard else pins, read)
+    pins = sharding_pins(pins) if job.shard else pins
+    return Request(options, config, start, job, fewer_bits, pins, read)
 
 
-def _method(options: PlanOptions, start: Start, profile: Profile | None) -> Method:
-    is_whole = not (start.packed_bytes or start.rank)
-    usual: Method = "full" if (options.gpu or options.hardware) and is_whole else "qlora"
-    method = options.method or (profile.method if profile else usual)
-    if start.packed_bytes and method != "qlora":
+def _base_bits(options: PlanOptions, start: Start, profile: Profile | None) -> tuple[int, ...]:
+    """Those to try, as `finetune` would."""
+    asked = asked_bits(options.method, options.base_bits)
+    if start.packed_bytes and asked not in (None, 4):
         raise SnugfitError(f"{options.model} is quantized, so it trains only by --method qlora.")
-    if start.rank and (method == "full" or options.rank or options.targets):
+    bits = asked or start.base_bits
+    if not bits and profile and profile.base_bits != DEFAULT_BASE_BITS[0]:
+        bits = profile.base_bits
+    if not (bits or profile or start.rank) and (options.gpu or options.hardware):
+        bits = BASE_BITS["full"]
+    if start.rank and (bits == BASE_BITS["full"] or options.rank or options.targets):
         raise SnugfitError(
             f"{options.model} is an adapter, which keeps its rank and targets; for --rank, "
             "--targets or --method full, name its base."
         )
-    if method == "full":
+    if bits == BASE_BITS["full"]:
         options.warn_of_unused(["rank", "targets"], "with --method full")
-    return method
+    return (bits,) if bits else DEFAULT_BASE_BITS
 
 
 def _length(options: PlanOptions, shape: Shape) -> int:
@@ -95,18 +103,16 @@ def _length(options: PlanOptions, shape: Shape) -> int:
     return options.max_length or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
 
 
-def _precision(
-    options: PlanOptions, method: Method, device: Device, profile: Profile | None
-) -> str:
-    if options.precision == "int8" and (method == "full" or not device.is_cpu):
+def _precision(options: PlanOptions, bits: int, device: Device, profile: Profile | None) -> str:
+    if options.precision == "int8" and (bits == BASE_BITS["full"] or not device.is_cpu):
         raise SnugfitError("--precision int8 needs a CPU and a frozen base; use bf16.")
     if options.precision == "bf16" and not device.has_bf16:
         raise SnugfitError(f"{device.name} has no bf16; use --precision fp16.")
     if options.precision != "auto":
         return options.precision
-    if profile and profile.method == method and profile.precisions:
+    if profile and profile.base_bits == bits and profile.precisions:
         return profile.precisions[0]
-    return cpu_precision(method) if device.is_cpu else "bf16" if device.has_bf16 else "fp16"
+    return cpu_precision(bits) if device.is_cpu else "bf16" if device.has_bf16 else "fp16"
 
 
 def _targets(options: PlanOptions, shape: Shape, profile: Profile | None) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from snugfit.errors import SnugfitError
 from snugfit.files.description import KEY, read_description
 from snugfit.files.documents import read_json
 from snugfit.files.hub import ADAPTER_CONFIG, find_model
+from snugfit.files.run import is_run, read_record
 from snugfit.planning.footprint import NF4_BYTES
 from snugfit.planning.shape import Shape
 from snugfit.progress import log
@@ -21,6 +22,7 @@ _PEFT_RANK = 8
 class Start:
     packed_bytes: float | None = None  # of a weight in the blocks, if they are stored quantized
     is_loadable: bool = True  # by `finetune`
+    base_bits: int | None = None  # if it can be trained further only in these
     rank: int | None = None  # of an adapter, which keeps these two
     targets: tuple[str, ...] = ()
 
@@ -33,8 +35,11 @@ def read_start(
     is_loadable = bool(packed or not config.get(KEY))
     if not is_loadable:  # as with DeepSeek-V3, whose published weights are FP8
         log.warning(f"{model} is stored quantized; the plan is for its weights unquantized.")
-    path = find_model(model, weights=False).folder / ADAPTER_CONFIG
-    return Start(packed, is_loadable, *_adapter(path, shape) if path.is_file() else (None, ()))
+    own = find_model(model, weights=False).folder
+    path = own / ADAPTER_CONFIG
+    is_qlora = packed or (is_run(own) and read_record(own).base_bits == 4)
+    adapter = _adapter(path, shape) if path.is_file() else (None, ())
+    return Start(packed, is_loadable, 4 if is_qlora else None, *adapter)
 
 
 def _packed_bytes(folder: Path, stored: Any, shape: Shape) -> float | None:

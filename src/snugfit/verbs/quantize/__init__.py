@@ -6,15 +6,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from snugfit import hardware, ops
+from snugfit.errors import SnugfitError
 from snugfit.files.description import Description
 from snugfit.files.hub import WEIGHTS
 from snugfit.formats.grouped import Grouped
 from snugfit.formats.scheme import Scheme
 from snugfit.model import Batch
+from snugfit.model.fidelity import Check, compare, logits_of
+from snugfit.model.opening import open_model
 from snugfit.options.quantize import QuantizeOptions
 from snugfit.progress import log
 from snugfit.quantization.allocation import choose_schemes
@@ -22,7 +26,6 @@ from snugfit.quantization.recipe import size_of
 from snugfit.quantization.rounding import round_to_nearest
 from snugfit.text import Examples
 from snugfit.verbs.quantize.job import Job, make_job
-from snugfit.verbs.quantize.text import calibration_batches, columns_of, read_text
 from snugfit.verbs.quantize.training import Checkpoints, settings_of, trained
 from snugfit.verbs.quantize.writing import write_model
 
@@ -39,6 +42,7 @@ class QuantizeResult:
     schemes: dict[str, int]  # how many of those layers have each scheme
     embeddings: dict[str, int]  # the same for the embedding and head, where they can be packed
     calibration_tokens: int
+    check: Check | None  # of a fine-tuned model
     seconds: float
     peak_memory_bytes: int
 
@@ -46,14 +50,13 @@ class QuantizeResult:
 @ops.releasing_buffers()
 def quantize(options: QuantizeOptions) -> QuantizeResult:
     started, job = time.perf_counter(), make_job(options)
-    source, method = job.source, options.chosen_method
+    source, method = job.source, job.method
     checkpoints = Checkpoints(job) if method == "qat" else None
-    examples = Examples.of([])
+    examples, batches = Examples.of([]), []
     if job.calibrates or job.mixes:
-        examples = read_text(job)
+        examples, batches = job.text.examples, job.text.batches()
     elif options.data is not None:
-        log.warning("--method rtn does not use the data; gptq would give a better model.")
-    batches = calibration_batches(job, examples)
+        log.warning("--method rtn does not calibrate on the data; gptq would give a better model.")
     if not job.calibrates:
         batches = batches[:_SENSITIVITY_BATCHES]
 
@@ -62,7 +65,6 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
         sample = batches[:_SENSITIVITY_BATCHES]
         measure = partial(source.costs, sample, compensated=job.calibrates, seed=options.seed)
         schemes = choose_schemes(job.choices, job.shapes, job.budget, measure, job.recipe.bundle_of)
-    _warn_if_a_fine_tune_may_be_lost(job, schemes)
     rounded = partial(_rounded, job, batches)
     packed = (
         trained(job, examples, schemes, rounded, checkpoints) if checkpoints else rounded(schemes)
@@ -74,6 +76,7 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
     with job.output.writing() as folder:
         description = _description(job, schemes, examples)
         write_model(folder, source, job.copied, description, packed, narrowed)
+        check = _check(job, folder)
     if checkpoints:
         checkpoints.remove()
 
@@ -87,19 +90,27 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
         schemes=_counted(schemes, source.linears),
         embeddings=_counted(schemes, source.tables),
         calibration_tokens=sum(batch.tokens for batch in batches),
+        check=check,
         seconds=time.perf_counter() - started,
         peak_memory_bytes=hardware.peak_memory(),
     )
 
 
-def _warn_if_a_fine_tune_may_be_lost(job: Job, schemes: Mapping[str, Scheme]) -> None:
-    """A fine-tune moves a weight by less than a 4-bit step, so plain rounding can take it back."""
-    is_coarse = any(schemes[name].bits <= 4 for name in schemes.keys() & job.source.linears.keys())
-    if (job.stored.record or job.stored.adapter) and is_coarse and not job.calibrates:
-        log.warning(
-            "Rounding to 4 bits or fewer without calibration can undo a fine-tune; use --method "
-            "gptq with its training data as --data, or check the result with `snugfit eval`."
+def _check(job: Job, folder: Path) -> Check | None:
+    """Not after training on the data, which is meant to change the model."""
+    if not job.stored.is_fine_tuned or job.options.verify is False or job.options.loss == "data":
+        return None
+    batch = job.text.sample()
+    log.info("Reading the model back.")
+    check = compare(job.stored, partial(logits_of, open_model(folder)), batch)
+    if check.lost_fine_tune:
+        remedy = "more bits" if job.calibrates else "--method gptq"
+        raise SnugfitError(
+            f"The quantized model has lost most of what {job.stored.name} learnt, so it was not "
+            f"kept; try {remedy}, with its training data as --data, or add --no-verify to keep it "
+            "all the same."
         )
+    return check
 
 
 def _rounded(
@@ -119,12 +130,12 @@ def _counted(schemes: Mapping[str, Scheme], names: Iterable[str]) -> dict[str, i
 
 
 def _description(job: Job, schemes: Mapping[str, Scheme], examples: Examples) -> Description:
-    usage, method, codec = job.stored.usage, job.options.chosen_method, job.codec
+    usage, method, codec = job.stored.usage, job.method, job.codec
     columns, length = (usage.columns, usage.max_length) if usage else (None, None)
     # A model that has learnt answers must be prompted as it was for them, like a run.
     if taught := job.options.loss == "data" and examples.kind == "chat":
-        codec, columns = codec.suited_to(examples), asdict(columns_of(job))
-        length = job.options.max_length
+        codec = codec.suited_to(examples)
+        columns, length = asdict(job.text.columns), job.options.max_length
     # Choosing a prompt format looks at the adapter and the embedding, which may now be gone.
     stated = usage or taught or job.stored.adapter or schemes.keys() & job.source.tables.keys()
     return Description(
@@ -134,4 +145,5 @@ def _description(job: Job, schemes: Mapping[str, Scheme], examples: Examples) ->
         prompt_format=codec.format.to_json() if stated else None,
         columns=columns,
         max_length=length,
+        fine_tuned=job.stored.is_fine_tuned or job.options.loss == "data",
     )

@@ -12,11 +12,12 @@ from snugfit.errors import SnugfitError
 from snugfit.files.output import Output
 from snugfit.model import choose_device
 from snugfit.model.opening import StoredModel, open_model
-from snugfit.options.quantize import QuantizeOptions
+from snugfit.options.quantize import QuantizeMethod, QuantizeOptions
 from snugfit.progress import log
 from snugfit.quantization.allocation import budget_for_bits, least_bytes, settled
 from snugfit.quantization.recipe import Choices, Recipe, Shape, parse_overrides
 from snugfit.quantization.sources import Source, open_source
+from snugfit.quantization.text import CalibrationText
 from snugfit.text import Codec
 from snugfit.verbs.quantize.writing import companions, is_quantized_model
 
@@ -28,8 +29,10 @@ _READING = ("prompt_column", "response_column", "text_column", "header", "limit"
 @dataclass(frozen=True)
 class Job:
     options: QuantizeOptions
+    method: QuantizeMethod
     stored: StoredModel
     codec: Codec
+    text: CalibrationText
     copied: list[Path]  # the tokenizer and other small files
     source: Source
     output: Output
@@ -48,16 +51,15 @@ class Job:
 
     @property
     def calibrates(self) -> bool:
-        method = self.options.chosen_method
-        return method in ("gptq", "qat") or (method == "dynamic" and self.options.data is not None)
+        has_data = self.options.data is not None
+        return self.method in ("gptq", "qat") or (self.method == "dynamic" and has_data)
 
 
 def make_job(options: QuantizeOptions) -> Job:
     recipe, device = _recipe(options), choose_device(options.device)
     recipe.base()
     output = Output(Path(options.output), options.overwrite, is_quantized_model)
-    data = options.data if isinstance(options.data, tuple) else ()
-    output.check([str(options.model), *(each for each in data if isinstance(each, str))])
+    output.check(options.inputs)
     if options.data is None:
         options.warn_of_unused(_READING, "without --data")
     if options.method != "qat":
@@ -86,8 +88,33 @@ def make_job(options: QuantizeOptions) -> Job:
     choices = settled(choices, source.linears | source.tables, budget)
     _check_some_are_packed(options, source, choices)
     least = least_bytes(choices, source.linears | source.tables)
-    output.check([stored.base.folder], rest + (int(budget) if _is_open(choices) else least))
-    return Job(options, stored, codec, copied, source, output, device, recipe, choices, budget)
+    method = options.method or _default_method(options, stored, source, choices)
+    if source.linears.keys() - source.layers.keys() and (recipe.mixed or method == "gptq"):
+        log.warning("The experts are neither calibrated nor mixed: they are rounded to nearest.")
+    text = CalibrationText(stored, codec, options, device)
+    output.check(stored.folders, rest + (int(budget) if _is_open(choices) else least))
+    return Job(
+        options,
+        method,
+        stored,
+        codec,
+        text,
+        copied,
+        source,
+        output,
+        device,
+        recipe,
+        choices,
+        budget,
+    )
+
+
+def _default_method(
+    options: QuantizeOptions, stored: StoredModel, source: Source, choices: Choices
+) -> QuantizeMethod:
+    """A fine-tune moves a weight by less than a 4-bit step, so plain rounding can take it back."""
+    is_coarse = any(each and each.bits < 8 for name in source.linears for each in choices[name])
+    return "gptq" if options.data is not None or (stored.is_fine_tuned and is_coarse) else "rtn"
 
 
 def _recipe(options: QuantizeOptions) -> Recipe:
@@ -110,10 +137,8 @@ def _choices(options: QuantizeOptions, recipe: Recipe, source: Source) -> Choice
         raise SnugfitError(f"The embedding {where} cannot be quantized; leave out --embeddings.")
     tables = options.embeddings or ("int8" if options.size and packable else "16")
     stacks = source.linears.keys() - source.layers.keys()
-    if stacks and options.chosen_method == "qat":
+    if stacks and options.method == "qat":
         raise SnugfitError("--method qat cannot train stacked experts; use gptq.")
-    if stacks and (recipe.mixed or options.chosen_method == "gptq"):
-        log.warning("The experts are neither calibrated nor mixed: they are rounded to nearest.")
     return recipe.choices(source.linears, source.tables, tables, unmixed=stacks)
 
 
@@ -126,7 +151,7 @@ def _check_some_are_packed(options: QuantizeOptions, source: Source, choices: Ch
     if packed & source.linears.keys():
         return
     fault = "With these options every linear layer stays in 16 bits"
-    if not packed or options.chosen_method == "qat":
+    if not packed or options.method == "qat":
         raise SnugfitError(f"{fault}; ask for a smaller size, or other schemes.")
     log.warning(f"{fault}, and only the embedding or head is quantized.")
 

@@ -36,7 +36,7 @@ _BYTES_A_WEIGHT = 20  # at least, without --rank
 _LAST_LOSSES = 5
 # These change neither the start nor the updates. The model and the data are known by content.
 _INERT = {"model", "output", "data", "config", "overwrite", "resume", "save_minutes"}
-_INERT |= {"micro_batch", "device", "max_length"}  # the last shows in the data's fingerprint
+_INERT |= {"micro_batch", "device", "verify", "max_length"}  # the last shows in the fingerprint
 
 
 class Checkpoints:

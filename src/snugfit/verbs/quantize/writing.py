@@ -14,7 +14,7 @@ from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.files.checkpoint import packed_layout, packed_parts
 from snugfit.files.description import KEY, Description, read_description
-from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, WEIGHTS
+from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, WEIGHTS, licence_files
 from snugfit.files.weights import safetensors_writer
 from snugfit.formats.grouped import Grouped, split_rows
 from snugfit.progress import progress
@@ -27,13 +27,16 @@ def companions(base: Path, tokenizer: Path) -> list[Path]:
     """The files that go with a model's weights. An adapter may bring a tokenizer of its own."""
     paths = [base / name for name in SMALL_FILES if name not in TOKENIZER_FILES]
     paths += [tokenizer / name for name in TOKENIZER_FILES]
-    return [path for path in paths if path.is_file()]
+    return [path for path in paths if path.is_file()] + licence_files(base)
 
 
 def is_quantized_model(folder: Path) -> bool:
     """With nothing else in its folder, so that replacing it loses nothing of the user's."""
+    if not (folder / CONFIG).is_file():
+        return False
     ours = {WEIGHTS, *SMALL_FILES, *TOKENIZER_FILES, ".DS_Store"}
-    if not (folder / CONFIG).is_file() or any(path.name not in ours for path in folder.iterdir()):
+    ours |= {path.name for path in licence_files(folder)}
+    if any(path.name not in ours for path in folder.iterdir()):
         return False
     return read_description(folder) is not None
 

@@ -9,14 +9,15 @@ from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter, LoraSettings
 from snugfit.files.gguf_file import FLOATS, Entry, GgufFile, Value, write_gguf
 from snugfit.model import Batch
-from snugfit.model.merging import narrowed
+from snugfit.model.fidelity import logits_from
+from snugfit.model.merging import Merged, narrowed
 from snugfit.model.streamed import Tensors
 from snugfit.text.portable import portable_template
 from snugfit.text.settings import read_template
 from snugfit.verbs.export.gguf.architecture import Architecture
 from snugfit.verbs.export.gguf.model import TYPES, written
 from snugfit.verbs.export.gguf.ollama import modelfile
-from snugfit.verbs.export.target import Source, Target, Written, logits_from
+from snugfit.verbs.export.target import Source, Target, Written
 
 _FILE, _BASE, _TEMPLATE = "adapter.gguf", "base.gguf", "chat_template.jinja"
 _ALPHA = "adapter.lora.alpha"
@@ -31,7 +32,8 @@ class GgufLora(Target):
                 f"A GGUF LoRA cannot hold the whole {min(adapter.tensors)} that {stored.name} has; "
                 "leave out --adapter-only to export the merged model."
             )
-        self._merged = source.merged(None)
+        self._merged = Merged(stored.on_base(16))  # the base that llama.cpp will be given
+        self.is_faithful = not stored.rounds_base
         self._architecture = Architecture(self._merged, lambda _: None)  # its notes are the base's
         kind, settings = TYPES.get(source.options.dtype, TYPES["fp32"]), adapter.settings
         # llama.cpp scales by one alpha over each module's rank. B makes up any difference.

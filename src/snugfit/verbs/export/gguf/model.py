@@ -14,6 +14,7 @@ from snugfit.files.gguf_file import FLOATS, Entry, GgufFile, write_gguf
 from snugfit.formats.grouped import Grouped, split_rows, unpack
 from snugfit.formats.scheme import Scheme
 from snugfit.model import Batch
+from snugfit.model.fidelity import logits_from
 from snugfit.model.merging import narrowed
 from snugfit.model.streamed import Tensors
 from snugfit.progress import progress
@@ -22,7 +23,7 @@ from snugfit.verbs.export.gguf.architecture import Architecture
 from snugfit.verbs.export.gguf.blocks import BLOCK, SCHEMES, exact_type, in_blocks
 from snugfit.verbs.export.gguf.ollama import modelfile
 from snugfit.verbs.export.gguf.vocabulary import describe_vocabulary
-from snugfit.verbs.export.target import Source, Target, Written, logits_from
+from snugfit.verbs.export.target import Source, Target, Written
 
 TYPES = {"fp32": Type.F32, "bf16": Type.BF16, "fp16": Type.F16} | {
     kind.name.lower(): kind for kind in SCHEMES
@@ -42,6 +43,13 @@ class GgufModel(Target):
             for key, name in self._sources.items()
         } | {key: Entry(Type.F32, tuple(each.shape)) for key, each in architecture.tensors.items()}
 
+        coarse = {
+            name: scheme
+            for key, name in self._sources.items()
+            if (scheme := SCHEMES.get(self._entries[key].type)) and scheme.bits < 8
+            if name not in self._kept
+        }
+
         name = Path(source.options.output).resolve().name.removesuffix(".gguf")
         name = name.encode(errors="replace").decode() or "model"
         main = gguf.LlamaFileType.__members__.get(f"MOSTLY_{self.types()[0].type}", 0)
@@ -54,6 +62,8 @@ class GgufModel(Target):
         }
         if not source.options.is_one_file:
             self._modelfile = modelfile(source.codec, {"FROM": _FILE}, self.note)
+        if coarse and source.calibrates:
+            self.calibrated = source.calibrated(coarse)
 
     def tensors(self) -> Iterable[Written]:
         return written(self._entries.values())
@@ -87,7 +97,7 @@ class GgufModel(Target):
         yield f"```sh\nllama-cli -m {_FILE}\nollama create my-model -f Modelfile\n```"
 
     def _choose_type(self, name: str) -> Type:
-        merged, stored, asked = self._merged, self.source.stored, self.source.options.dtype
+        merged, asked = self._merged, self.source.options.dtype
         like = merged.layout[name]
         if like.ndim == 1:
             return Type.F32
@@ -114,10 +124,8 @@ class GgufModel(Target):
             self.note(f"Matrices of width {like.shape[1]} stay F16: a block is {BLOCK} weights.")
             return Type.F16
         self.is_faithful = False
-        was_rounded = (
-            stored.rounds_base and not self.source.into_original and name in merged.modules
-        )
-        if was_rounded or merged.checkpoint.is_packed(name):
+        was_rounded = merged.stored.rounds_base and name in merged.modules
+        if (was_rounded and not self.source.calibrates) or merged.checkpoint.is_packed(name):
             self.note(f"--dtype {asked} rounds weights a second time: they were quantized before.")
         return kind
 
@@ -139,6 +147,8 @@ class GgufModel(Target):
             weight = self._merged.unmerged(name)
             assert isinstance(weight, Grouped)
             pieces = split_rows(weight, _ROWS_AT_ONCE)
+        elif self.calibrated and name in self.calibrated.schemes:
+            pieces = split_rows(self.calibrated.read(name), _ROWS_AT_ONCE)
         else:
             scheme = SCHEMES[entry.type]
             pieces = (round_to_nearest(panel, scheme) for panel in self._merged.panels(name))

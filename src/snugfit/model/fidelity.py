@@ -1,0 +1,129 @@
+"""How near a rounded copy stays to its source, measured on a short sample of text."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.files.adapter import Adapter
+from snugfit.model.batch import Batch
+from snugfit.model.config import read_config
+from snugfit.model.loading import read_outline
+from snugfit.model.merging import Merged
+from snugfit.model.opening import StoredModel
+from snugfit.model.streamed import Tensors, streamed_logits
+from snugfit.text import Example
+
+SAMPLE_TOKENS = 2048
+_MOST_TARGETS = 256  # each takes a row of logits
+_FEWEST_EXAMPLES = 4
+_ANSWER_TOKENS = 16
+_LEAST_CHANGE = 0.05  # of probability, as a root mean square; rounding alone drowns a smaller one
+
+
+@dataclass(frozen=True)
+class Check:
+    tokens: int
+    kl: float  # KL(source ‖ copy), in nats a token
+    top1_agreement: float
+    max_logit_difference: float
+    base_kl: float | None  # KL(source ‖ the base without its adapter)
+    fine_tune_kept: float | None  # 1 is all of it; None if the sample shows no fine-tune
+
+    @property
+    def lost_fine_tune(self) -> bool:
+        return self.fine_tune_kept is not None and not self.fine_tune_kept >= 0.5
+
+
+def sample_of(examples: Iterable[Example], tokens: int, device: torch.device) -> Batch:
+    """The first examples, up to about so many tokens. Long answers are cut short."""
+    chosen: list[Example] = []
+    targets = 0
+    for ids, trained in examples:
+        end = np.flatnonzero(trained)[: _MOST_TARGETS // _FEWEST_EXAMPLES][-1] + 1
+        start = max(end - SAMPLE_TOKENS, 0)
+        chosen.append(Example(ids[start:end], trained[start:end]))
+        tokens, targets = tokens - (end - start), targets + trained[start:end].sum()
+        if targets >= _MOST_TARGETS or (tokens <= 0 and len(chosen) >= _FEWEST_EXAMPLES):
+            break
+    return Batch.pack(chosen, device)
+
+
+def compare(source: StoredModel, copy: Callable[[Batch], Tensor], batch: Batch) -> Check:
+    """`copy` gives logits as `logits_of` does."""
+    wanted, found = logits_of(source, batch), copy(batch)
+    check = Check(
+        tokens=batch.trained_tokens,
+        kl=divergence(wanted, found),
+        top1_agreement=float((wanted.argmax(1) == found.argmax(1)).float().mean()),
+        max_logit_difference=float((wanted - found).abs().max()),
+        base_kl=None,
+        fine_tune_kept=None,
+    )
+    if not source.is_fine_tuned:
+        return check
+    copied = log_probabilities(found, batch)
+    del found
+    # Without a base to ask, all that the source knows counts as learnt.
+    untuned, base_kl = torch.full_like(copied, -math.inf), None
+    if source.adapter and source.outline == read_outline(source.base.folder):  # no added tokens
+        base = logits_of(dataclasses.replace(source, adapter=None), batch)
+        untuned, base_kl = log_probabilities(base, batch), divergence(wanted, base)
+    kept = _share_kept(untuned, log_probabilities(wanted, batch), copied, batch)
+    return dataclasses.replace(check, base_kl=base_kl, fine_tune_kept=kept)
+
+
+def logits_of(stored: StoredModel, batch: Batch) -> Tensor:
+    """Those that predict the batch's trained tokens, in fp32, with any adapter unmerged."""
+    if stored.outline.native:
+        merged = Merged(stored)
+        return logits_from(merged, Tensors(merged.unmerged, merged.panels), stored.adapter, batch)
+    model = (stored if stored.rounds_base else stored.on_base(16)).load("fp32", str(batch.device))
+    model.check_ids(batch.ids)
+    with torch.no_grad():
+        return model.head_logits(model.hidden(batch)[batch.loss_rows])
+
+
+def logits_from(merged: Merged, tensors: Tensors, adapter: Adapter | None, batch: Batch) -> Tensor:
+    """Of a model of the shape of `merged`, with other tensors."""
+    return streamed_logits(read_config(merged.config, merged.stored.name), tensors, adapter, batch)
+
+
+def log_probabilities(logits: Tensor, batch: Batch) -> Tensor:
+    """Of the batch's trained tokens."""
+    return (logits.gather(1, batch.targets[:, None])[:, 0] - logits.logsumexp(1)).cpu().double()
+
+
+def divergence(wanted: Tensor, found: Tensor) -> float:
+    total = 0.0
+    for pair in zip(wanted.split(16), found.split(16), strict=True):
+        first, second = (rows.cpu().double().log_softmax(1) for rows in pair)
+        total += float((first.exp() * (first - second)).sum())
+    return abs(total) / len(wanted)
+
+
+def _share_kept(untuned: Tensor, tuned: Tensor, copied: Tensor, batch: Batch) -> float | None:
+    """The slope of the copy's change in probability against the fine-tune's, both from the base.
+
+    Rounding's noise is unrelated to the fine-tune, and so leaves the slope at 1. It is taken over
+    whole short answers, since a copy may keep the look of a label and still pick the wrong one;
+    or, where the fine-tune hardly changed those, over single tokens.
+    """
+    rows = batch.loss_rows.cpu()
+    starts = torch.tensor([0, *(rows.diff() > 1).nonzero()[:, 0] + 1, len(rows)])
+    for length in (_ANSWER_TOKENS, 1):
+        sizes = [
+            len(x) for answer in rows.split(starts.diff().tolist()) for x in answer.split(length)
+        ]
+        base, source, copy = (
+            torch.stack([piece.sum() for piece in each.split(sizes)]).exp()
+            for each in (untuned, tuned, copied)
+        )
+        learnt = source - base
+        if learnt.square().mean().sqrt() >= _LEAST_CHANGE:
+            return float((copy - base) @ learnt / (learnt @ learnt))
+    return None

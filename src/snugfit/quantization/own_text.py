@@ -1,0 +1,86 @@
+"""Text of a model's own kind: the data that a run was trained on, or what the model writes."""
+
+import itertools
+import math
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from snugfit.errors import SnugfitError
+from snugfit.model import LanguageModel, Sampling, complete
+from snugfit.model.generation import complete_with_progress
+from snugfit.model.opening import StoredModel
+from snugfit.progress import progress, silenced
+from snugfit.text import Codec, Columns, Example, Examples, load_examples
+
+_LENGTH, _AT_ONCE = 256, 64
+_QUESTION_TOKENS, _ANSWER_TOKENS = 48, 128
+
+
+def training_data(stored: StoredModel) -> Examples | None:
+    """None unless the model is a run whose files are still there, and give the same tokens."""
+    if not (record := stored.record) or not stored.folder:
+        return None
+    data, columns = record.data, Columns(**record.columns)
+    places = [stored.folder / name for name in data["files_from_run"]], map(Path, data["files"])
+    found = ([path for path in paths if path.is_file() or path.is_dir()] for paths in places)
+    # A limit stands in for the run's own, and leaves out the files of --eval-data, which come last.
+    limits = data["training_examples"] + data["held_out_examples"], data["training_examples"]
+    for files, limit in itertools.product(filter(None, found), limits):
+        with suppress(SnugfitError), silenced(True):
+            examples = load_examples(files, stored.codec(), columns, record.max_length, True, limit)
+            if examples.fingerprint == data["fingerprint"]:
+                return examples
+    return None
+
+
+def written_text(
+    stored: StoredModel, codec: Codec, tokens: int, length: int, seed: int, device: torch.device
+) -> Examples:
+    """At least so many tokens, in examples of up to `length`."""
+    if not stored.adapter:  # to save memory; but 4 bits could undo a fine-tune
+        stored = stored.on_base(8 if stored.is_fine_tuned else 4)
+    model, length = stored.load(device=str(device)), min(length, _LENGTH)
+    if stored.is_fine_tuned and codec.format.kind != "raw":
+        return _conversations(model, codec, tokens, seed)
+    random = np.random.RandomState(np.random.PCG64(seed))
+    # Each text starts from a random token, and tokenizers put their commonest words early.
+    firsts = random.randint(min(codec.vocab_size, 8192), size=math.ceil(tokens / length))
+    prompts = [codec.tokenizer.with_bos([int(first)]) for first in firsts]
+    sampling = Sampling(max(length - len(prompts[0]), 1), temperature=1.0, seed=seed)
+    written = complete_with_progress(model, prompts, (), sampling, _AT_ONCE)
+    return Examples.of(
+        _example(prompt[:1], prompt[1:] + text.ids)
+        for prompt, text in zip(prompts, written, strict=True)
+    )
+
+
+def _conversations(model: LanguageModel, codec: Codec, tokens: int, seed: int) -> Examples:
+    """The model writes the user's turn too. A fine-tune shows in its answers, whatever is asked."""
+    first, second = (codec.encode_prompt(text) for text in ("a", "b"))
+    opening = first[: next(i for i, token in enumerate(first) if token != second[i])]
+    examples: list[Example] = []
+    with progress("Writing", tokens, "token") as advance:
+        while tokens > 0:
+            seed, count = seed + 1, min(_AT_ONCE, math.ceil(tokens / len(first)))
+
+            def continued(prompts: list[list[int]], most: int, seed: int = seed) -> list[list[int]]:
+                sampling = Sampling(most, temperature=1.0, seed=seed)
+                found = complete(model, prompts, codec.stop_ids, sampling, batch_size=_AT_ONCE)
+                return [x.ids + (codec.ordered_stop_ids[:1] if x.stopped else []) for x in found]
+
+            questions = continued([opening or first[:1]] * count, _QUESTION_TOKENS)
+            texts = (codec.decode(i for i in ids if i not in codec.stop_ids) for ids in questions)
+            prompts = [codec.encode_prompt(text.strip() or "?") for text in texts]
+            for prompt, answer in zip(prompts, continued(prompts, _ANSWER_TOKENS), strict=True):
+                examples.append(_example(prompt, answer))
+                tokens -= len(examples[-1].ids)
+                advance(len(examples[-1].ids))
+    return Examples.of(examples)
+
+
+def _example(prompt: list[int], answer: list[int]) -> Example:
+    ids = np.array(prompt + answer, np.int32)
+    return Example(ids, np.arange(len(ids)) >= len(prompt))

@@ -1,0 +1,112 @@
+"""The text on which a model is calibrated, and its rounded copy checked."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from snugfit.errors import SnugfitError
+from snugfit.model import Batch
+from snugfit.model.fidelity import SAMPLE_TOKENS, sample_of
+from snugfit.model.opening import StoredModel
+from snugfit.options.calibration import (
+    CALIBRATION_LENGTH,
+    FEWEST_CALIBRATION_TOKENS,
+    CalibrationOptions,
+)
+from snugfit.progress import log
+from snugfit.quantization.own_text import training_data, written_text
+from snugfit.text import Codec, Columns, Examples, load_examples
+from snugfit.training.batches import passes_by_tokens
+
+_TOKENS_AT_ONCE = 1024
+
+
+class CalibrationText:
+    """Nothing is read or written until it is needed."""
+
+    def __init__(
+        self, stored: StoredModel, codec: Codec, options: CalibrationOptions, device: torch.device
+    ) -> None:
+        self._stored, self._codec, self._options, self._device = stored, codec, options, device
+        self._written: Examples | None = None
+        self.columns = Columns.from_options(options, stored.usage.columns if stored.usage else None)
+        given, context = options.max_length, stored.outline.context_length or math.inf
+        if given and given > context:
+            raise SnugfitError(
+                f"--max-length is past the context length of the model, {context:,}."
+            )
+        self._window = given or int(min(CALIBRATION_LENGTH, context))
+
+    @cached_property
+    def examples(self) -> Examples:
+        """To calibrate on: --data, or else a run's own data, or else what the model writes."""
+        wanted = self._options.calibration_tokens
+        if self._given is not None:
+            if self._given.tokens < FEWEST_CALIBRATION_TOKENS:
+                raise SnugfitError(
+                    f"The data has {self._given.tokens} tokens, too few to calibrate on; give at "
+                    f"least {FEWEST_CALIBRATION_TOKENS}, or leave out --data and the model will "
+                    "write its own."
+                )
+            if self._given.tokens < wanted / 4:
+                log.warning(
+                    f"The data has only {self._given.tokens:,} tokens; nearer {wanted:,} would "
+                    "give a better model."
+                )
+            return self._given
+        if self._own is not None and self._own.tokens >= FEWEST_CALIBRATION_TOKENS:
+            log.info("Calibrating on the data that %s was trained on.", self._stored.name)
+            return self._own
+        log.info(
+            "With no --data and none of its own at hand, the model writes text to calibrate on."
+        )
+        return self._write(wanted)
+
+    def batches(self) -> list[Batch]:
+        """A seeded draw from the whole of `examples`."""
+        examples, order = self.examples, self._order(self.examples)
+        enough = np.searchsorted(examples.lengths[order].cumsum(), self._options.calibration_tokens)
+        drawn = examples.subset(order[: enough + 1])
+        passes = passes_by_tokens(drawn.lengths.tolist(), _TOKENS_AT_ONCE)
+        return [Batch.pack(drawn.subset(each), self._device) for each in passes]
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether there is a `sample` without the model having to write one."""
+        return bool(self._own or self._given or self._written)
+
+    def sample(self, tokens: int = SAMPLE_TOKENS) -> Batch:
+        """As near the model's own kind as there is, and from the far end of calibration's draw."""
+        examples = self._own or self._given or self._written or self._write(tokens)
+        return sample_of(examples.subset(self._order(examples)[::-1]), tokens, self._device)
+
+    @cached_property
+    def _given(self) -> Examples | None:
+        options = self._options
+        if options.data is None:
+            return None
+        return load_examples(
+            options.data,
+            self._codec,
+            self.columns,
+            options.max_length,
+            options.skip_bad_rows,
+            options.limit,
+            window=self._window,
+        )
+
+    @cached_property
+    def _own(self) -> Examples | None:
+        return training_data(self._stored)
+
+    def _write(self, tokens: int) -> Examples:
+        self._written = written_text(
+            self._stored, self._codec, tokens, self._window, self._options.seed, self._device
+        )
+        return self._written
+
+    def _order(self, examples: Examples) -> NDArray[np.int64]:
+        return np.random.RandomState(np.random.PCG64(self._options.seed)).permutation(len(examples))
