@@ -105,7 +105,7 @@ def run_team(size, models, folder):
             add(f"{split} dropout", "qlora", **flags)
             add(f"{split} broken", "qlora", f"{split} again", **flags, save_every=1, stop_after=1)
             add(f"{split} again", "qlora", **flags, resume=True)
-    add("epoch", "qlora", eval_data=None, eval_fraction=0)
+    add("epoch", "qlora", eval_data=None, eval_fraction=0, precision="fp32")
     add("other data", "qlora", of_last={"data": ROWS[1:]})
     add("other folder", "qlora", of_last={"output": str(folder / "never")}, shard=True)
     (folder / "jobs.json").write_text(json.dumps(jobs))

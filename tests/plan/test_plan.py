@@ -137,7 +137,7 @@ def test_this_machines_gpus_are_found(config, tmp_path, monkeypatch, caplog):
     program.write_text(
         "#!/bin/sh\necho 'T4, 15360'\n" + "echo 'NVIDIA A100-PCIE-40GB, 40960'\n" * 3
     )
-    cards = snugfit.plan(config(), gpu="a100-40gb", gpus=2, method="qlora", link_bandwidth=32)
+    cards = snugfit.plan(config(), gpu="a100-40gb", gpus=2, base_bits=8, link_bandwidth=32)
     assert snugfit.plan(config()).strategies == cards.strategies != named.strategies
     assert "without NVLink" in caplog.text
 

@@ -1,7 +1,6 @@
 """How near a rounded copy stays to its source, measured on a short sample of text."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -21,8 +20,7 @@ from snugfit.text import Example
 SAMPLE_TOKENS = 2048
 _MOST_TARGETS = 256  # each takes a row of logits
 _FEWEST_EXAMPLES = 4
-_ANSWER_TOKENS = 16
-_LEAST_CHANGE = 0.05  # of probability, as a root mean square; rounding alone drowns a smaller one
+_LEAST_EVIDENCE = 2.0  # as much as two answers that went from impossible to certain
 
 
 @dataclass(frozen=True)
@@ -66,14 +64,14 @@ def compare(source: StoredModel, copy: Callable[[Batch], Tensor], batch: Batch) 
     )
     if not source.is_fine_tuned:
         return check
-    copied = log_probabilities(found, batch)
+    copied = _chances(found, batch)
     del found
     # Without a base to ask, all that the source knows counts as learnt.
-    untuned, base_kl = torch.full_like(copied, -math.inf), None
+    untuned, base_kl = torch.zeros_like(copied), None
     if source.adapter and source.outline == read_outline(source.base.folder):  # no added tokens
         base = logits_of(dataclasses.replace(source, adapter=None), batch)
-        untuned, base_kl = log_probabilities(base, batch), divergence(wanted, base)
-    kept = _share_kept(untuned, log_probabilities(wanted, batch), copied, batch)
+        untuned, base_kl = _chances(base, batch), divergence(wanted, base)
+    kept = _share_kept(torch.stack([untuned, _chances(wanted, batch), copied]), batch)
     return dataclasses.replace(check, base_kl=base_kl, fine_tune_kept=kept)
 
 
@@ -106,24 +104,25 @@ def divergence(wanted: Tensor, found: Tensor) -> float:
     return abs(total) / len(wanted)
 
 
-def _share_kept(untuned: Tensor, tuned: Tensor, copied: Tensor, batch: Batch) -> float | None:
-    """The slope of the copy's change in probability against the fine-tune's, both from the base.
+def _chances(logits: Tensor, batch: Batch) -> Tensor:
+    """`[2, trained tokens]`: that each is written when sampling, and when decoding greedily."""
+    greedy = (logits.argmax(1) == batch.targets).cpu().double()
+    return torch.stack([log_probabilities(logits, batch).exp(), greedy])
+
+
+def _share_kept(chances: Tensor, batch: Batch) -> float | None:
+    """The slope of the copy's gain over the base against the source's. `chances` has all three.
 
     Rounding's noise is unrelated to the fine-tune, and so leaves the slope at 1. It is taken over
-    whole short answers, since a copy may keep the look of a label and still pick the wrong one;
-    or, where the fine-tune hardly changed those, over single tokens.
+    whole answers, since a copy may keep the look of a label and still pick the wrong one; or, if
+    those are too long to be predicted, over tokens. The better way of decoding counts.
     """
-    rows = batch.loss_rows.cpu()
-    starts = torch.tensor([0, *(rows.diff() > 1).nonzero()[:, 0] + 1, len(rows)])
-    for length in (_ANSWER_TOKENS, 1):
-        sizes = [
-            len(x) for answer in rows.split(starts.diff().tolist()) for x in answer.split(length)
-        ]
-        base, source, copy = (
-            torch.stack([piece.sum() for piece in each.split(sizes)]).exp()
-            for each in (untuned, tuned, copied)
-        )
+    ends = (batch.loss_rows.cpu().diff() > 1).nonzero()[:, 0] + 1
+    answers = torch.stack([each.prod(2) for each in chances.tensor_split(ends, dim=2)], dim=2)
+    for base, source, copy in (answers, chances):
         learnt = source - base
-        if learnt.square().mean().sqrt() >= _LEAST_CHANGE:
-            return float((copy - base) @ learnt / (learnt @ learnt))
+        evidence = learnt.square().sum(1)
+        if evidence[0] >= _LEAST_EVIDENCE:
+            slopes = ((copy - base) * learnt).sum(1) / evidence.clamp(min=_LEAST_EVIDENCE)
+            return float(slopes.max())
     return None
