@@ -174,14 +174,15 @@ def test_a_bias_that_training_filled_is_not_dropped(model_of, converted, refused
     refused("linear_fc2.bias' is no longer zero", checkpoint, "hf")
 
 
-def test_a_foreign_checkpoint_needs_the_right_config(model_of, converted, refused, caplog):
+def test_a_foreign_checkpoint_needs_the_right_config(model_of, converted, refused):
     checkpoint = as_foreign(converted(model_of()))
     refused("carries no config.*--hf-config", checkpoint, "hf")
     refused("does not match", checkpoint, "hf", hf_config=model_of("qwen3"))
     refused("cannot be tied", checkpoint, "hf", hf_config=model_of(tie_word_embeddings=True))
     larger = as_foreign(converted(model_of(vocab_size=300)))
     refused("more than padding explains", larger, "hf", hf_config=model_of())
-    assert snugfit.diff(larger, model_of()).tensors and "more than padding" in caplog.text
+    with pytest.raises(SnugfitError, match="more than padding explains"):
+        snugfit.diff(larger, model_of())
 
 
 def test_a_given_config_is_compared_with_the_checkpoints_own(model_of, converted, refused):

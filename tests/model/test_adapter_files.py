@@ -1,7 +1,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import edit_json
+from tiny_models import edit_json, save_peft_adapter
 
 from snugfit.errors import SnugfitError
 from snugfit.files.adapter import LoraSettings, read_adapter, write_adapter
@@ -83,3 +83,19 @@ def test_a_tokenizer_that_cannot_be_used_is_not_dropped_in_silence(adapter, capl
     (adapter / "added_tokens.json").write_text('{"<|end|>": 260}')
     read_adapter(adapter)
     assert "added_tokens.json but no tokenizer.json" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("added_tokens.json", '{"<|end|>": 260}', "tokens of its own"),
+        ("chat_template.jinja", "{{ messages }}", "a chat template of its own"),
+    ],
+)
+def test_an_adapter_never_runs_without_its_own_tokens(tiny_model, tmp_path, name, content, message):
+    save_peft_adapter(tiny_model, tmp_path)
+    (tmp_path / "added_tokens.json").write_text('{"<|pad|>": 3}')  # the base has it too
+    assert open_model(tmp_path).adapter
+    (tmp_path / name).write_text(content)
+    with pytest.raises(SnugfitError, match=message):
+        open_model(tmp_path)

@@ -27,7 +27,7 @@ def test_a_large_plan_imports_no_torch_and_its_output_is_a_plan_file(config, tmp
     command = [sys.executable, "-c", script, *words.split(), *files]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     plan = json.loads(printed)
-    assert plan == json.loads((tmp_path / "plan.json").read_text())
+    assert plan["strategies"] == json.loads((tmp_path / "plan.json").read_text())["strategies"]
     assert plan["parameters"] == 405_853_388_800
     times = [each["step_seconds"] for each in plan["strategies"]]
     assert times == sorted(times)
@@ -193,7 +193,7 @@ def test_outputs_are_replaced_only_when_asked(config, tmp_path):
         snugfit.plan(model, **CLUSTER, output=model / "config.json", overwrite=True)
     plan = snugfit.plan(model, **CLUSTER, output=path, overwrite=True)
     stored = json.loads(path.read_text())
-    assert stored == dataclasses.asdict(plan)
+    assert stored == dataclasses.asdict(plan) | {"model": model.name}
     stored["strategies"][0]["layers_per_stage"].append(1)
     for changed, message in [(stored, "disagree"), (stored | {"version": 2}, "upgrade")]:
         path.write_text(json.dumps(changed))

@@ -148,7 +148,7 @@ def test_under_torchrun_collectives_are_measured_and_planned_with(config, tmp_pa
     done = subprocess.run(command, capture_output=True, text=True, env=loopback)
     assert done.returncode == 0, done.stderr
     stored = json.loads(done.stdout)
-    assert stored == json.loads(path.read_text())
+    assert stored | {"model": model.name} == json.loads(path.read_text())
     assert len({each["operation"] for each in stored["collectives"]}) == 5
 
     for each in stored["collectives"]:

@@ -85,12 +85,17 @@ def open_megatron(
     check_tensors(iteration, tensors, shapes)
     if embedding := stored.get(keys.embedding_name(model)):
         rows = embedding.shape[0]
-        known = rows - _most_padding(args, layout)
+        tokens = rows - _most_padding(args, layout)  # at least
         if own and record and rows == record.padded_vocabulary:
             written = _described_in(own).vocabulary
             # A config that was derived from `args` counts the padding too, and has no tokenizer.
-            known = written if any(own.glob("tokenizer*")) else min(known, written)
-        _check_vocabulary(iteration, rows, known, model.vocabulary, complete)
+            tokens = written if any(own.glob("tokenizer*")) else min(tokens, written)
+        if model.vocabulary < tokens:
+            raise SnugfitError(
+                f"{iteration} has {rows:,} embedding rows and the config {model.vocabulary:,}, "
+                "which is more than padding explains; give --hf-config a folder whose config.json "
+                "has the right vocab_size."
+            )
     if complete:
         _check_behaviour(iteration, args, model, own)
         for each in companions:
@@ -204,16 +209,3 @@ def _most_padding(args: dict[str, Any], layout: Layout) -> int:
     multiple, tp = args.get("make_vocab_size_divisible_by"), args.get("tensor_model_parallel_size")
     multiple = multiple if isinstance(multiple, int) else layout.vocab_multiple
     return multiple * (tp if isinstance(tp, int) else layout.tp) - 1
-
-
-def _check_vocabulary(where: Path, rows: int, known: int, kept: int, complete: bool) -> None:
-    """At least `known` of the embedding's rows are tokens, and the config keeps `kept`."""
-    if kept >= known:
-        return
-    problem = (
-        f"{where} has {rows:,} embedding rows and the config {kept:,}, which is more than padding "
-        f"explains; give --hf-config a folder whose config.json has the right vocab_size."
-    )
-    if complete:
-        raise SnugfitError(problem)
-    log.warning("%s", problem)

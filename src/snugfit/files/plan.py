@@ -1,4 +1,4 @@
-"""The plan file: what `snugfit plan -o` writes, which is also what `--json` prints."""
+"""The plan file: what `snugfit plan -o` writes: what `--json` prints, but for absolute paths."""
 
 from dataclasses import dataclass
 from pathlib import Path

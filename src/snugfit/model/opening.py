@@ -22,6 +22,7 @@ from snugfit.files.hub import (
     model_identity,
 )
 from snugfit.files.run import RunRecord, is_run, read_finished_record
+from snugfit.model.adapter_tokens import refuse_unused_tokens
 from snugfit.model.base import LanguageModel, Outline
 from snugfit.model.device import choose_device
 from snugfit.model.loading import load_model, read_outline
@@ -137,6 +138,8 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
                 f"The base model {base.name} has changed since {name} was trained on it; "
                 "restore the original, or train again."
             )
+    if adapter and not record:
+        refuse_unused_tokens(source.folder, base.folder)
     outline, description = read_outline(base.folder), read_description(base.folder)
     if adapter and (table := adapter.tensors.get(EMBEDDING)) is not None and table.ndim == 2:
         outline = dataclasses.replace(outline, vocabulary=len(table))  # it may have added tokens

@@ -32,6 +32,7 @@ from snugfit.planning.configs import read_shape
 from snugfit.planning.shape import Shape
 from snugfit.profiling.profiler import Profiler, Size
 from snugfit.progress import progress, silenced
+from snugfit.report.page import shareable
 
 # Only live tensors are counted, and the process holds more than those.
 _SHARE_FOR_TENSORS = 0.7
@@ -105,7 +106,7 @@ def profile(options: ProfileOptions) -> ProfileResult:
     )
     if output and here.rank == 0:
         with output.writing() as path:
-            atomic.write_json(path, dataclasses.asdict(result))
+            atomic.write_json(path, dataclasses.asdict(result) | {"model": shareable(result.model)})
     return result
 
 

@@ -1,6 +1,7 @@
 """`plan`: the fastest ways to train a model that fit the hardware. It imports no PyTorch."""
 
 import dataclasses
+import shlex
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -88,10 +89,17 @@ def plan(options: PlanOptions) -> PlanResult:
     )
     if "output" in outputs:
         with outputs["output"].writing() as path:
-            atomic.write_json(path, dataclasses.asdict(result))
+            atomic.write_json(path, dataclasses.asdict(_to_share(result)))
     if "report" in outputs:
         from snugfit.report.plan import render_plan
 
         with outputs["report"].writing() as path:
-            atomic.write_text(path, render_plan(result, best))
+            atomic.write_text(path, render_plan(_to_share(result), best))
     return result
+
+
+def _to_share(result: PlanResult) -> PlanResult:
+    from snugfit.report.page import shareable
+
+    command = result.command and shlex.join(map(shareable, shlex.split(result.command)))
+    return dataclasses.replace(result, model=shareable(result.model), command=command)
