@@ -141,6 +141,11 @@ def test_the_answer_itself_is_trained(row, pairs):
     assert pairs([row]) == [("Lamps?", "Three.")]
 
 
+def test_a_cell_of_messages_that_is_cut_short_is_not_taken_for_text(pairs):
+    with pytest.raises(SnugfitError, match="row 1: a cell of messages is not valid JSON"):
+        pairs([{"prompt": json.dumps([ASK]), "completion": json.dumps([DONE])[:-5]}])
+
+
 def test_messages_that_python_printed_into_a_table(tmp_path, pairs):
     with (tmp_path / "a.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["messages"], [[user('It\'s "on"?'), DONE]]])

@@ -1,7 +1,8 @@
 """From users' files to tokens and masks, without torch.
 
-readers/ yields records, `shapes` makes each a conversation or a raw text, `template` renders
-conversations, `tokenizer` and `encoding` make examples of them, and `cache` keeps those.
+readers/ yields records, `shapes` makes each a conversation or a raw text, `special_tokens` escapes
+it, `template` renders conversations, `tokenizer` and `encoding` make examples of them, and `cache`
+keeps those.
 
     codec = Codec.load(model_folder)
     examples = load_examples("train.csv", codec)

@@ -1,13 +1,16 @@
 """What a row offers as its answer, where that is not plain text, and whether it is a good one."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from snugfit.text import columns as names
-from snugfit.text.cells import as_flag, as_text, is_set, trimmed, unpacked
+from snugfit.text.cells import as_flag, as_text, is_set, parse_cell, trimmed, unpacked
 from snugfit.text.columns import canonical
 from snugfit.text.conversation import Message, is_message, parse_messages, untrained
 from snugfit.text.readers.records import BadRow
+
+_MESSAGES = re.compile(r"\s*\[\s*\{\W+(role|from)\W+(system|user|assistant|human|gpt)\b")
 
 
 class Ambiguous(Exception):
@@ -22,7 +25,8 @@ def as_messages(value: Any, is_padded: bool = False) -> list[Message] | None:
     """None unless the cell holds a message or a list of them."""
     if isinstance(value, str) and not any(key in value for key in ("role", "from")):
         return None  # Most answers in JSON need not be parsed to tell.
-    held = unpacked(value)
+    starts_as_messages = type(value) is str and _MESSAGES.match(value)
+    held = parse_cell(value, "a cell of messages") if starts_as_messages else unpacked(value)
     turns = held if isinstance(held, list | tuple) else [held]
     found = list(map(is_message, turns))
     # A string may well be text, while a list with one broken message is a fault to be named.
@@ -101,7 +105,8 @@ class VerdictColumn:
             raise Rejected
         raise Ambiguous(
             f"{self.name!r} is 0, which may mark a rejected answer or just a class; write true and "
-            "false to have rejected rows left out, or pass --prompt-column to use every row"
+            "false to have rejected rows left out, or to use every row, name the answers with "
+            "--response-column, or conversations with --prompt-column"
         )
 
 

@@ -83,6 +83,7 @@ def parse_cell(text: str, what: str) -> Any:
             with warnings.catch_warnings(action="ignore"):  # of unknown escapes
                 # numpy prints an array of objects one to a line, without commas.
                 value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+            json.dumps(value)  # which refuses sets, bytes and the like
         except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
             raise fault from None
     check_nesting(value)

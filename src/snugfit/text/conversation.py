@@ -151,6 +151,8 @@ def _messages(turn: Any, where: str) -> list[Message]:
             raise BadRow(f"{where} has no content")
 
     message: Message = {"role": role, "content": "\n".join(body.texts)}
+    if body.calls and role != "assistant":
+        raise BadRow(f"{where} has a tool call, but is not the assistant's")
     if body.calls:
         message["tool_calls"] = body.calls
     elif "name" in fields:

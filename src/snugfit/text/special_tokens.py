@@ -86,13 +86,15 @@ class Escaper:
 
     def _quoted(self, value: Any) -> Any:
         """A copy in plain JSON types, which is all that a template may touch."""
+        if isinstance(value, str):
+            return self._escaped(value, lambda: False)
         if isinstance(value, (list, tuple)):
             return [self._quoted(item) for item in value]
         if isinstance(value, Mapping):
             return {self._quoted(str(key)): self._quoted(item) for key, item in value.items()}
         if value is None or isinstance(value, (int, float)):
             return value
-        return self._escaped(as_text(value), lambda: False)
+        return self._quoted(as_text(value))
 
     def _escaped(self, text: str, is_written: Callable[[], bool]) -> str:
         def is_token(token: str) -> bool:

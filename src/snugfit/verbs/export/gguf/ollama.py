@@ -21,7 +21,8 @@ def modelfile(
     """
     template = "{{ .Prompt }}" if codec.format.kind == "raw" else _template(codec, note)
     lines = [f"{command} ./{name}" for command, name in files.items()]
-    lines.append(f'TEMPLATE """{template}"""')
+    if template is not None:
+        lines.append(f'TEMPLATE """{template}"""')
     if overrules:
         # Ollama 0.30 and later prefer a GGUF's template that mentions tools or thinking, unless
         # the model has a parser. This one leaves the answer as it is.
@@ -30,12 +31,15 @@ def modelfile(
     return "\n".join([*lines, *(f'PARAMETER stop "{stop}"' for stop in stops)]) + "\n"
 
 
-def _template(codec: Codec, note: Callable[[str], None]) -> str:
+def _template(codec: Codec, note: Callable[[str], None]) -> str | None:
     try:
         alone, with_system, turns = (_around(codec, roles) for roles in ("u", "su", "uau"))
     except (BadRow, SnugfitError):
-        note("The chat template has no form for Ollama: write the Modelfile's TEMPLATE yourself.")
-        return "{{ .Prompt }}"
+        note(
+            "The chat template has no form for a Modelfile. Ollama 0.30 and later use the one in "
+            "a whole model's GGUF; otherwise write the TEMPLATE yourself."
+        )
+        return None
     (opening, last), (before_system, after_system, _) = alone, with_system
     before_answer, before_question = turns[1:3]
     rest = [before_answer, before_question] * 2
