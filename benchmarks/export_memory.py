@@ -56,7 +56,7 @@ def make_run(folder: str, layers: int) -> dict[str, int]:
     }
     write_adapter(run, Adapter(LoraSettings(), matrices, str(base)))
     origin, prompts = Base(str(base), None, model_identity(base)), Codec.load(base).format.to_json()
-    write_record(run, RunRecord(origin, "qlora", "fp32", prompts, {}, 512, results={}))
+    write_record(run, RunRecord(origin, "qlora", 4, "fp32", prompts, {}, 512, results={}))
     return {"parameters": model.outline.parameters}
 
 

@@ -75,6 +75,7 @@ def measure(name: str, model: str | Path, length: int, folder: Path, *flags: str
     words = random.Random(0).choices(["river", "garden", "window", "number"], k=length * 4)
     (folder / "text.txt").write_text(" ".join(words))
     options = f"--max-length {length} --limit 2 --batch-size 1 --steps 2 --eval-fraction 0"
+    options += " --method qlora"
     command = ["finetune", model, folder / "text.txt", *options.split(), "--samples", 0, *flags]
     expected = harness.snugfit(*command, "--dry-run")["predicted_peak_bytes"]
     run = harness.snugfit(*command, "-o", folder / "run", "--overwrite")

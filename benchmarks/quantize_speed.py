@@ -36,6 +36,7 @@ def qlora(arguments: Any, work: Path) -> None:
     """Short runs in turn for the speed, or with `--steps` one long run each for the loss."""
     options = "--batch-size", 8, "--samples", 0, "--limit", 1000, "--overwrite", "-o", work / "run"
     options += "--steps", arguments.steps or 4, "--eval-fraction", 0.1 if arguments.steps else 0
+    options += "--method", "qlora"
     table(["base", "tokens/s", "held-out loss before", "after"])
     for base in [arguments.model, arguments.base] * (1 if arguments.steps else 3):
         run = snugfit("finetune", base, arguments.data / "gsm8k/train.jsonl", *options)

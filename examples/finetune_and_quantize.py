@@ -15,7 +15,7 @@ train, test = rows[:100], rows[100:]
 with tempfile.TemporaryDirectory() as folder:
     run, small = Path(folder, "run"), Path(folder, "small")
     snugfit.finetune(MODEL, train, run, steps=30, samples=0)
-    snugfit.quantize(run, small, data=train)  # without data, rounding can undo the fine-tune
+    snugfit.quantize(run, small, data=train)  # a run remembers files, but not rows
     for score in snugfit.eval([run, small], test, generate=True).models:
         name, size = Path(score.model).name, score.bytes / 2**20
         print(f"{name}: {size:.0f} MiB, KL {score.kl:.3f}, {score.accuracy:.0%} exactly right")

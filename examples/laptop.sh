@@ -12,7 +12,7 @@ set -x
 snugfit plan $model --batch-size 16 --max-length 64 --top 1
 snugfit finetune $model "$train" -o run --batch-size 16 --lr 1e-3 --steps 100 --samples 0
 snugfit eval run --data "$test" --generate
-snugfit quantize run -o small --data "$train" --calibration-tokens 8192 --for-export gguf
+snugfit quantize run -o small --calibration-tokens 8192 --for-export gguf
 snugfit eval run small --data "$test" --generate
 snugfit export small -o small.gguf
 snugfit generate small "$prompt"

@@ -72,7 +72,9 @@ def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
     execution = {"processes": 1, "shard": False, "recompute_layers": None} | stored["execution"]
     data = stored["data"] | {"files_from_run": []}
     results = stored["results"] and stored["results"] | bits
-    return stored | bits | {"execution": execution, "data": data, "results": results}
+    columns = stored["columns"] | {"special_tokens": "text"}
+    changed = {"execution": execution, "data": data, "results": results, "columns": columns}
+    return stored | bits | changed
 
 
 def read_finished_record(folder: Path) -> RunRecord:

@@ -55,6 +55,7 @@ class Merged:
             own = dtype if dtype and own.is_floating_point else own
             self.layout[name] = torch.empty(shape, dtype=own, device="meta")
         self.modules = self._find_linears()  # tensor name: the linear layer whose weight it is
+        self.experts = self._find_experts() if stored.rounds_base else set()  # those to round
         # A square matrix lies as the others of its model do.
         self._transposed = any(
             self.layout[name].shape != stored.outline.linears[module]
@@ -73,7 +74,8 @@ class Merged:
         weight, adapter, module = self.unmerged(name), self.stored.adapter, self.modules.get(name)
         pair = adapter.matrices.get(module) if adapter and module else None
         if not pair and not self._lies_otherwise(name, weight):
-            if isinstance(weight, Packed) or name in self.replaced or weight.ndim < 2:
+            is_in_memory = name in self.replaced or name in self.experts
+            if isinstance(weight, Packed) or is_in_memory or weight.ndim < 2:
                 return panels_of(weight)
             return mapped_panels(partial(self.checkpoint.weights.map, self._sources[name]))
         whole = ops.dequantize(weight) if isinstance(weight, Packed) else weight.float()
@@ -92,6 +94,12 @@ class Merged:
             return self.checkpoint.read(source)
         self.checkpoint.weights.check(source)
         weight = self.checkpoint.weights.map(source)
+        if name in self.experts:
+            each = [
+                ops.dequantize(ops.quantize_nf4(x, name))
+                for x in weight.view(-1, *weight.shape[-2:])
+            ]
+            return torch.stack(each).view(weight.shape)
         if name not in self.modules:
             return weight
         weight = weight.T.contiguous() if self._transposed else weight
@@ -119,6 +127,15 @@ class Merged:
         self.config |= {"tie_word_embeddings": tied, "vocab_size": vocabulary}
         sources = {name: name for name in tensor_shapes(skeleton) if name != HEAD}
         return sources if tied else sources | {HEAD: head}
+
+    def _find_experts(self) -> set[str]:
+        """Checkpoints hold them stacked, or one by one. None are found unless all are."""
+        found = {
+            name: like.numel()
+            for name, like in self.layout.items()
+            if (".experts." in name and like.ndim > 1) or (like.ndim == 3 and like.shape[1] > 1)
+        }
+        return set(found) if sum(found.values()) == self.stored.outline.expert_parameters else set()
 
     def _find_linears(self) -> dict[str, str]:
         outline = self.stored.outline

@@ -13,7 +13,8 @@ from snugfit.model import LanguageModel, Sampling, complete
 from snugfit.model.generation import complete_with_progress
 from snugfit.model.opening import StoredModel
 from snugfit.progress import progress, silenced
-from snugfit.text import Codec, Columns, Example, Examples, load_examples
+from snugfit.text import Codec, Example, Examples, load_examples
+from snugfit.text.columns import PreferredColumns
 
 _LENGTH, _AT_ONCE = 256, 64
 _QUESTION_TOKENS, _ANSWER_TOKENS = 48, 128
@@ -23,7 +24,7 @@ def training_data(stored: StoredModel) -> Examples | None:
     """None unless the model is a run whose files are still there, and give the same tokens."""
     if not (record := stored.record) or not stored.folder:
         return None
-    data, columns = record.data, Columns(**record.columns)
+    data, columns = record.data, PreferredColumns(**record.columns)
     places = [stored.folder / name for name in data["files_from_run"]], map(Path, data["files"])
     found = ([path for path in paths if path.is_file() or path.is_dir()] for paths in places)
     # A limit stands in for the run's own, and leaves out the files of --eval-data, which come last.

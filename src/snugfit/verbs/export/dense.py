@@ -25,7 +25,8 @@ class HuggingFace(Folder):
     def __init__(self, source: Source) -> None:
         super().__init__(source, source.dtype)
         stored = source.stored
-        if stored.rounds_base and stored.outline.expert_parameters and self.is_faithful:
+        is_rounded = self.merged.stored.rounds_base
+        if is_rounded and stored.outline.expert_parameters and not self.merged.experts:
             self.is_faithful = False
             self.note("The experts are written as the base has them, though they trained as NF4.")
         if stored.description and stored.description.dynamic:

@@ -30,7 +30,11 @@ def load_data(
 ) -> TrainingData:
     _check_max_length(options, start.outline.context_length)
     max_length = options.max_length or (resumed.max_length if resumed else None)
-    codec, columns = start.codec(download=not options.dry_run), Columns.from_options(options)
+    codec = start.codec(download=not options.dry_run)
+    recorded = resumed.columns if resumed else None
+    if not resumed and start.usage and start.usage.columns:  # training goes on with its columns
+        recorded = start.usage.columns | {"special_tokens": "auto"}
+    columns = Columns.from_options(options, recorded)
 
     def load(data: Data, split: Split, limit: int | None = None) -> Examples:
         skip = options.skip_bad_rows

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from snugfit.text import Example, Examples
 from snugfit.verbs.finetune.plan import Plan
 
 _SAMPLE_TOKENS = 192
-_LEAST_COSINE = 0.9  # sound models give 0.97 or more
+_LEAST_COSINE = 0.93  # SmolLM2 gives 0.94 to 0.99, and under 0.81 with huge channels in its MLPs
 
 
 def with_safe_precision(plan: Plan, model: LanguageModel, own: Callable[[Tensor], Tensor]) -> Plan:
@@ -49,10 +50,11 @@ def with_safe_precision(plan: Plan, model: LanguageModel, own: Callable[[Tensor]
 
 
 def _sample(examples: Examples, device: torch.device) -> Batch:
-    """The ends of the first examples, which is where their trained tokens are."""
+    """The second half of each counts as trained: a few short answers give too noisy a gradient."""
     chosen, room = [], _SAMPLE_TOKENS
-    for ids, trained in examples:
-        chosen.append(Example(ids[-room:], trained[-room:]))
+    for ids, _ in examples:
+        length = min(room, len(ids))
+        chosen.append(Example(ids[-length:], np.arange(length) >= length // 2))
         if (room := room - len(ids)) < _SAMPLE_TOKENS // 8:
             break
     return Batch.pack(chosen, device)

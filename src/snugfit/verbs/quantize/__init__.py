@@ -13,7 +13,7 @@ import torch
 from snugfit import hardware, ops
 from snugfit.errors import SnugfitError
 from snugfit.files.description import Description
-from snugfit.files.hub import WEIGHTS
+from snugfit.files.hub import NAMED_TEMPLATES, WEIGHTS
 from snugfit.formats.grouped import Grouped
 from snugfit.formats.scheme import Scheme
 from snugfit.model import Batch
@@ -54,7 +54,8 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
     checkpoints = Checkpoints(job) if method == "qat" else None
     examples, batches = Examples.of([]), []
     if job.calibrates or job.mixes:
-        examples, batches = job.text.examples, job.text.batches()
+        text = checkpoints.text(job) if checkpoints else job.text
+        examples, batches = text.examples, text.batches()
     elif options.data is not None:
         log.warning("--method rtn does not calibrate on the data; gptq would give a better model.")
     if not job.calibrates:
@@ -136,8 +137,11 @@ def _description(job: Job, schemes: Mapping[str, Scheme], examples: Examples) ->
     if taught := job.options.loss == "data" and examples.kind == "chat":
         codec = codec.suited_to(examples)
         columns, length = asdict(job.text.columns), job.options.max_length
-    # Choosing a prompt format looks at the adapter and the embedding, which may now be gone.
-    stated = usage or taught or job.stored.adapter or schemes.keys() & job.source.tables.keys()
+    # Choosing a prompt format looks at the adapter, the embedding and a folder of templates, any
+    # of which may now be gone.
+    tables = schemes.keys() & job.source.tables.keys()
+    has_templates = (codec.tokenizer.folder / NAMED_TEMPLATES).is_dir()
+    stated = any((usage, taught, job.stored.adapter, tables, has_templates))
     return Description(
         method,
         {name: job.source.packed_as(name, scheme) for name, scheme in schemes.items()},

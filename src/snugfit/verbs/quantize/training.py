@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from snugfit.ops.specs import ACTIVATION_DTYPES
 from snugfit.progress import log, progress
 from snugfit.quantization.distillation import divergences
 from snugfit.quantization.fake import FakeQuantized, fake_quantize
+from snugfit.quantization.text import CalibrationText
 from snugfit.signals import Interrupted, deferred_signals
 from snugfit.text import Examples
 from snugfit.training import checkpoint
@@ -34,6 +36,7 @@ _TOKENS_AT_ONCE = 2048
 _WARMUP = 0.05
 _BYTES_A_WEIGHT = 20  # at least, without --rank
 _LAST_LOSSES = 5
+_DIVERGED_NATS = 1.0
 # These change neither the start nor the updates. The model and the data are known by content.
 _INERT = {"model", "output", "data", "config", "overwrite", "resume", "save_minutes"}
 _INERT |= {"micro_batch", "device", "verify", "max_length"}  # the last shows in the fingerprint
@@ -60,6 +63,16 @@ class Checkpoints:
             self.last = None
         elif not self.last:
             log.warning(f"{self.folder.path} has no checkpoint, so training starts afresh.")
+
+    def text(self, job: Job) -> CalibrationText:
+        """That of the training to resume. Without `own_text`, it took any model for untuned."""
+        if not self.last or job.options.data is not None:
+            return job.text
+        if "own_text" in checkpoint.read_state(self.last)["extra"]:
+            return job.text
+        precision = job.stored.precision if job.stored.adapter else "auto"
+        untuned = replace(job.stored, record=None, is_fine_tuned=False, precision=precision)
+        return CalibrationText(untuned, job.codec, job.options, job.device)
 
     def schemes(self, settings: Mapping[str, Any]) -> dict[str, Scheme] | None:
         """Those of the training to resume, if there is one."""
@@ -135,6 +148,7 @@ def trained(
         fake_quantize(source.layers[name], fake, ACTIVATION_DTYPES[student.precision])
     extra = {
         "settings": settings_of(job, examples),
+        "own_text": True,
         "schemes": {name: str(scheme) for name, scheme in schemes.items()},
         "lr": options.lr or statistics.median(fake.usual_rate() for fake in fakes.values()),
     }
@@ -192,7 +206,7 @@ def _train(
     if trainer.steps_skipped:
         log.warning(f"{trainer.steps_skipped} steps were not finite, and were skipped.")
     if losses and (last := statistics.fmean(losses[-_LAST_LOSSES:])) > 2 * losses[0]:
-        log.warning(
-            f"The loss rose from {losses[0]:.3g} to {last:.3g}, so training may have harmed the "
-            "model; check it with `snugfit eval`, and try a lower --lr."
-        )
+        rise = f"The loss rose from {losses[0]:.3g} to {last:.3g}"
+        if last > losses[0] + _DIVERGED_NATS:
+            raise SnugfitError(f"{rise}, so no model was written; start again with a lower --lr.")
+        log.warning("%s; check the model with `snugfit eval`, and try a lower --lr.", rise)
