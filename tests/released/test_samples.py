@@ -76,5 +76,22 @@ def test_a_plan():
     assert (converted.tp, converted.pp) == (1, 2)
 
 
-def test_a_profile():
-    assert snugfit.plan("base", profile="profile-1.json", max_length=16).profiled
+@pytest.mark.parametrize(("name", "bits"), [("profile-1.json", 4), ("profile-2.json", 8)])
+def test_a_profile(name, bits):
+    plan = snugfit.plan("base", profile=name, max_length=16)
+    assert (plan.profiled, plan.base_bits) == (True, bits)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("run-2", 3.764193), ("export-2", LOSS_OF_THE_RUN), ("quantized-2", 3.762318)],
+)
+def test_a_model_of_version_2(name, expected):
+    assert loss(name) == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["run-1", "run-2"])
+def test_a_runs_data_is_found_again(name, caplog):
+    caplog.set_level("INFO")
+    assert snugfit.quantize(name, "small").method == "gptq"
+    assert f"the data that {name} was trained on" in caplog.text
