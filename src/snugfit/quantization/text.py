@@ -57,13 +57,14 @@ class CalibrationText:
                     "give a better model."
                 )
             return self._given
-        if self._own is not None and self._own.tokens >= FEWEST_CALIBRATION_TOKENS:
-            log.info("Calibrating on the data that %s was trained on.", self._stored.name)
+        if self._own is None:
+            log.info("With no --data and none of its own, the model writes text to calibrate on.")
+            return self._write(wanted)
+        log.info("Calibrating on the data that %s was trained on.", self._stored.name)
+        if self._own.tokens >= FEWEST_CALIBRATION_TOKENS:
             return self._own
-        log.info(
-            "With no --data and none of its own at hand, the model writes text to calibrate on."
-        )
-        return self._write(wanted)
+        log.info("That is too little, so the model writes more.")
+        return Examples.of([*self._own, *self._write(FEWEST_CALIBRATION_TOKENS)])
 
     def batches(self) -> list[Batch]:
         """A seeded draw from the whole of `examples`."""
