@@ -45,6 +45,7 @@ def write_data(data: Path, intents: int, folder: Path) -> list[dict[str, str]]:
 def in_llama_cpp(file: Path, rows: list[dict[str, str]]) -> float:
     port, right = free_port(), 0
     command = ["llama-server", "-m", file, "-c", "1024", "--port", str(port), "--jinja"]
+    command += ["-t", str(torch.get_num_threads())]
     with serving([*command, "--host", "127.0.0.1"], port, "/health") as post:
         for each in rows:
             messages = [{"role": "user", "content": each["text"].strip()}]

@@ -10,7 +10,8 @@ import torch
 from exporting import free_port, serving
 from peft import PeftModel
 from programs import program
-from tiny_models import load_peer, save_tiny_model
+from safetensors.torch import load_file, save_file
+from tiny_models import edit_json, load_peer, save_tiny_model
 from transformers import AutoTokenizer
 
 import snugfit
@@ -162,8 +163,8 @@ def test_training_further_starts_from_the_models_own_loss(model):
 
 def test_a_base_that_would_undo_the_fine_tune_stops_the_run():
     for model, options, message in [
-        ("merged", {"method": "qlora"}, "4 bits, as asked, which harms.*snugfit quantize"),
-        ("default", {"base_bits": 4}, "its loss would go from 0.1"),
+        ("merged", {"method": "qlora"}, "4 bits, as asked, which changes.*snugfit quantize"),
+        ("default", {"base_bits": 4}, "its loss would rise from 0.1"),
         ("qlora", {"base_bits": 8}, "was trained on a 4-bit base"),
     ]:
         with pytest.raises(SnugfitError, match=message):
@@ -192,3 +193,31 @@ def test_quantization_aware_training_that_diverges_writes_no_model():
     with pytest.raises(SnugfitError, match="no model was written"):
         snugfit.quantize("default", "small", method="qat", steps=6, lr=1.0)
     assert not Path("small").exists()
+
+
+def test_a_fine_tune_is_known_behind_a_second_one_and_after_a_conversion():
+    snugfit.finetune("merged", "data.jsonl", "more", **BRIEFLY)
+    snugfit.convert("merged", "converted", to="hf")
+    for model in ("more", "converted"):
+        with pytest.raises(SnugfitError, match="lost most"):
+            snugfit.quantize(model, "small", method="rtn", type="nf4", data="data.jsonl")
+
+
+def test_a_model_with_huge_channels_keeps_the_bits_and_the_floats_that_it_needs():
+    weights = load_file("base/model.safetensors")
+    for layer in range(2):
+        weights[f"model.layers.{layer}.mlp.up_proj.weight"][[3, 70, 140]] *= 1000
+        weights[f"model.layers.{layer}.mlp.down_proj.weight"][:, [3, 70, 140]] /= 1000
+    save_file(weights, "base/model.safetensors")
+    snugfit.finetune("base", "data.jsonl", "run", base_bits=16, **GENTLY)
+    snugfit.export("run", "whole")
+    result = snugfit.finetune("whole", "data.jsonl", "more", **BRIEFLY)
+    assert result.base_bits == snugfit.info("more").run.base_bits == 16
+    assert result.eval_loss_before == pytest.approx(score("run").loss, abs=0.05)
+    snugfit.quantize("run", "small", type="int6")
+    assert score("small").precision != "int8"
+
+
+def test_a_short_context_holds_the_conversations_that_the_model_writes():
+    edit_json("merged/config.json", max_position_embeddings=64)
+    assert snugfit.quantize("merged", "small", calibration_tokens=1024).calibration_tokens >= 1024

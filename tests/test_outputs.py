@@ -58,11 +58,14 @@ def test_overwrite_replaces_only_an_output_of_the_same_kind():
             "base", to, max_length=8, repeats=2, **how
         ),
         "model.gguf": lambda to, **how: snugfit.export("base", to, format="gguf", **how),
+        "lora.gguf": lambda to, **how: snugfit.export(
+            "run", to, format="gguf", adapter_only=True, **how
+        ),
     }
+    snugfit.finetune("base", "data.csv", "run", **QUICK)
     for name, write in writers.items():
         write(name)
         write(name, overwrite=True)
-    snugfit.finetune("base", "data.csv", "run", **QUICK)
     Path("mine.csv").write_text("a,b\n")
     before = contents(".")
     for name, write in writers.items():
@@ -81,7 +84,7 @@ def test_a_run_that_diverges_leaves_the_one_that_it_was_to_replace(lr, held_out)
     before = contents("run")
     with pytest.raises(SnugfitError, match="lower --lr"):
         snugfit.finetune("tuned", "data.csv", "run", lr=lr, **options)
-    assert before.items() <= contents("run").items()
+    assert contents("run") == before
     assert snugfit.generate("run", f"{SECRET} 1").outputs[0].text.startswith("answer")
 
 
@@ -130,6 +133,17 @@ def test_the_users_files_in_a_run_stay(again):
     assert [Path("run", name).read_text() for name in mine] == ["mine"] * 3
 
 
+def test_the_users_files_stay_where_an_output_has_their_names():
+    snugfit.finetune("base", "data.csv", "run", **QUICK)
+    snugfit.quantize("base", "small")
+    for name in ("run/config.json", "small/NOTICE.txt"):
+        Path(name).write_text("mine")
+    snugfit.finetune("base", "data.csv", "run", method="full", steps=1, overwrite=True)
+    assert Path("run/config.json.1").read_text() == "mine"
+    with pytest.raises(SnugfitError, match="not an earlier output"):
+        snugfit.quantize("base", "small", overwrite=True)
+
+
 def test_a_run_holds_rows_only_when_samples_are_asked_for():
     assert SECRET in snugfit.finetune("base", "data.csv", "run", **QUICK).samples[0].prompt
     assert not any(SECRET.encode() in each for each in contents("run").values())
@@ -146,7 +160,9 @@ def test_exports_and_reports_hold_no_absolute_path_and_keep_the_licence(tmp_path
         (base / name).write_text(text)
     snugfit.finetune(base, data, run, method="qlora", **QUICK)
     snugfit.finetune(base, data, "full", method="full", steps=1)
-    snugfit.quantize(run, "small", type="int8", for_export="compressed-tensors")
+    (run / "LICENSE.txt").write_text("further terms")
+    for _ in range(2):
+        snugfit.quantize(run, "small", type="int8", for_export="compressed-tensors", overwrite=True)
 
     shared = tmp_path / "shared"
     sources = dict.fromkeys(["hf", "peft", "bitsandbytes", "gguf"], run)
@@ -154,7 +170,10 @@ def test_exports_and_reports_hold_no_absolute_path_and_keep_the_licence(tmp_path
         snugfit.export(source, shared / kind, format=kind)
         assert (shared / kind / "LICENSE.txt").read_text() == "terms"
         assert kind == "gguf" or (shared / kind / "tokenizer.model").read_text() == "pieces"
-    snugfit.eval([base, run], data, report=shared / "eval.html")
+    assert (shared / "hf/ADAPTER_LICENSE.TXT").read_text() == "further terms"
+    shutil.copytree("small", shared / "small")
+    data.write_text(data.read_text() + "a prompt with no answer,\n")
+    snugfit.eval([base, run], data, report=shared / "eval.html", skip_bad_rows=True)
     snugfit.plan(run, report=shared / "plan.html")
     shutil.copy(run / "report.html", shared)
     path = tmp_path.parent.name.encode()

@@ -84,7 +84,7 @@ def test_a_profile(name, bits):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("run-2", 3.764193), ("export-2", LOSS_OF_THE_RUN), ("quantized-2", 3.762318)],
+    [("run-2", 3.764193), ("export-2", LOSS_OF_THE_RUN), ("quantized-2", 3.794616)],
 )
 def test_a_model_of_version_2(name, expected):
     assert loss(name) == pytest.approx(expected, 1e-5)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from snugfit.errors import SnugfitError
 from snugfit.files.documents import read_versioned, write_config
+from snugfit.files.hub import CONVERT_RECORD
 
-RECORD = "snugfit_convert.json"
 VERSION = 1
 # Inside a Megatron checkpoint: the config and the tokenizer, and tensors that Megatron has no
 # place for.
@@ -21,22 +21,22 @@ class Record:
     padded_vocabulary: int | None
 
     def write(self, folder: Path) -> None:
-        write_config(folder / RECORD, {"version": VERSION, **asdict(self)})
+        write_config(folder / CONVERT_RECORD, {"version": VERSION, **asdict(self)})
 
 
 def read_record(folder: Path) -> Record | None:
-    if not (folder / RECORD).is_file():
+    if not (folder / CONVERT_RECORD).is_file():
         return None
-    match read_versioned(folder / RECORD, VERSION):
+    match read_versioned(folder / CONVERT_RECORD, VERSION):
         case {"files": list(files), "spellings": list(spellings), "padded_vocabulary": rows}:
             return Record(list(map(str, files)), list(map(str, spellings)), rows)
-    raise SnugfitError(f"{folder / RECORD} is damaged: a field is missing or wrong.")
+    raise SnugfitError(f"{folder / CONVERT_RECORD} is damaged: a field is missing or wrong.")
 
 
 def is_untouched_output(folder: Path) -> bool:
     """Not if anything was added since, such as the checkpoints of a training run."""
     record = read_record(folder)
-    return record is not None and set(contents(folder)) <= {RECORD, *record.files}
+    return record is not None and set(contents(folder)) <= {CONVERT_RECORD, *record.files}
 
 
 def contents(folder: Path) -> list[str]:

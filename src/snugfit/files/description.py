@@ -41,6 +41,8 @@ class Description:
     columns: dict[str, Any] | None = None
     max_length: int | None = None
     fine_tuned: bool = False
+    float_activations: bool = False  # int8 ones were found to spoil this model
+    licences: list[str] = field(default_factory=list)  # the files that were copied
 
     def to_json(self) -> dict[str, Any]:
         tensors = {
@@ -57,6 +59,8 @@ def read_description(folder: Path) -> Description | None:
     if not isinstance(stored, dict) or stored.get("quant_method") != _OURS:
         return None
     check_version(stored, VERSION, path)
+    if stored["version"] == 1:  # it does not say whether it is fine-tuned, and calibrating is safe
+        stored |= {"fine_tuned": True, "float_activations": False, "licences": []}
     try:
         description = Description(
             str(stored["method"]),
@@ -66,8 +70,9 @@ def read_description(folder: Path) -> Description | None:
             stored["prompt_format"],
             None if stored["columns"] is None else dict(stored["columns"]),
             None if stored["max_length"] is None else int(stored["max_length"]),
-            # Version 1 does not say, but has columns only from a run or from training.
-            bool(stored["fine_tuned"]) if stored["version"] > 1 else stored["columns"] is not None,
+            bool(stored["fine_tuned"]),
+            bool(stored["float_activations"]),
+            list(map(str, stored["licences"])),
         )
         if not all(0 <= error < math.inf for error in description.errors.values()):
             raise ValueError("errors")

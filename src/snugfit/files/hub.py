@@ -23,6 +23,7 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+CONVERT_RECORD = "snugfit_convert.json"
 TOKENIZER_FILES = (
     "tokenizer.model",
     "vocab.json",
@@ -214,7 +215,9 @@ def _is_for_exports(file: str) -> bool:
 
 def _is_companion(file: str) -> bool:
     is_template = file.startswith(f"{NAMED_TEMPLATES}/") and file.endswith(".jinja")
-    return file in (*SMALL_FILES, RECORD, NOTE) or is_template or _is_for_exports(file)
+    return (
+        file in (*SMALL_FILES, RECORD, NOTE, CONVERT_RECORD) or is_template or _is_for_exports(file)
+    )
 
 
 def _fetch(repository: Repository, files: Set[str], weights: bool) -> ModelSource:

@@ -6,6 +6,7 @@ is to replace another is trained in a hidden subfolder, and moves up once it has
 """
 
 import dataclasses
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,7 @@ from filelock import FileLock, Timeout
 from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.files.run import RunRecord, is_run, read_record, write_record
+from snugfit.progress import log
 
 METRICS = "metrics.jsonl"
 REPORT = "report.html"
@@ -146,6 +148,7 @@ class RunFolder:
                 write_outputs(staging)
                 outputs = sorted(staging.iterdir())
                 record = dataclasses.replace(record, files=[path.name for path in outputs])
+                self._set_aside(record.files)
                 write_record(self.path, record)
                 for path in outputs:
                     atomic.move(path, self.path / path.name)
@@ -161,6 +164,7 @@ class RunFolder:
         with atomic.explaining_failure(self.path):
             self._remove_partial_files()
             if (new / METRICS).exists():  # nothing has moved yet
+                self._set_aside(set(record.files).difference(old_outputs))
                 outputs = sorted({*old_outputs, *record.files})
                 write_record(self.path, dataclasses.replace(record, files=outputs, results=None))
                 self._remove_outputs(old_outputs)
@@ -175,6 +179,12 @@ class RunFolder:
             new.rename(new.with_suffix(atomic.PARTIAL))
         self.tidy()
 
+    def abandon_replacement(self) -> None:
+        """If this is one, it goes, so that --resume means the run that stays."""
+        if self.path.name == _REPLACEMENT:
+            with atomic.explaining_failure(self.path):
+                atomic.remove(self.path)
+
     def tidy(self) -> None:
         """Remove what a finished run no longer needs."""
         with atomic.explaining_failure(self.path):
@@ -186,6 +196,13 @@ class RunFolder:
         folders = (path for path in self.path.glob(f"{_CHECKPOINTS}/step-*") if path.is_dir())
         numbers = (folder.name.removeprefix("step-") for folder in folders)
         return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def _set_aside(self, names: Iterable[str]) -> None:
+        """The user may have put files here that have the names of outputs to come."""
+        for path in filter(os.path.lexists, (self.path / name for name in names)):
+            places = (path.with_name(f"{path.name}.{n}") for n in itertools.count(1))
+            place = path.rename(next(itertools.filterfalse(os.path.lexists, places)))
+            log.warning("The run writes its own %s, so yours is now %s.", path.name, place)
 
     def _remove_outputs(self, names: list[str]) -> None:
         for path in [*self.path.iterdir(), *self.path.glob(_EVENT_FILES)]:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugfit import ops
+from snugfit.errors import SnugfitError
 from snugfit.files.adapter import Adapter
 from snugfit.model.batch import Batch
 from snugfit.model.config import read_config
@@ -15,6 +17,8 @@ from snugfit.model.loading import read_outline
 from snugfit.model.merging import Merged
 from snugfit.model.opening import StoredModel
 from snugfit.model.streamed import Tensors, streamed_logits
+from snugfit.ops.specs import Packed, Precision
+from snugfit.progress import log
 from snugfit.text import Example
 
 SAMPLE_TOKENS = 2048
@@ -32,9 +36,15 @@ class Check:
     base_kl: float | None  # KL(source ‖ the base without its adapter)
     fine_tune_kept: float | None  # 1 is all of it; None if the sample shows no fine-tune
 
-    @property
-    def lost_fine_tune(self) -> bool:
-        return self.fine_tune_kept is not None and not self.fine_tune_kept >= 0.5
+    def refuse_loss(self, source: StoredModel, remedy: str) -> None:
+        if (kept := self.fine_tune_kept) is None or kept >= 0.9:
+            return
+        if not kept >= 0.5:
+            raise SnugfitError(
+                f"The output has lost most of what {source.name} learnt, so it was not kept; "
+                f"{remedy}, or add --no-verify to keep it all the same."
+            )
+        log.warning(f"The output keeps about {kept:.0%} of what {source.name} learnt; {remedy}.")
 
 
 def sample_of(examples: Iterable[Example], tokens: int, device: torch.device) -> Batch:
@@ -66,24 +76,40 @@ def compare(source: StoredModel, copy: Callable[[Batch], Tensor], batch: Batch) 
         return check
     copied = _chances(found, batch)
     del found
-    # Without a base to ask, all that the source knows counts as learnt.
-    untuned, base_kl = torch.zeros_like(copied), None
+    # Against nothing, all that the source knows counts: its base may be a fine-tune too.
+    tuned, baselines, base_kl = _chances(wanted, batch), [torch.zeros_like(copied)], None
     if source.adapter and source.outline == read_outline(source.base.folder):  # no added tokens
         base = logits_of(dataclasses.replace(source, adapter=None), batch)
-        untuned, base_kl = _chances(base, batch), divergence(wanted, base)
-    kept = _share_kept(torch.stack([untuned, _chances(wanted, batch), copied]), batch)
+        baselines.append(_chances(base, batch))
+        base_kl = divergence(wanted, base)
+    shares = (_share_kept(torch.stack([each, tuned, copied]), batch) for each in baselines)
+    kept = min((share for share in shares if share is not None), default=None)
     return dataclasses.replace(check, base_kl=base_kl, fine_tune_kept=kept)
 
 
-def logits_of(stored: StoredModel, batch: Batch) -> Tensor:
-    """Those that predict the batch's trained tokens, in fp32, with any adapter unmerged."""
-    if stored.outline.native:
-        merged = Merged(stored)
-        return logits_from(merged, Tensors(merged.unmerged, merged.panels), stored.adapter, batch)
-    model = (stored if stored.rounds_base else stored.on_base(16)).load("fp32", str(batch.device))
-    model.check_ids(batch.ids)
-    with torch.no_grad():
-        return model.head_logits(model.hidden(batch)[batch.loss_rows])
+def logits_of(
+    stored: StoredModel, batch: Batch, base_bits: int | None = None, precision: Precision = "fp32"
+) -> Tensor:
+    """Those that predict the batch's trained tokens, with any adapter unmerged.
+
+    Without `base_bits`, the base is the one that the adapter belongs to.
+    """
+    stored = stored.on_base(base_bits or (4 if stored.rounds_base else 16))
+    if not stored.outline.native:
+        model = stored.load(precision, str(batch.device))
+        model.check_ids(batch.ids)
+        with torch.no_grad():
+            return model.head_logits(model.hidden(batch)[batch.loss_rows])
+    merged = Merged(stored)
+
+    def read(name: str) -> Tensor | Packed:
+        weight = merged.unmerged(name)
+        if stored.base_bits == 8 and name in merged.modules and isinstance(weight, Tensor):
+            return ops.quantize_base(weight, 8, name)
+        return weight
+
+    config = read_config(merged.config, stored.name)
+    return streamed_logits(config, Tensors(read, merged.panels), stored.adapter, batch, precision)
 
 
 def logits_from(merged: Merged, tensors: Tensors, adapter: Adapter | None, batch: Batch) -> Tensor:

@@ -16,9 +16,11 @@ from snugfit.files.export_note import AdapterBase, read_export_note
 from snugfit.files.hub import (
     ADAPTER_CONFIG,
     CONFIG,
+    CONVERT_RECORD,
     ModelSource,
     find_model,
     has_weights,
+    licence_files,
     model_identity,
 )
 from snugfit.files.run import RunRecord, is_run, read_finished_record
@@ -68,6 +70,15 @@ class StoredModel:
         return [self.base.folder, *([self.folder] if self.folder else [])]
 
     @property
+    def licences(self) -> dict[str, Path]:
+        """Its base's and its own, by the names that they take in an output."""
+        found: dict[str, Path] = {}
+        for path in (each for folder in self.folders for each in licence_files(folder)):
+            if found.setdefault(path.name, path).read_bytes() != path.read_bytes():
+                found[f"ADAPTER_{path.name.upper()}"] = path
+        return found
+
+    @property
     def usage(self) -> RunRecord | Description | None:
         """What says how this model was prompted and how its data was read, if anything does."""
         stated = self.description and self.description.prompt_format
@@ -96,7 +107,7 @@ class StoredModel:
         place = choose_device(device)
         if precision == "auto":
             precision = self.precision
-        chosen = ops.choose_precision(precision, place, self._suits_int8())
+        chosen = ops.choose_precision(precision, place, self.suits_int8)
         model = load_model(self.base.folder, "lora", chosen, place, base_bits=self.base_bits)
         if self.adapter:
             try:
@@ -105,10 +116,13 @@ class StoredModel:
                 raise SnugfitError(f"{self.name}: {error}") from error
         return model.requires_grad_(False)
 
-    def _suits_int8(self) -> bool:
+    @property
+    def suits_int8(self) -> bool:
         """Rounding activations costs more than 8-bit weights do, so only `dynamic` asks for it."""
         if self.description is None:
             return self.bitsandbytes or self.base_bits < 16
+        if self.description.float_activations:
+            return False
         bits = [each.scheme.bits for each in self.description.tensors.values()]
         return self.description.dynamic or min(bits, default=8) < 8
 
@@ -143,6 +157,8 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
     outline, description = read_outline(base.folder), read_description(base.folder)
     if adapter and (table := adapter.tensors.get(EMBEDDING)) is not None and table.ndim == 2:
         outline = dataclasses.replace(outline, vocabulary=len(table))  # it may have added tokens
+    marks = (each.fine_tuned for each in (note, description) if each)
+    is_converted = (source.folder / CONVERT_RECORD).is_file()  # Megatron is for training
     stored = StoredModel(
         name,
         base,
@@ -152,7 +168,7 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
         description,
         _is_bitsandbytes(base.folder),
         precision=trained.precision if (trained := record or trained_on) else "auto",
-        is_fine_tuned=any((record, adapter, *(x and x.fine_tuned for x in (note, description)))),
+        is_fine_tuned=any((record, adapter, is_converted, *marks)),
         folder=source.folder,
     )
     return stored.on_base(trained_on.bits) if trained_on else stored

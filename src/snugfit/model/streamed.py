@@ -18,7 +18,7 @@ from snugfit.model.layers import Matrix, frozen
 from snugfit.model.lora import adapt_layers
 from snugfit.model.rope import Rope
 from snugfit.model.saved_modules import EMBEDDING, HEAD
-from snugfit.ops.specs import Packed, Projection, Rotation, Span
+from snugfit.ops.specs import Packed, Precision, Projection, Rotation, Span
 
 
 class Tensors(NamedTuple):
@@ -89,9 +89,13 @@ def _parameters(*modules: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]
 
 @torch.no_grad()
 def streamed_logits(
-    config: DecoderConfig, tensors: Tensors, adapter: Adapter | None, batch: Batch
+    config: DecoderConfig,
+    tensors: Tensors,
+    adapter: Adapter | None,
+    batch: Batch,
+    precision: Precision = "fp32",
 ) -> Tensor:
-    """Those that predict the batch's trained tokens, in fp32 and on its device."""
+    """Those that predict the batch's trained tokens, on its device. The head is in fp32."""
     decoder = StreamedDecoder(config, tensors.read, batch.device)
     model, device = decoder.model, batch.device
     model.check_ids(batch.ids)
@@ -109,7 +113,7 @@ def streamed_logits(
             if adapter:
                 layers = {decoder.names[module]: module for module in block.modules()}
                 adapt_layers(layers, adapter, device)
-            x = block(x, "fp32", rotations[block.rope], batch.spans)
+            x = block(x, precision, rotations[block.rope], batch.spans)
     with decoder.loaded(model.model.norm):
         x = ops.rms_norm(x[batch.loss_rows], model.model.norm.norm())
     heads = (

@@ -1,5 +1,6 @@
 """The options of the commands that round weights, and so may need text to calibrate on."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -32,3 +33,7 @@ class CalibrationOptions(ReadingOptions):
         ),
     ] = None
     seed: Seed = 0
+
+    def warn_of_unused_reading(self) -> None:
+        if self.data is None:
+            self.warn_of_unused(inspect.get_annotations(ReadingOptions), "without --data")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,8 +45,9 @@ def written_text(
     if not stored.adapter:  # to save memory; but 4 bits could undo a fine-tune
         stored = stored.on_base(8 if stored.is_fine_tuned else 4)
     model, length = stored.load(device=str(device)), min(length, _LENGTH)
-    if stored.is_fine_tuned and codec.format.kind != "raw":
-        return _conversations(model, codec, tokens, seed)
+    room = (stored.outline.context_length or sys.maxsize) // 2  # for a prompt
+    if stored.is_fine_tuned and codec.format.kind != "raw" and len(codec.encode_prompt("?")) < room:
+        return _conversations(model, codec, tokens, room, seed)
     random = np.random.RandomState(np.random.PCG64(seed))
     # Each text starts from a random token, and tokenizers put their commonest words early.
     firsts = random.randint(min(codec.vocab_size, 8192), size=math.ceil(tokens / length))
@@ -58,7 +60,9 @@ def written_text(
     )
 
 
-def _conversations(model: LanguageModel, codec: Codec, tokens: int, seed: int) -> Examples:
+def _conversations(
+    model: LanguageModel, codec: Codec, tokens: int, room: int, seed: int
+) -> Examples:
     """The model writes the user's turn too. A fine-tune shows in its answers, whatever is asked."""
     first, second = (codec.encode_prompt(text) for text in ("a", "b"))
     opening = first[: next(i for i, token in enumerate(first) if token != second[i])]
@@ -74,12 +78,18 @@ def _conversations(model: LanguageModel, codec: Codec, tokens: int, seed: int) -
 
             questions = continued([opening or first[:1]] * count, _QUESTION_TOKENS)
             texts = (codec.decode(i for i in ids if i not in codec.stop_ids) for ids in questions)
-            prompts = [codec.encode_prompt(text.strip() or "?") for text in texts]
+            prompts = [_prompt(codec, text.strip(), room) for text in texts]
             for prompt, answer in zip(prompts, continued(prompts, _ANSWER_TOKENS), strict=True):
                 examples.append(_example(prompt, answer))
                 tokens -= len(examples[-1].ids)
                 advance(len(examples[-1].ids))
     return Examples.of(examples)
+
+
+def _prompt(codec: Codec, text: str, room: int) -> list[int]:
+    while len(ids := codec.encode_prompt(text or "?")) > room:
+        text = text[: len(text) // 2]
+    return ids
 
 
 def _example(prompt: list[int], answer: list[int]) -> Example:

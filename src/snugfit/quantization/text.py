@@ -18,7 +18,7 @@ from snugfit.options.calibration import (
 )
 from snugfit.progress import log
 from snugfit.quantization.own_text import training_data, written_text
-from snugfit.text import Codec, Columns, Examples, load_examples
+from snugfit.text import Codec, Columns, Example, Examples, load_examples
 from snugfit.training.batches import passes_by_tokens
 
 _TOKENS_AT_ONCE = 1024
@@ -57,14 +57,14 @@ class CalibrationText:
                     "give a better model."
                 )
             return self._given
-        if self._own is None:
+        if self.own is None:
             log.info("With no --data and none of its own, the model writes text to calibrate on.")
             return self._write(wanted)
         log.info("Calibrating on the data that %s was trained on.", self._stored.name)
-        if self._own.tokens >= FEWEST_CALIBRATION_TOKENS:
-            return self._own
+        if self.own.tokens >= FEWEST_CALIBRATION_TOKENS:
+            return self.own
         log.info("That is too little, so the model writes more.")
-        return Examples.of([*self._own, *self._write(FEWEST_CALIBRATION_TOKENS)])
+        return Examples.of([*self.own, *self._write(FEWEST_CALIBRATION_TOKENS)])
 
     def batches(self) -> list[Batch]:
         """A seeded draw from the whole of `examples`."""
@@ -77,11 +77,11 @@ class CalibrationText:
     @property
     def is_at_hand(self) -> bool:
         """Whether there is a `sample` without the model having to write one."""
-        return bool(self._own or self._given or self._written)
+        return bool(self.own or self._given or self._written)
 
     def sample(self, tokens: int = SAMPLE_TOKENS) -> Batch:
         """As near the model's own kind as there is, and from the far end of calibration's draw."""
-        examples = self._own or self._given or self._written or self._write(tokens)
+        examples = self.own or self._given or self._written or self._write(tokens)
         return sample_of(examples.subset(self._order(examples)[::-1]), tokens, self._device)
 
     @cached_property
@@ -100,8 +100,13 @@ class CalibrationText:
         )
 
     @cached_property
-    def _own(self) -> Examples | None:
-        return training_data(self._stored)
+    def own(self) -> Examples | None:
+        """A run's training data, if it is at hand."""
+        found, most = training_data(self._stored), self._options.max_length
+        if found is None or most is None:
+            return found
+        # An example keeps its end, which is where the fine-tune shows.
+        return Examples.of(Example(ids[-most:], trained[-most:]) for ids, trained in found)
 
     def _write(self, tokens: int) -> Examples:
         self._written = written_text(

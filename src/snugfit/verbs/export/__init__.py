@@ -1,5 +1,6 @@
 """`export`: a model in another tool's format, read back and compared with its source."""
 
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from snugfit import hardware, ops
 from snugfit.errors import SnugfitError
 from snugfit.files.base_model import remember_base
 from snugfit.files.export_note import NOTE, AdapterBase, ExportNote, read_export_note
-from snugfit.files.hub import licence_files, model_identity
+from snugfit.files.hub import model_identity
 from snugfit.files.output import Output
 from snugfit.model import choose_device
 from snugfit.model.fidelity import Check
@@ -39,13 +40,19 @@ class ExportResult:
 @ops.releasing_buffers()
 def export(options: ExportOptions) -> ExportResult:
     path, device = Path(options.output).expanduser(), choose_device(options.device)
-    output = Output(path, options.overwrite, _is_earlier)
+    output = Output(path, options.overwrite, lambda found: _is_earlier(found, options))
     output.check(options.inputs)
     stored = open_model(options.model)
     output.check(stored.folders)
     target = _target(Source(stored, options, device))
+    options.warn_of_unused_reading()
     if not target.calibrated:
-        options.warn_of_unused(["calibration_tokens"], "where nothing is calibrated")
+        unused = (
+            ["calibration_tokens", "method"] if options.method == "gptq" else ["calibration_tokens"]
+        )
+        if options.verify is False or target.source.text.own is not None:
+            unused.append("data")  # not even for the check
+        options.warn_of_unused(unused, "where nothing is calibrated")
     needed = sum(each.nbytes for each in target.tensors()) + _SMALL_FILES_BYTES
     output.check(needed_bytes=needed)
     for note in target.notes:
@@ -57,8 +64,8 @@ def export(options: ExportOptions) -> ExportResult:
         target.write(partial)
         check = check_export(target, partial) if options.verify is not False else None
         if not options.is_one_file:
-            for file in licence_files(stored.base.folder):
-                shutil.copyfile(file, partial / file.name)
+            for name, file in stored.licences.items():
+                shutil.copyfile(file, partial / name)
             write_card(partial, target, check)
             _note(target.source, partial).write(partial)
     files = [path] if options.is_one_file else sorted(path.iterdir())
@@ -104,11 +111,13 @@ def _note(source: Source, folder: Path) -> ExportNote:
     return ExportNote(str(source.options.format), names, stored.is_fine_tuned, base)
 
 
-def _is_earlier(path: Path) -> bool:
-    """A GGUF file, or a folder that holds nothing but what an export put there."""
+def _is_earlier(path: Path, options: ExportOptions) -> bool:
+    """A GGUF model or LoRA, as is to be written, or a folder of nothing but an export."""
     if path.is_file():
         with path.open("rb") as file:
-            return file.read(4) == b"GGUF"
+            head = file.read(1024)
+        is_lora = re.search(rb"(?s)general\.type.{12}adapter", head) is not None
+        return head.startswith(b"GGUF") and options.is_one_file and is_lora == options.adapter_only
     note = read_export_note(path)
     return note is not None and all(
         file.name in (NOTE, ".DS_Store", *note.files) for file in path.iterdir()

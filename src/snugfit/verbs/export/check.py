@@ -33,11 +33,7 @@ def check_export(target: Target, path: Path) -> Check:
             f"The export does not behave like {stored.name} (KL {check.kl:.3g}), so it was not "
             "kept; try --dtype fp32, or --no-verify to keep it all the same."
         )
-    if check.lost_fine_tune:
-        raise SnugfitError(
-            f"The export has lost most of what {stored.name} learnt, so it was not kept; "
-            f"{_remedy(target)}, or add --no-verify to keep it all the same."
-        )
+    check.refuse_loss(stored, _remedy(target))
     return check
 
 

@@ -24,7 +24,7 @@ from snugfit.verbs.finetune.record import (
     warn_of_new_machine,
 )
 from snugfit.verbs.finetune.results import DryRun, FinetuneResult
-from snugfit.verbs.finetune.start import refuse_harmful_rounding
+from snugfit.verbs.finetune.start import with_harmless_base
 from snugfit.verbs.finetune.training import Training
 
 _REMEDY = "repeat the command with --resume to go on from the last checkpoint"
@@ -55,10 +55,10 @@ def _run(options: FinetuneOptions, team: Team, lock: ExitStack) -> FinetuneResul
     plan = agreed(make_plan(options, team, previous))
     if replaces:
         refuse_to_replace(folder.path, [*options.inputs, *plan.start.folders])
-    record = make_record(plan)
+    record, own_folder = make_record(plan), folder.replacement if replaces else folder
     refuse_other_jobs(team.gather(record))
     if previous:
-        refuse_differences(previous, record, folder.path)
+        refuse_differences(previous, record, own_folder.path)
     elif options.resume:
         log.info("There is no run in %s yet, so it starts from the beginning.", folder.path)
 
@@ -69,9 +69,8 @@ def _run(options: FinetuneOptions, team: Team, lock: ExitStack) -> FinetuneResul
         if previous:
             warn_of_new_machine(previous, record)
         else:
-            refuse_harmful_rounding(plan)
-        training = Training(plan, record, folder.replacement if replaces else folder)
-        result = training.run(resume=previous is not None)
+            plan = with_harmless_base(plan)
+        result = Training(plan, record, own_folder).run(resume=previous is not None)
     team.ask_leader(folder.take_replacement if replaces else folder.tidy)
     return result
 

@@ -1,5 +1,8 @@
 """Training a fine-tuned model further must start from that model, and not from less."""
 
+import dataclasses
+
+from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.model.fidelity import (
     SAMPLE_TOKENS,
@@ -8,6 +11,7 @@ from snugfit.model.fidelity import (
     logits_of,
     sample_of,
 )
+from snugfit.options.method import asked_bits
 from snugfit.progress import log
 from snugfit.training.batches import shuffled_batches
 from snugfit.verbs.finetune.plan import Plan
@@ -15,30 +19,41 @@ from snugfit.verbs.finetune.plan import Plan
 _MOST_NATS = 0.05
 
 
-def refuse_harmful_rounding(plan: Plan) -> None:
-    """Only 4 bits are tried: a base in 8 is as good as the stored one."""
-    start, rounded = plan.start, plan.start.on_base(plan.base_bits)
-    is_foreign = start.adapter and start.precision == "auto"  # its base may well have been NF4
-    if not start.is_fine_tuned or is_foreign or rounded.rounds_base == start.rounds_base:
-        return
-    log.info("Checking %s on a base of %d bits.", start.name, plan.base_bits)
-    order = next(shuffled_batches(len(plan.train), SAMPLE_TOKENS, plan.options.seed))
-    batch = sample_of(plan.train.subset(order), SAMPLE_TOKENS, plan.device)
-    logits = logits_of(start, batch), logits_of(rounded, batch)
-    own, new = (-float(log_probabilities(each, batch).mean()) for each in logits)
-    # On data of another kind the loss may happen to stay, though the fine-tune is gone.
-    if abs(new - own) <= _MOST_NATS and (kl := divergence(*logits)) <= _MOST_NATS:
-        return
-    change = f"its loss would go from {own:.2f} to {new:.2f}"
-    if abs(new - own) <= _MOST_NATS:
-        change = f"it would be at KL {kl:.2f} from itself"
+def with_harmless_base(plan: Plan) -> Plan:
+    """Where the default 8 bits would change the model, the base is left as it is stored."""
+    start, bits, options = plan.start, plan.base_bits, plan.options
+    if not (harm := plan.team.share(_harm(plan))):
+        return plan
     if start.rounds_base:
         raise SnugfitError(
-            f"{start.name} was trained on a 4-bit base, and on another {change}; leave out "
+            f"{start.name} was trained on a 4-bit base, and on another {harm}; leave out "
             "--method and --base-bits, or merge it with `snugfit export` and train that."
         )
+    if bits == 8 and not asked_bits(options.method, options.base_bits):
+        precision = ops.choose_precision(options.precision, plan.device, quantized=False)
+        why = f"as in 8 bits {harm}"
+        plan = dataclasses.replace(plan, why_these_bits=why, checks_precision=False)
+        return plan.refitted(16, precision)
     raise SnugfitError(
-        f"The base would be held in 4 bits, {plan.why_these_bits}, which harms the fine-tune of "
-        f"{start.name}: {change}. Use --base-bits 8, or calibrate the 4 bits with `snugfit "
-        "quantize` and train its output."
+        f"The base would be held in {bits} bits, {plan.why_these_bits}, which changes "
+        f"{start.name}: {harm}. Use --base-bits {2 * bits}, or calibrate the {bits} bits with "
+        "`snugfit quantize --method gptq` and train its output."
     )
+
+
+def _harm(plan: Plan) -> str | None:
+    start, bits = plan.start, plan.base_bits
+    is_foreign = start.adapter and start.precision == "auto"  # its base may well have been NF4
+    is_as_it_was = bits == start.base_bits or (bits >= 16 and not start.rounds_base)
+    if not start.is_fine_tuned or start.prequantized or is_foreign or is_as_it_was:
+        return None
+    log.info("Checking %s on a base of %d bits.", start.name, bits)
+    order = next(shuffled_batches(len(plan.train), SAMPLE_TOKENS, plan.options.seed))
+    batch = sample_of(plan.train.subset(order), SAMPLE_TOKENS, plan.device)
+    logits = logits_of(start, batch), logits_of(start, batch, bits)
+    own, new = (-float(log_probabilities(each, batch).mean()) for each in logits)
+    if new > own + _MOST_NATS:
+        return f"its loss would rise from {own:.2f} to {new:.2f}"
+    # On data of another kind the loss need not rise, though the fine-tune is gone.
+    kl = divergence(*logits)
+    return f"it would be at KL {kl:.2f} from itself" if kl > _MOST_NATS else None

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -58,8 +58,9 @@ class Training:
             from snugfit.verbs.finetune.sharded import ShardedLearner
 
         self.learner = ShardedLearner(plan) if plan.is_sharded else Learner(plan)
-        if self.learner.plan is not plan:  # it took a finer precision
-            plan, record = self.learner.plan, make_record(self.learner.plan)
+        plan = self.learner.plan
+        if (plan.base_bits, plan.precision) != (record.base_bits, record.precision):
+            record = make_record(plan)  # the weights turned out to need finer ones
         self.plan, self.record, self.folder, self.team = plan, record, folder, plan.team
         each = f" in each of {self.team.size} processes" if self.team.size > 1 else ""
         log.info("Using %s%s, in %s.", ops.describe_kernels(plan.device), each, plan.precision)
@@ -205,7 +206,10 @@ class Training:
     def _save(self) -> None:
         done = self.trainer.steps_done
         self.tally.peak_memory_bytes = self._peak_memory()
-        self.trainer.save(self.folder.checkpoint(done), dataclasses.asdict(self.tally))
+        stored = self.tally
+        if self.plan.options.samples is None:
+            stored = dataclasses.replace(stored, answers_before=[])
+        self.trainer.save(self.folder.checkpoint(done), dataclasses.asdict(stored))
         if self.team.leads:
             self.folder.keep_checkpoints(done, self.tally.best_step)
 
@@ -227,20 +231,25 @@ class Training:
         first = next(shuffled_batches(len(plan.train), plan.options.batch_size, plan.options.seed))
         after = self.trainer.evaluate(self.learner.batches(plan.train, first))
         if before is not None and not after <= before + _DIVERGED_NATS:
-            raise SnugfitError(
-                f"The training diverged: the loss of its first batch rose from {before:.3g} to "
-                f"{after:.3g}, so no model was written; start again with a lower --lr."
+            self._give_up(
+                f"The training diverged, as the loss of its first batch rose from {before:.3g} to "
+                f"{after:.3g}"
             )
+
+    def _give_up(self, cause: str, other_remedy: str = "") -> NoReturn:
+        if self.team.leads:
+            self.folder.abandon_replacement()
+        raise SnugfitError(
+            f"{cause}, so no model was written; start again with --overwrite and a lower "
+            f"--lr{other_remedy}."
+        )
 
     def _finish(self, samples: Samples) -> FinetuneResult:
         plan, tally = self.plan, self.tally
         steps, skipped = self.trainer.steps_done, self.trainer.steps_skipped
         loss_after = tally.best_loss if plan.keep_best else tally.last_loss
         if skipped == steps or (plan.held_out and loss_after is None):
-            raise SnugfitError(
-                "The loss or its gradient is not finite, so no model was written; start again "
-                "with a lower --lr, or with --precision fp32."
-            )
+            self._give_up("The loss or its gradient is not finite", ", or --precision fp32")
         if skipped:
             log.warning(f"{skipped} of {steps} steps were not finite, and were skipped.")
         if steps < plan.steps:

@@ -4,20 +4,19 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from snugfit import hardware, ops
-from snugfit.errors import SnugfitError
 from snugfit.files.description import Description
 from snugfit.files.hub import NAMED_TEMPLATES, WEIGHTS
 from snugfit.formats.grouped import Grouped
 from snugfit.formats.scheme import Scheme
 from snugfit.model import Batch
-from snugfit.model.fidelity import Check, compare, logits_of
+from snugfit.model.fidelity import Check, compare, divergence, logits_of
 from snugfit.model.opening import open_model
 from snugfit.options.quantize import QuantizeOptions
 from snugfit.progress import log
@@ -27,9 +26,10 @@ from snugfit.quantization.rounding import round_to_nearest
 from snugfit.text import Examples
 from snugfit.verbs.quantize.job import Job, make_job
 from snugfit.verbs.quantize.training import Checkpoints, settings_of, trained
-from snugfit.verbs.quantize.writing import write_model
+from snugfit.verbs.quantize.writing import write_description, write_model
 
 _SENSITIVITY_BATCHES = 16
+_MOST_INT8_KL = 0.05
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
     narrowed = {name: torch.float16 for name in job.choices if source.layout[name].itemsize > 2}
     with job.output.writing() as folder:
         description = _description(job, schemes, examples)
-        write_model(folder, source, job.copied, description, packed, narrowed)
-        check = _check(job, folder)
+        description = write_model(folder, source, job.copied, description, packed, narrowed)
+        check = _check(job, folder, description)
     if checkpoints:
         checkpoints.remove()
 
@@ -97,20 +97,24 @@ def quantize(options: QuantizeOptions) -> QuantizeResult:
     )
 
 
-def _check(job: Job, folder: Path) -> Check | None:
+def _check(job: Job, folder: Path, description: Description) -> Check | None:
     """Not after training on the data, which is meant to change the model."""
     if not job.stored.is_fine_tuned or job.options.verify is False or job.options.loss == "data":
         return None
     batch = job.text.sample()
     log.info("Reading the model back.")
-    check = compare(job.stored, partial(logits_of, open_model(folder)), batch)
-    if check.lost_fine_tune:
-        remedy = "more bits" if job.calibrates else "--method gptq"
-        raise SnugfitError(
-            f"The quantized model has lost most of what {job.stored.name} learnt, so it was not "
-            f"kept; try {remedy}, with its training data as --data, or add --no-verify to keep it "
-            "all the same."
-        )
+    small = open_model(folder)
+    logits = logits_of(small, batch)
+    if (
+        job.method != "dynamic"
+        and ops.choose_precision("auto", job.device, small.suits_int8) == "int8"
+        and divergence(logits, logits_of(small, batch, precision="int8")) > _MOST_INT8_KL
+    ):
+        log.info("This model's activations do not bear int8, so it will run in floats.")
+        write_description(folder, job.source, replace(description, float_activations=True))
+    check = compare(job.stored, lambda _: logits, batch)
+    remedy = "more bits" if job.calibrates else "--method gptq"
+    check.refuse_loss(job.stored, f"try {remedy}, with its training data as --data")
     return check
 
 
@@ -149,5 +153,6 @@ def _description(job: Job, schemes: Mapping[str, Scheme], examples: Examples) ->
         prompt_format=codec.format.to_json() if stated else None,
         columns=columns,
         max_length=length,
+        licences=list(job.stored.licences),
         fine_tuned=job.stored.is_fine_tuned or job.options.loss == "data",
     )

@@ -23,8 +23,6 @@ from snugfit.verbs.quantize.writing import companions, is_quantized_model
 
 _DESCRIPTION_BYTES = 800  # at most, for each tensor, in the config and the weights' header
 
-_READING = ("prompt_column", "response_column", "text_column", "header", "limit", "skip_bad_rows")
-
 
 @dataclass(frozen=True)
 class Job:
@@ -33,7 +31,7 @@ class Job:
     stored: StoredModel
     codec: Codec
     text: CalibrationText
-    copied: list[Path]  # the tokenizer and other small files
+    copied: dict[str, Path]  # the tokenizer and other small files
     source: Source
     output: Output
     device: torch.device
@@ -60,8 +58,7 @@ def make_job(options: QuantizeOptions) -> Job:
     recipe.base()
     output = Output(Path(options.output), options.overwrite, is_quantized_model)
     output.check(options.inputs)
-    if options.data is None:
-        options.warn_of_unused(_READING, "without --data")
+    options.warn_of_unused_reading()
     if options.method != "qat":
         options.warn_of_unused(["save_minutes"], "without --method qat")
     stored = open_model(options.model)
@@ -81,8 +78,8 @@ def make_job(options: QuantizeOptions) -> Job:
     choices = _choices(options, recipe, source)
     rest = sum(each.nbytes for name, each in source.layout.items() if name not in choices)
     codec = stored.codec()
-    copied = companions(stored.base.folder, codec.tokenizer.folder)
-    rest += sum(path.stat().st_size for path in copied)
+    copied = companions(stored, codec.tokenizer.folder)
+    rest += sum(path.stat().st_size for path in copied.values())
     rest += _DESCRIPTION_BYTES * (len(source.layout) + 4) + len(json.dumps(codec.format.to_json()))
     budget = _budget(options, source, choices, rest)
     choices = settled(choices, source.linears | source.tables, budget)

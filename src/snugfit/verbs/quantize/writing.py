@@ -14,37 +14,36 @@ from snugfit.errors import SnugfitError
 from snugfit.files import atomic
 from snugfit.files.checkpoint import packed_layout, packed_parts
 from snugfit.files.description import KEY, Description, read_description
-from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, WEIGHTS, licence_files
+from snugfit.files.documents import read_json, without_paths, write_config
+from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, WEIGHTS
 from snugfit.files.weights import safetensors_writer
 from snugfit.formats.grouped import Grouped, split_rows
+from snugfit.model.opening import StoredModel
 from snugfit.progress import progress
 from snugfit.quantization.sources import Source
 
 _VALUES_AT_ONCE = 1 << 20
 
 
-def companions(base: Path, tokenizer: Path) -> list[Path]:
+def companions(stored: StoredModel, tokenizer: Path) -> dict[str, Path]:
     """The files that go with a model's weights. An adapter may bring a tokenizer of its own."""
-    paths = [base / name for name in SMALL_FILES if name not in TOKENIZER_FILES]
+    paths = [stored.base.folder / name for name in SMALL_FILES if name not in TOKENIZER_FILES]
     paths += [tokenizer / name for name in TOKENIZER_FILES]
-    return [path for path in paths if path.is_file()] + licence_files(base)
+    return {path.name: path for path in paths if path.is_file()} | stored.licences
 
 
 def is_quantized_model(folder: Path) -> bool:
     """With nothing else in its folder, so that replacing it loses nothing of the user's."""
-    if not (folder / CONFIG).is_file():
+    if not (folder / CONFIG).is_file() or not (description := read_description(folder)):
         return False
-    ours = {WEIGHTS, *SMALL_FILES, *TOKENIZER_FILES, ".DS_Store"}
-    ours |= {path.name for path in licence_files(folder)}
-    if any(path.name not in ours for path in folder.iterdir()):
-        return False
-    return read_description(folder) is not None
+    ours = {WEIGHTS, *SMALL_FILES, *TOKENIZER_FILES, *description.licences, ".DS_Store"}
+    return all(path.name in ours for path in folder.iterdir())
 
 
 def write_model(
     folder: Path,
     source: Source,
-    copied: Iterable[Path],
+    copied: Mapping[str, Path],
     description: Description,
     packed: Iterable[tuple[str, Grouped]],
     narrowed: Mapping[str, torch.dtype],
@@ -71,11 +70,19 @@ def write_model(
                 for part, values in packed_parts(name, weight).items():
                     write(part, values)
                 advance()
-    for path in copied:
-        shutil.copyfile(path, folder / path.name)
+    for name, path in copied.items():
+        shutil.copyfile(path, folder / name)
+        if name == "tokenizer_config.json" and (
+            kept := without_paths(read_json(path))
+        ) != read_json(path):
+            write_config(folder / name, kept)
     description = dataclasses.replace(description, errors=errors)
-    atomic.write_json(folder / CONFIG, source.config | {KEY: description.to_json()})
+    write_description(folder, source, description)
     return description
+
+
+def write_description(folder: Path, source: Source, description: Description) -> None:
+    atomic.write_json(folder / CONFIG, source.config | {KEY: description.to_json()})
 
 
 def _error(packed: Grouped, original: Tensor) -> float:
