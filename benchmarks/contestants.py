@@ -10,7 +10,7 @@ import torch
 from harness import SMALL
 from tokenizers import Tokenizer
 
-from snugfit.files.hub import find_model
+from snugfit.checkpoints.hub import find_model
 
 RANK, ALPHA, RATE = 16, 32, 2e-4
 
@@ -79,7 +79,7 @@ class Ours(Contestant):
         self, model: str, precision: str = "auto", recompute: bool = False, device: str = "cpu"
     ) -> None:
         from snugfit import Trainer, ops
-        from snugfit.files.adapter import LoraSettings
+        from snugfit.checkpoints.adapter import LoraSettings
         from snugfit.model import Batch, add_lora, load_model
 
         self.precision = ops.choose_precision(precision, device, quantized=True)

@@ -21,9 +21,9 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from exporting import free_port, llama_ids, llama_logits, our_logits, serving
 from tiny_models import peer_logits
 
-from snugfit.model import Sampling, complete
+from snugfit.data import Columns, load_examples
+from snugfit.inference.engine import Sampling, complete
 from snugfit.model.opening import open_model
-from snugfit.text import Columns, load_examples
 
 TEXTS = {  # model-written
     "English": "It's 12:45, and the naïve café owner won't pay $1,234.50.\n\n  Why   not?",
@@ -59,8 +59,8 @@ def main() -> None:
     arguments = parser.parse_args()
     harness.start(arguments, "transformers", "peft", "bitsandbytes", "compressed-tensors")
     run = open_model(arguments.run)
-    codec = run.codec()
-    pool = load_examples(arguments.test, codec, Columns(), 512)
+    tokenizer = run.tokenizer()
+    pool = load_examples(arguments.test, tokenizer, Columns(), 512)
     chosen = np.random.default_rng(0).permutation(len(pool))[: arguments.prompts]
     examples = [pool[int(i)] for i in chosen]
     few = examples[:4]
@@ -99,27 +99,27 @@ def main() -> None:
         theirs = peer_logits(load(export(small, kind)), few)
         report(f"{kind}, {scheme[1]}", our_logits(small, few), theirs)
     file = export(arguments.run, "gguf", name="model.gguf")
-    prompts = [codec.prompt_and_answer(each)[0] for each in examples]
-    theirs = [llama_logits(file, codec.decode(each.ids[:-1]))[1] for each in few[:4]]
+    prompts = [tokenizer.prompt_and_answer(each)[0] for each in examples]
+    theirs = [llama_logits(file, tokenizer.decode(each.ids[:-1]))[1] for each in few[:4]]
     ends = np.cumsum([len(each.ids) for each in few]) - 2
     report("gguf, F16 (last tokens)", ours[ends], torch.stack(theirs))
 
     print()
     for name, text in TEXTS.items():
-        same = llama_ids(file, text) == codec.tokenizer.with_bos(
-            codec.tokenizer.encode([("", text)])[0]
+        same = llama_ids(file, text) == tokenizer.backend.with_bos(
+            tokenizer.backend.encode([("", text)])[0]
         )
         print(f"{name}: llama.cpp's ids are {'the same' if same else 'DIFFERENT'}")
-    answers = complete(run.load("fp32"), prompts, codec.stop_ids, Sampling(max_new_tokens=64))
-    opening, _, closing = codec.decode(codec.encode_prompt("MARK")).partition("MARK")
+    answers = complete(run.load("fp32"), prompts, tokenizer.stop_ids, Sampling(max_new_tokens=64))
+    opening, _, closing = tokenizer.decode(tokenizer.encode_prompt("MARK")).partition("MARK")
     port, same, stopped = free_port(), 0, 0
     command = ["llama-server", "-m", file, "-t", "1", "-c", "1024", "--port", str(port), "--jinja"]
     with serving([*command, "--host", "127.0.0.1"], port, "/health") as post:
         for prompt, answer in zip(prompts, answers, strict=True):
-            question = codec.decode(prompt).removeprefix(opening).removesuffix(closing)
+            question = tokenizer.decode(prompt).removeprefix(opening).removesuffix(closing)
             messages = [{"role": "user", "content": question}]
             reply = post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=64)
-            same += reply["choices"][0]["message"]["content"] == codec.decode(answer.ids)
+            same += reply["choices"][0]["message"]["content"] == tokenizer.decode(answer.ids)
             stopped += reply["choices"][0]["finish_reason"] == "stop"
     print(
         f"Of {len(prompts)} chats, llama-server gave our greedy answer in {same}, and stopped by "

@@ -64,10 +64,10 @@ def main() -> None:
         scoring += "--kl-divergence-base", logits
         if not logits.exists():
             snugfit("export", arguments.model, "-o", f16, "--overwrite")
-            codec = open_model(arguments.model).codec()
+            tokenizer = open_model(arguments.model).tokenizer()
             whole = arguments.calibration.read_text(encoding="utf-8")[: 10 * arguments.tokens]
-            ids = codec.tokenizer.encode([("", whole)])[0][: arguments.tokens]
-            text.write_text(codec.decode(ids), encoding="utf-8")
+            ids = tokenizer.backend.encode([("", whole)])[0][: arguments.tokens]
+            text.write_text(tokenizer.decode(ids), encoding="utf-8")
             llama("imatrix", "-m", f16, "-f", text, "-o", matrix, "--no-ppl", *common)
             llama("perplexity", "-m", f16, *scoring)
 

@@ -14,13 +14,13 @@ import harness
 import torch
 from harness import SMALL, isolated, row, snugfit, table
 
-from snugfit.files.adapter import Adapter, LoraSettings, write_adapter
-from snugfit.files.hub import find_model, model_identity
-from snugfit.files.run import Base, RunRecord, write_record
-from snugfit.files.weights import safetensors_writer
+from snugfit.checkpoints.adapter import Adapter, LoraSettings, write_adapter
+from snugfit.checkpoints.hub import find_model, model_identity
+from snugfit.checkpoints.run import Base, RunRecord, write_record
+from snugfit.checkpoints.weights import safetensors_writer
+from snugfit.data import Tokenizer
 from snugfit.model.config import read_config
 from snugfit.model.decoder import Decoder
-from snugfit.text import Codec
 
 CONFIG = {
     "model_type": "llama",
@@ -52,12 +52,15 @@ def make_run(folder: str, layers: int) -> dict[str, int]:
             write(name, values + 1 if like.ndim == 1 else values)
     matrices = {
         name: (0.01 * torch.randn(16, inputs), 0.01 * torch.randn(outputs, 16))
-        for name, (outputs, inputs) in model.outline.linears.items()
+        for name, (outputs, inputs) in model.info.linears.items()
     }
     write_adapter(run, Adapter(LoraSettings(), matrices, str(base)))
-    origin, prompts = Base(str(base), None, model_identity(base)), Codec.load(base).format.to_json()
+    origin, prompts = (
+        Base(str(base), None, model_identity(base)),
+        Tokenizer.load(base).format.to_json(),
+    )
     write_record(run, RunRecord(origin, "qlora", 4, "fp32", prompts, {}, 512, results={}))
-    return {"parameters": model.outline.parameters}
+    return {"parameters": model.info.parameters}
 
 
 def main() -> None:

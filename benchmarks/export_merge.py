@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from harness import row, snugfit, table
 
+from snugfit.data import Columns, Example, load_examples
 from snugfit.model import Batch, LanguageModel
 from snugfit.model.opening import open_model
-from snugfit.text import Columns, Example, load_examples
 
 
 @torch.no_grad()
@@ -46,11 +46,13 @@ def main() -> None:
     arguments = parser.parse_args()
     harness.start(arguments)
     run = open_model(arguments.run)
-    pool = load_examples(arguments.test, run.codec(), Columns(), 512)
+    pool = load_examples(arguments.test, run.tokenizer(), Columns(), 512)
     examples = [pool[int(i)] for i in np.random.default_rng(0).permutation(len(pool))]
     examples = examples[: arguments.examples]
     tokens = sum(int(each.trained[1:].sum()) for each in examples)
-    text = arguments.text and load_examples(arguments.text, run.codec(), Columns(), 512, False, 8)
+    text = arguments.text and load_examples(
+        arguments.text, run.tokenizer(), Columns(), 512, False, 8
+    )
 
     table(["model", "test loss", "against the run", "exact answers", "perplexity of the text"])
     first = None

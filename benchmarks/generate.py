@@ -20,7 +20,8 @@ PROMPT, TOKENS, ROUNDS = [504], 64, 5
 
 def ours(quantized: bool) -> Iterator[dict[str, float]]:
     from snugfit import ops
-    from snugfit.model import Sampling, complete, load_model
+    from snugfit.inference.engine import Sampling, complete
+    from snugfit.model import load_model
 
     precision = ops.choose_precision("auto", "cpu", quantized)
     model = Ours(MEDIUM).model if quantized else load_model(folder_of(MEDIUM), "lora", precision)

@@ -41,12 +41,12 @@ def peak_bytes() -> int:
 
 def load(model: str, data: str) -> None:
     """What `finetune` does with its data before it loads weights."""
-    from snugfit.text import Codec, hold_out, load_examples
+    from snugfit.data import Tokenizer, hold_out, load_examples
 
     logging.basicConfig(level=logging.INFO, format="  %(message)s")
-    codec = Codec.load(model)
+    tokenizer = Tokenizer.load(model)
     idle, started = peak_bytes(), time.perf_counter()
-    examples = load_examples(data, codec)
+    examples = load_examples(data, tokenizer)
     hold_out(examples, 0.01, seed=0)
     found = {key: getattr(examples, key) for key in ("tokens", "duplicates", "fingerprint")}
     cost = {"seconds": time.perf_counter() - started, "memory": peak_bytes() - idle}

@@ -19,7 +19,7 @@ import numpy as np
 from contestants import folder_of
 from harness import SMALL, output_of, row, snugfit, table
 
-from snugfit.text import Codec, load_examples
+from snugfit.data import Tokenizer, load_examples
 
 WINDOWS, LENGTH = 64, 512
 TESTS = {"wikitext2/test.txt": 16, "gsm8k/test.jsonl": 48}
@@ -50,12 +50,12 @@ def prepare(model: str, data: Path, work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
     if (work / "calibration.txt").exists():
         return
-    codec = Codec.load(folder_of(model))
-    examples = load_examples(data / "wikitext2/valid.txt", codec, max_length=LENGTH)
+    tokenizer = Tokenizer.load(folder_of(model))
+    examples = load_examples(data / "wikitext2/valid.txt", tokenizer, max_length=LENGTH)
     drawn = np.random.RandomState(0).permutation(len(examples) - 1)[:WINDOWS]
     windows = [examples[index].ids.tolist() for index in drawn]
     (work / "calibration.json").write_text(json.dumps(windows))
-    (work / "calibration.txt").write_text("".join(map(codec.decode, windows)), newline="")
+    (work / "calibration.txt").write_text("".join(map(tokenizer.decode, windows)), newline="")
 
 
 def run_peer(python: str, words: str, model: str, work: Path, output: Path) -> dict[str, Any]:

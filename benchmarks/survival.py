@@ -21,8 +21,8 @@ from transformers import AutoModelForCausalLM
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from exporting import free_port, serving
 
+from snugfit.data import load_examples
 from snugfit.model.opening import open_model
-from snugfit.text import load_examples
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -59,7 +59,7 @@ def in_peft(run: Path, test: Path) -> float:
     """Greedy decoding gives an answer exactly if each of its tokens is the likeliest."""
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     peer, right = PeftModel.from_pretrained(base, run), 0
-    examples = load_examples(test, open_model(run).codec())
+    examples = load_examples(test, open_model(run).tokenizer())
     for ids, trained in examples:
         ids, count = torch.tensor(ids).long(), int(trained.sum())
         logits = peer(ids[None, :-1], logits_to_keep=count).logits[0]

@@ -11,12 +11,12 @@ import triton
 from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
 
-from snugfit.formats import grouped
-from snugfit.formats.nf4 import NF4
-from snugfit.formats.scheme import Scheme
 from snugfit.ops.backends import gpu
 from snugfit.ops.backends.triton import attention, launching, loss, rows, weights
+from snugfit.ops.formats import grouped
+from snugfit.ops.formats.nf4 import NF4
 from snugfit.ops.specs import ACTIVATION_DTYPES, Heads, Norm, Projection, Rotation, Span
+from snugfit.options.scheme import Scheme
 
 CAPABILITY, PRECISION, *SCHEMES = sys.argv[1:]
 WIDTH, TOKENS, DTYPE = 4096, 1024, ACTIVATION_DTYPES[PRECISION]

@@ -16,11 +16,11 @@ from programs import program
 from safetensors.torch import load_file, save_file
 from tiny_models import edit_json, peer_logits, random_examples
 
-from snugfit.files.checkpoint import packed_parts
-from snugfit.files.description import KEY, Description, PackedTensor
-from snugfit.formats.scheme import Scheme
+from snugfit.checkpoints.checkpoint import packed_parts
+from snugfit.checkpoints.quantization_config import KEY, PackedTensor, QuantizationConfig
 from snugfit.model import Batch
 from snugfit.model.opening import open_model
+from snugfit.options.scheme import Scheme
 from snugfit.quantization.rounding import round_to_nearest
 
 _NO_PROXY = urllib.request.ProxyHandler({})
@@ -53,7 +53,7 @@ def save_quantized(base, folder, schemes, dynamic=False):
         else:
             tensors[name] = tensor
     save_file(tensors, folder / "model.safetensors")
-    edit_json(folder / "config.json", **{KEY: Description("rtn", packed, dynamic).to_json()})
+    edit_json(folder / "config.json", **{KEY: QuantizationConfig("rtn", packed, dynamic).to_json()})
     return folder
 
 

@@ -23,7 +23,7 @@ def test_without_its_kernels_a_command_works_and_warns_once(tiny_model):
     script = """
 import sys
 sys.modules["snugfit._native"] = None
-from snugfit.cli import main
+from snugfit.commands.cli import main
 sys.exit(main(["info"]) or main(["generate", sys.argv[1], "Hello", "--max-new-tokens", "2"]))
 """
     command = [sys.executable, "-c", script, tiny_model]

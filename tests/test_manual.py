@@ -14,8 +14,8 @@ import pytest
 from tiny_models import save_tiny_model
 
 import snugfit
-from snugfit.cli import main
-from snugfit.cli.arguments import parse
+from snugfit.commands.cli import main
+from snugfit.commands.cli.arguments import parse
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]

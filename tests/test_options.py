@@ -4,8 +4,8 @@ import pytest
 
 import snugfit
 from snugfit import SnugfitError
-from snugfit.cli.arguments import COMMANDS
-from snugfit.declared import declared, parse_size
+from snugfit.commands.cli.arguments import COMMANDS
+from snugfit.options.declared import declared, parse_size
 from snugfit.options.finetune import FinetuneOptions
 
 WINDOWS_YAML = "rank: 8\r\nlr: 1e-4\r\nbatch_size: 2\r\ntargets: q_proj, v_proj\r\nkeep-best: true"

@@ -59,8 +59,8 @@ def make_tokenizer(kind):
     return tokenizer
 
 
-def trained_text(codec, examples):
-    return [text for example in examples for text, trained in codec.spans(example) if trained]
+def trained_text(tokenizer, examples):
+    return [text for example in examples for text, trained in tokenizer.spans(example) if trained]
 
 
 def user(text):

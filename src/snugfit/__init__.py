@@ -9,9 +9,9 @@ Each command is a function, with its flags as keywords. PyTorch is imported on f
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from snugfit.declared import taking as _taking
 from snugfit.errors import SnugfitError
 from snugfit.options.convert import ConvertOptions
+from snugfit.options.declared import taking as _taking
 from snugfit.options.diff import DiffOptions
 from snugfit.options.evaluate import EvalOptions
 from snugfit.options.export import ExportOptions
@@ -23,19 +23,19 @@ from snugfit.options.profile import ProfileOptions
 from snugfit.options.quantize import QuantizeOptions
 
 if TYPE_CHECKING:
+    from snugfit.commands.convert import ConvertResult
+    from snugfit.commands.diff import DiffResult
+    from snugfit.commands.evaluate import EvalResult
+    from snugfit.commands.export import ExportResult
+    from snugfit.commands.generate import GenerateResult
+    from snugfit.commands.info import InfoResult
+    from snugfit.commands.plan import PlanResult
+    from snugfit.commands.profile import ProfileResult
+    from snugfit.commands.quantize import QuantizeResult
     from snugfit.quantization.adapting import add_lora
     from snugfit.quantization.modules import convert_qat, prepare_qat, quantize_module
+    from snugfit.training.results import DryRun, FinetuneResult
     from snugfit.training.trainer import Trainer
-    from snugfit.verbs.convert import ConvertResult
-    from snugfit.verbs.diff import DiffResult
-    from snugfit.verbs.evaluate import EvalResult
-    from snugfit.verbs.export import ExportResult
-    from snugfit.verbs.finetune.results import DryRun, FinetuneResult
-    from snugfit.verbs.generate import GenerateResult
-    from snugfit.verbs.info import InfoResult
-    from snugfit.verbs.plan import PlanResult
-    from snugfit.verbs.profile import ProfileResult
-    from snugfit.verbs.quantize import QuantizeResult
 
 __version__ = "0.1.0"
 __all__ = [
@@ -62,7 +62,7 @@ __all__ = [
 @_taking(FinetuneOptions)
 def finetune(options: FinetuneOptions) -> "FinetuneResult | DryRun":
     """Fine-tune `model` on `data` into the folder `output`, or with `dry_run` describe the data."""
-    from snugfit.verbs.finetune import finetune
+    from snugfit.commands.finetune import finetune
 
     return finetune(options)
 
@@ -70,7 +70,7 @@ def finetune(options: FinetuneOptions) -> "FinetuneResult | DryRun":
 @_taking(EvalOptions)
 def eval(options: EvalOptions) -> "EvalResult":
     """Score one or more models on the same data."""
-    from snugfit.verbs.evaluate import evaluate
+    from snugfit.commands.evaluate import evaluate
 
     return evaluate(options)
 
@@ -78,7 +78,7 @@ def eval(options: EvalOptions) -> "EvalResult":
 @_taking(GenerateOptions)
 def generate(options: GenerateOptions) -> "GenerateResult":
     """Answer `prompt`, or each prompt of the file `prompts`."""
-    from snugfit.verbs.generate import generate
+    from snugfit.commands.generate import generate
 
     return generate(options)
 
@@ -86,7 +86,7 @@ def generate(options: GenerateOptions) -> "GenerateResult":
 @_taking(QuantizeOptions)
 def quantize(options: QuantizeOptions) -> "QuantizeResult":
     """Make a smaller model."""
-    from snugfit.verbs.quantize import quantize
+    from snugfit.commands.quantize import quantize
 
     return quantize(options)
 
@@ -94,7 +94,7 @@ def quantize(options: QuantizeOptions) -> "QuantizeResult":
 @_taking(ExportOptions)
 def export(options: ExportOptions) -> "ExportResult":
     """Write a model in a format that other tools serve."""
-    from snugfit.verbs.export import export
+    from snugfit.commands.export import export
 
     return export(options)
 
@@ -102,7 +102,7 @@ def export(options: ExportOptions) -> "ExportResult":
 @_taking(ConvertOptions)
 def convert(options: ConvertOptions) -> "ConvertResult":
     """Convert a checkpoint between Hugging Face and Megatron layouts."""
-    from snugfit.verbs.convert import convert
+    from snugfit.commands.convert import convert
 
     return convert(options)
 
@@ -110,7 +110,7 @@ def convert(options: ConvertOptions) -> "ConvertResult":
 @_taking(DiffOptions)
 def diff(options: DiffOptions) -> "DiffResult":
     """Compare two checkpoints tensor by tensor."""
-    from snugfit.verbs.diff import diff
+    from snugfit.commands.diff import diff
 
     return diff(options)
 
@@ -118,7 +118,7 @@ def diff(options: DiffOptions) -> "DiffResult":
 @_taking(ProfileOptions)
 def profile(options: ProfileOptions) -> "ProfileResult":
     """Measure the time and memory of each block of a model."""
-    from snugfit.verbs.profile import profile
+    from snugfit.commands.profile import profile
 
     return profile(options)
 
@@ -126,7 +126,7 @@ def profile(options: ProfileOptions) -> "ProfileResult":
 @_taking(PlanOptions)
 def plan(options: PlanOptions) -> "PlanResult":
     """Find the fastest way to train a model that fits the hardware."""
-    from snugfit.verbs.plan import plan
+    from snugfit.commands.plan import plan
 
     return plan(options)
 
@@ -134,7 +134,7 @@ def plan(options: PlanOptions) -> "PlanResult":
 @_taking(InfoOptions)
 def info(options: InfoOptions) -> "InfoResult":
     """Describe this machine, and a model or run."""
-    from snugfit.verbs.info import info
+    from snugfit.commands.info import info
 
     return info(options)
 

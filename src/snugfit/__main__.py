@@ -1,5 +1,5 @@
 import sys
 
-from snugfit.cli import main
+from snugfit.commands.cli import main
 
 sys.exit(main())

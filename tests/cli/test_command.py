@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import pytest
 
 import snugfit
-from snugfit.cli import main
-from snugfit.cli.arguments import COMMANDS, parse
-from snugfit.declared import declared
+from snugfit.commands.cli import main
+from snugfit.commands.cli.arguments import COMMANDS, parse
+from snugfit.options.declared import declared
 
 ROOT = Path(__file__).parents[2]
 TICKETS = ROOT / "examples/tickets.csv"
@@ -34,7 +34,7 @@ def command(capsys):
 def test_help_imports_no_torch_and_the_version_is_the_packages():
     program = """
 import sys
-from snugfit.cli import main
+from snugfit.commands.cli import main
 for arguments in ([], ["finetune", "--help"], ["finetune", "--rank", "0"], ["--version"]):
     main(arguments)
 assert not {"torch", "numpy"} & sys.modules.keys()
@@ -101,7 +101,7 @@ def test_info_lists_the_gpus(command, monkeypatch):
         is_available=lambda: True, device_count=lambda: 2, get_device_properties=cards.__getitem__
     )
     seen = SimpleNamespace(cuda=cuda, __version__="2", get_num_threads=lambda: 1)
-    monkeypatch.setattr("snugfit.verbs.info.torch", seen)
+    monkeypatch.setattr("snugfit.commands.info.torch", seen)
     assert re.search(r"cuda:0 +A, 80.* GiB\ncuda:1 +B, 24.* GiB\n", command("info")[1])
 
 
@@ -169,7 +169,7 @@ def test_each_command_prints_a_summary_or_one_json_object(command, tiny_model, t
 
 
 def test_streamed_chat_and_file_answers_are_the_apis(command, tiny_model, tmp_path, monkeypatch):
-    from snugfit.cli.terminal import one_line, printable
+    from snugfit.commands.cli.terminal import one_line, printable
 
     texts = [snugfit.generate(tiny_model, p, max_new_tokens=6).outputs[0].text for p in "ab"]
     generate = ["generate", tiny_model, "--max-new-tokens", 6]

@@ -5,9 +5,9 @@ import re
 import pytest
 
 import snugfit
-from snugfit.cli import main
-from snugfit.cli.arguments import COMMANDS
-from snugfit.declared import declared
+from snugfit.commands.cli import main
+from snugfit.commands.cli.arguments import COMMANDS
+from snugfit.options.declared import declared
 
 EXTREMES = ["1e308", "-1e308", "1e-308", "5e-324", "1e999", "nan", "inf", "-inf", "9" * 30]
 EXTREMES += ["9" * 5000, "9" * 18 + "TiB"]

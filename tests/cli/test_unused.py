@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from snugfit.cli import main
+from snugfit.commands.cli import main
 
 FILES = {
     "d.csv": "prompt,response\n" + "".join(f"parcel {n}?,shelf {n % 3}\n" for n in range(8)),

@@ -10,7 +10,7 @@ from convertible_models import as_foreign, edit_ranks, load_rank, load_tensors, 
 from tiny_models import edit_json, save_tiny_model
 
 import snugfit
-from snugfit.cli import main
+from snugfit.commands.cli import main
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

@@ -12,6 +12,7 @@ from convertible_models import assert_same_tensors, load_tensors, save_model, sa
 
 import snugfit
 from snugfit import SnugfitError, operators
+from snugfit.checkpoints.streaming import lazy
 from snugfit.operators import (
     AddZeros,
     Chain,
@@ -34,7 +35,6 @@ from snugfit.operators import (
     read_tensors,
     write_tensors,
 )
-from snugfit.streaming import lazy
 
 SEEDS = range(8)
 

@@ -26,7 +26,7 @@ from tiny_models import edit_json
 
 import snugfit
 from snugfit import SnugfitError
-from snugfit.streaming import copying, pickles
+from snugfit.checkpoints.streaming import copying, pickles
 
 LEGACY = {"layout": "legacy", "names": "local"}
 UP, NORM = "model.layers.1.mlp.up_proj.weight", "decoder.layers.0.input_layernorm.weight"
@@ -386,7 +386,7 @@ def test_layouts_and_arguments_need_no_pytorch(model_of):
     config = json.loads((model_of() / "config.json").read_text())
     script = f"""
 import sys
-from snugfit.megatron import architecture, arguments, layout
+from snugfit.conversion.megatron import architecture, arguments, layout
 arguments.megatron_arguments(architecture.read_architecture({config!r}), layout.Layout())
 sys.exit("torch" in sys.modules)"""
     subprocess.run([sys.executable, "-c", script], check=True)

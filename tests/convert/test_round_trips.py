@@ -23,7 +23,7 @@ from tiny_models import edit_json, load_peer
 
 import snugfit
 from snugfit import SnugfitError
-from snugfit.streaming import safetensors_files
+from snugfit.checkpoints.streaming import safetensors_files
 
 LAYOUTS = [{}, {"tp": 2, "pp": 2}, {"pp": 2, "vpp": 2}, {"tp": 2, "pp": 3, "layers": (1, 0, 3)}]
 EXPERT_LAYOUTS = [{"ep": 4}, {"tp": 2, "pp": 2, "ep": 2}, {"tp": 2, "ep": 2, "etp": 1}]

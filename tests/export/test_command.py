@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import snugfit
-from snugfit.cli import main
+from snugfit.commands.cli import main
 from snugfit.errors import SnugfitError
 from snugfit.model.merging import Merged
 from snugfit.model.opening import open_model
@@ -192,9 +192,9 @@ def test_a_run_that_does_not_think_is_prompted_so(train, tmp_path):
 def test_tensors_that_pass_in_many_pieces_give_the_same_export(qlora, tmp_path, monkeypatch, kind):
     options = {"format": kind, "dtype": "q4_0" if kind == "gguf" else "bf16"}
     whole = snugfit.export(qlora, tmp_path / "a/out", **options)
-    for module in ("snugfit.model.merging", "snugfit.files.gguf_file"):
+    for module in ("snugfit.model.merging", "snugfit.checkpoints.gguf_file"):
         monkeypatch.setattr(f"{module}._PANEL", 2000)
-    monkeypatch.setattr("snugfit.files.state_dict._REMAP_BYTES", 50_000)
+    monkeypatch.setattr("snugfit.checkpoints.state_dict._REMAP_BYTES", 50_000)
     pieces = snugfit.export(qlora, tmp_path / "b/out", **options)
     assert pieces.check.kl == pytest.approx(whole.check.kl, rel=0.01)
     [name] = [name for name in whole.files if name.endswith((".safetensors", ".bin", ".gguf"))]
@@ -230,7 +230,7 @@ def test_an_adapter_with_its_own_head_may_use_a_template_that_its_base_never_lea
     tensors["lm_head.weight"][2] = tensors["lm_head.weight"][1]
     save_file(tensors, base / "model.safetensors")
     save_peft_adapter(base, tmp_path / "a", modules_to_save=["lm_head"])
-    assert [open_model(each).codec().format.kind for each in (base, tmp_path / "a")] == [
+    assert [open_model(each).tokenizer().format.kind for each in (base, tmp_path / "a")] == [
         "raw",
         "chat",
     ]

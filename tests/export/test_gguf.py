@@ -11,11 +11,11 @@ from tiny_models import edit_json, save_peft_adapter, save_tiny_model
 
 import snugfit
 from snugfit import ops
+from snugfit.checkpoints.checkpoint import Checkpoint
+from snugfit.conversion.gguf.blocks import exact_type, in_blocks
 from snugfit.errors import SnugfitError
-from snugfit.files.checkpoint import Checkpoint
-from snugfit.formats.grouped import Unpacked
-from snugfit.formats.scheme import Scheme
-from snugfit.verbs.export.gguf.blocks import exact_type, in_blocks
+from snugfit.ops.formats.grouped import Unpacked
+from snugfit.options.scheme import Scheme
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -17,9 +17,9 @@ from tokenizers import pre_tokenizers as split
 from transformers import AutoTokenizer
 
 import snugfit
+from snugfit.data import load_examples
 from snugfit.errors import SnugfitError
 from snugfit.model.opening import open_model
-from snugfit.text import load_examples
 
 TEXT = (
     "I'LL pay 1234567.89 at the café, naïveté aside; it's McDonald's.\n\n\n"
@@ -144,15 +144,19 @@ def test_a_space_before_only_the_first_text_is_right_where_it_is_used(tmp_path):
 @pytest.mark.parametrize("steps", [GEMMA, MISTRAL], ids=["Gemma", "Mistral"])
 def test_the_plain_format_has_one_bos_in_transformers_and_llama_cpp(train, tmp_path, steps):
     tuned = train(save_with(tmp_path / "base", sentencepiece(**steps)), steps=1)
-    codec = open_model(tuned).codec()
+    tokenizer = open_model(tuned).tokenizer()
     snugfit.export(tuned, tmp_path / "hf", verify=False)
     peer = AutoTokenizer.from_pretrained(tmp_path / "hf")
     for chat in CHATS:
         ids = peer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        assert ids == codec.encode_prompt(chat)
-    assert open_model(tmp_path / "hf").codec().encode_prompt("it") == codec.encode_prompt("it")
+        assert ids == tokenizer.encode_prompt(chat)
+    assert open_model(tmp_path / "hf").tokenizer().encode_prompt("it") == tokenizer.encode_prompt(
+        "it"
+    )
     snugfit.export(tuned, tmp_path / "m.gguf", verify=False)
-    assert llama_ids(tmp_path / "m.gguf", "User:\nit\n\nAssistant:\n") == codec.encode_prompt("it")
+    assert llama_ids(tmp_path / "m.gguf", "User:\nit\n\nAssistant:\n") == tokenizer.encode_prompt(
+        "it"
+    )
 
 
 def test_smollm2s_own_tokenizer_survives(tmp_path):
@@ -195,12 +199,12 @@ def taught(base, train, tmp_path_factory):
 
 def test_llama_cpp_prompts_a_plain_run_as_we_do_and_stops(taught):
     tuned, folder, answer = taught
-    codec, port = open_model(tuned).codec(), free_port()
+    tokenizer, port = open_model(tuned).tokenizer(), free_port()
     command = [program("llama-server"), "-m", folder / "model.gguf", "-t", "1", "--port", str(port)]
     with serving([*command, "--host", "127.0.0.1", "--jinja"], port, "/health") as post:
         for messages in CHATS:
             rendered = post("/apply-template", messages=messages)["prompt"]
-            assert rendered == codec.decode(codec.encode_prompt(messages))
+            assert rendered == tokenizer.decode(tokenizer.encode_prompt(messages))
         reply = post("/v1/chat/completions", messages=QUESTION, temperature=0, max_tokens=20)
     [choice] = reply["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == (answer, "stop")
@@ -223,12 +227,12 @@ def ollama(tmp_path_factory):
 
 
 def assert_same_prompts(chat, model):
-    codec = open_model(model).codec()
+    tokenizer = open_model(model).tokenizer()
     for messages in CHATS:
         rendered = chat(messages=messages, _debug_render_only=True)["_debug_info"][
             "rendered_template"
         ]
-        assert rendered == codec.decode(codec.encode_prompt(messages))
+        assert rendered == tokenizer.decode(tokenizer.encode_prompt(messages))
 
 
 def test_ollama_prompts_a_plain_run_as_we_do_and_stops(taught, ollama):
@@ -261,8 +265,8 @@ def test_servers_prompt_with_the_tools_and_the_date_of_training(tmp_path):
     chat = [*CHATS[1], calling("lamp"), {"role": "tool", "content": "3"}]
     rows = [{"messages": [*chat, assistant("ok")], "tools": tools}]
     snugfit.finetune(base, rows, tmp_path / "run", steps=1, samples=0, eval_fraction=0)
-    codec = open_model(base).codec()
-    expected = codec.decode(codec.prompt_and_answer(load_examples(rows, codec)[0])[0])
+    tokenizer = open_model(base).tokenizer()
+    expected = tokenizer.decode(tokenizer.prompt_and_answer(load_examples(rows, tokenizer)[0])[0])
     assert expected.startswith("On 26 Jul 2024: <|im_start|>user\nsystem says 0\n\nTools:")
 
     snugfit.export(tmp_path / "run", tmp_path / "hf", verify=False)
@@ -300,5 +304,5 @@ def test_a_chat_that_opens_with_plain_text_keeps_its_first_space(tmp_path):
     command = [program("llama-server"), "-m", file, "-t", "1", "--port", str(port)]
     with serving([*command, "--host", "127.0.0.1", "--jinja"], port, "/health") as post:
         prompt = post("/apply-template", messages=QUESTION)["prompt"]
-    assert llama_ids(file, prompt) == open_model(base).codec().encode_prompt(QUESTION)
+    assert llama_ids(file, prompt) == open_model(base).tokenizer().encode_prompt(QUESTION)
     assert '{{ else }}{{ " it " }}' in (tmp_path / "out/Modelfile").read_text()

@@ -13,10 +13,10 @@ from tiny_models import load_peer, save_peft_adapter, save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 import snugfit
+from snugfit.checkpoints.checkpoint import Checkpoint
 from snugfit.errors import SnugfitError
-from snugfit.files.checkpoint import Checkpoint
-from snugfit.formats.grouped import unpack
 from snugfit.model.opening import open_model
+from snugfit.ops.formats.grouped import unpack
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -225,16 +225,16 @@ def test_a_scheme_that_a_format_cannot_hold_is_refused(base, tmp_path, kind, sch
 @pytest.mark.parametrize("kind", ["hf", "peft"])
 def test_the_plain_format_and_its_stop_token_travel(qlora, tmp_path, kind):
     snugfit.export(qlora, tmp_path, format=kind)
-    codec, chat = open_model(qlora).codec(), [{"role": "user", "content": "parcel 12?"}]
+    tokenizer, chat = open_model(qlora).tokenizer(), [{"role": "user", "content": "parcel 12?"}]
     ids = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
         chat, add_generation_prompt=True
     )
     assert (
         ids["input_ids"]
-        == codec.encode_prompt(chat)
-        == open_model(tmp_path).codec().encode_prompt(chat)
+        == tokenizer.encode_prompt(chat)
+        == open_model(tmp_path).tokenizer().encode_prompt(chat)
     )
-    assert set(GenerationConfig.from_pretrained(tmp_path).eos_token_id) == codec.stop_ids
+    assert set(GenerationConfig.from_pretrained(tmp_path).eos_token_id) == tokenizer.stop_ids
     assert "qlora" in (tmp_path / "README.md").read_text()
 
 

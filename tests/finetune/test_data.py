@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 
 import snugfit
-from snugfit.cli import main
-from snugfit.files.run import read_record
-from snugfit.text import hold_out
+from snugfit.checkpoints.run import read_record
+from snugfit.commands.cli import main
+from snugfit.data import hold_out
 
 
 def test_a_folders_test_file_is_held_out(tune, data, tmp_path):
@@ -29,7 +29,7 @@ def test_a_run_resumes_with_the_length_and_the_draw_that_it_began_with(
     rows += [row | {"prompt": row["prompt"].upper()} for row in rows]
     options = {"data": rows, "eval_fraction": 0.25, "save_every": 1}
     with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
-        patch.setattr("snugfit.verbs.finetune.data.hold_out", partial(hold_out, exact=True))
+        patch.setattr("snugfit.training.data.hold_out", partial(hold_out, exact=True))
         before_step(3, fail)
         tune(max_length=40, **options)
     began = read_record(tmp_path / "run")

@@ -10,10 +10,10 @@ from tiny_models import load_peer
 
 import snugfit
 from snugfit import SnugfitError, hardware
-from snugfit.files.adapter import read_adapter
+from snugfit.checkpoints.adapter import read_adapter
+from snugfit.data import Tokenizer, load_examples
 from snugfit.model import LanguageModel
-from snugfit.text import Codec, load_examples
-from snugfit.verbs.finetune.outputs import update_sizes
+from snugfit.training.outputs import update_sizes
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_peft_or_transformers_loads_the_run_and_finds_our_loss(
         peer = load_peer(tmp_path / "run")
     else:
         peer = PeftModel.from_pretrained(load_peer(tiny_model), tmp_path / "run")
-    examples = load_examples(data, Codec.load(tiny_model))
+    examples = load_examples(data, Tokenizer.load(tiny_model))
     total = 0.0
     for ids, trained in examples:
         ids = torch.tensor(ids)[None].long()
@@ -79,10 +79,14 @@ def test_an_epoch_trains_on_every_token_with_the_last_partial_batch(tune, outcom
 
 
 def test_a_file_sorted_by_label_is_shuffled_and_held_out_at_random(tune, tiny_model, monkeypatch):
-    labels, forward, codec = {True: [], False: []}, LanguageModel.forward, Codec.load(tiny_model)
+    labels, forward, tokenizer = (
+        {True: [], False: []},
+        LanguageModel.forward,
+        Tokenizer.load(tiny_model),
+    )
 
     def watched(model, batch):
-        labels[model.training].append(set(codec.decode(batch.targets.tolist())) & set("XY"))
+        labels[model.training].append(set(tokenizer.decode(batch.targets.tolist())) & set("XY"))
         return forward(model, batch)
 
     monkeypatch.setattr(LanguageModel, "forward", watched)

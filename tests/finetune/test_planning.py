@@ -61,7 +61,7 @@ def test_a_resumed_run_keeps_its_recomputation(tune, deep, before_step, tmp_path
 def test_a_dry_run_adds_up_its_blocks_times(tune, deep, monkeypatch):
     times = {"forward": 1, "backward": 2, "recompute": 0.5, "optimizer": 0.25}
     figures = {f"{name}_seconds": seconds for name, seconds in times.items()}
-    monkeypatch.setattr("snugfit.profiling.trial.Trial.times", lambda *_: figures)
+    monkeypatch.setattr("snugfit.planning.trial.Trial.times", lambda *_: figures)
     job = {"model": deep, "data": ROWS, "batch_size": 2, "micro_batch": 1, "dry_run": True}
     dry = tune(**job, recompute_layers=2, eval_fraction=0)
     blocks = 2 * 6 + 3
@@ -74,6 +74,6 @@ def test_a_dry_run_adds_up_its_blocks_times(tune, deep, monkeypatch):
 def test_a_dry_run_outlives_a_model_that_cannot_be_cut(tune, tmp_path, monkeypatch):
     model = save_tiny_model(tmp_path / "opt", "opt", word_embed_proj_dim=32, ffn_dim=64)
     assert tune(model=model, dry_run=True).predicted_seconds > 0
-    monkeypatch.setattr("snugfit.profiling.trial.Trial.forward", lambda _: [][0])
+    monkeypatch.setattr("snugfit.planning.trial.Trial.forward", lambda _: [][0])
     dry = tune(model=model, dry_run=True)
     assert (dry.fits, dry.predicted_seconds) == (True, None)

@@ -14,7 +14,7 @@ from tiny_models import edit_json, save_tiny_model
 
 import snugfit
 from snugfit import SnugfitError
-from snugfit.files.run_folder import RunFolder
+from snugfit.checkpoints.run_folder import RunFolder
 from snugfit.model import LanguageModel
 from snugfit.training import checkpoint
 

@@ -7,10 +7,10 @@ import torch
 from torch.utils._pytree import tree_map
 
 from snugfit import ops
-from snugfit.formats import grouped
-from snugfit.formats.scheme import Scheme
 from snugfit.ops.backends import gpu, reference
+from snugfit.ops.formats import grouped
 from snugfit.ops.specs import ACTIVATION_DTYPES, Heads, Lora, Norm, Projection, Rotation, Span
+from snugfit.options.scheme import Scheme
 
 TOLERANCES = {"fp32": 2e-5, "fp16": 3e-3, "bf16": 3e-2}
 SCHEMES = [

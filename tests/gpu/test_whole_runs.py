@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from tiny_models import random_examples, save_tiny_model
 
 import snugfit
-from snugfit.files.adapter import LoraSettings
+from snugfit.checkpoints.adapter import LoraSettings
 from snugfit.model import Batch, add_lora, load_model
 
 ROWS = [{"prompt": f"q{n}", "response": "ab"[n % 2] * (1 + n)} for n in range(4)]
@@ -75,7 +75,7 @@ def test_a_step_that_is_not_finite_changes_nothing(device):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_every_command_gives_what_it_does_on_the_cpu(small, device, tmp_path, family, monkeypatch):
-    monkeypatch.setattr("snugfit.verbs.evaluate.resources._NEW_TOKENS", 1)
+    monkeypatch.setattr("snugfit.inference.resources._NEW_TOKENS", 1)
     base = small(family)
 
     def outcome(name):

@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import edit_json, save_peft_adapter
 
+from snugfit.checkpoints.adapter import LoraSettings, read_adapter, write_adapter
 from snugfit.errors import SnugfitError
-from snugfit.files.adapter import LoraSettings, read_adapter, write_adapter
 from snugfit.model import add_lora, extract_adapter, load_model
 from snugfit.model.opening import open_model
 

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.cli import main
-from snugfit.model import choose_device, estimate_memory, read_outline
+from snugfit.commands.cli import main
+from snugfit.model import choose_device, read_model_info
 from snugfit.ops.backends import reference
 from snugfit.ops.specs import Heads, Span
-from snugfit.profiling.tracking import LiveBytes
+from snugfit.planning.tracking import LiveBytes
+from snugfit.training.memory import estimate_memory
 
 CUDA_13 = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"
 
@@ -76,7 +77,7 @@ def test_a_full_gpu_leads_to_the_cpu(tiny_model, monkeypatch, capsys, error, is_
 
 
 def test_plan_offers_the_cpu_for_this_machines_small_card(tiny_model, monkeypatch):
-    monkeypatch.setattr("snugfit.verbs.plan.hardware.local_gpus", lambda: [("NVIDIA T4", 1 << 28)])
+    monkeypatch.setattr("snugfit.planning.hardware.local_gpus", lambda: [("NVIDIA T4", 1 << 28)])
     assert "--device cpu" in snugfit.plan(tiny_model).remedies
     assert "--device cpu" not in snugfit.plan(tiny_model, gpu="t4", memory="256MiB").remedies
 
@@ -85,10 +86,10 @@ def test_soft_capped_attention_stays_within_its_share_of_the_estimate(tiny_model
     """On a 64th of a GPU's scale, where all the scores would take 16 times a block's memory."""
     monkeypatch.setattr(reference, "_CPU_SCORES", reference._GPU_SCORES // 64)
     monkeypatch.setattr("snugfit.ops.kernels", lambda _: "triton")
-    outline = read_outline(tiny_model)
+    info = read_model_info(tiny_model)
     llama, gemma = (
         estimate_memory(each, "qlora", "bf16", device="cuda").peak_bytes(1024, False)
-        for each in (outline, dataclasses.replace(outline, architecture="gemma2"))
+        for each in (info, dataclasses.replace(info, architecture="gemma2"))
     )
     qkv = [torch.randn(4, 1024, 2, requires_grad=True) for _ in range(3)]
     with LiveBytes(qkv, float("inf")) as live:

@@ -4,8 +4,8 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from snugfit.errors import SnugfitError
-from snugfit.model import Sampling, complete, load_model
-from snugfit.model.generation import choose_tokens
+from snugfit.inference.engine import Sampling, choose_tokens, complete
+from snugfit.model import load_model
 
 PROMPTS = [[5, 6, 7], [9], [5, 6, 7], [20] * 12]
 

@@ -18,10 +18,10 @@ from safetensors.torch import load_file, save_file
 from tiny_models import edit_json, save_peft_adapter, save_tiny_model, save_tokenizer
 
 import snugfit
+from snugfit.checkpoints import hub as hub_module
+from snugfit.checkpoints.hub import find_model, licence_files, model_identity
+from snugfit.checkpoints.run import read_record
 from snugfit.errors import SnugfitError
-from snugfit.files import hub as hub_module
-from snugfit.files.hub import find_model, licence_files, model_identity
-from snugfit.files.run import read_record
 from snugfit.model.opening import open_model
 
 NAME, COMMIT = "maker/tiny", "c" * 40

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import edit_json, save_tiny_model
 
+from snugfit.checkpoints.documents import read_json
+from snugfit.checkpoints.weights import Weights, write_safetensors
 from snugfit.errors import SnugfitError
-from snugfit.files.documents import read_json
-from snugfit.files.weights import Weights, write_safetensors
-from snugfit.model import choose_device, load_model, loading, read_outline
+from snugfit.model import choose_device, load_model, loading, read_model_info
 from snugfit.model.config import read_config
 from snugfit.model.decoder import Decoder
 
@@ -54,19 +54,19 @@ def edit_tensors(folder, changes):
 def test_a_config_that_is_not_understood_is_refused_by_name(folder, changes, named):
     edit_json(folder / "config.json", **changes)
     with pytest.raises(SnugfitError, match=named):
-        read_outline(folder)
+        read_model_info(folder)
 
 
 def test_settings_that_are_off_pass(folder):
     edit_json(folder / "config.json", is_causal=True, per_layer_config=None)
-    assert read_outline(folder).layers == 2
+    assert read_model_info(folder).layers == 2
 
 
 def test_another_architecture_names_the_extra_that_it_needs(folder, monkeypatch):
     edit_json(folder / "config.json", model_type="gpt2")
     monkeypatch.setattr(loading, "find_spec", lambda name: None)
     with pytest.raises(SnugfitError, match=r"'gpt2'.*snugfit\[transformers\]"):
-        read_outline(folder)
+        read_model_info(folder)
 
 
 @pytest.mark.parametrize("method", ["qlora", "lora"])

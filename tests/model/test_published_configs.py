@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from snugfit.model import read_outline
+from snugfit.model import read_model_info
 
 COMMON = {
     "_name_or_path": "base",
@@ -124,6 +124,6 @@ def test_a_published_config_opens_with_the_parameters_that_transformers_gives_it
     (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
     with torch.device("meta"):
         peer = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
-    outline = read_outline(tmp_path)
-    assert outline.native
-    assert outline.parameters == sum(parameter.numel() for parameter in peer.parameters())
+    info = read_model_info(tmp_path)
+    assert info.native
+    assert info.parameters == sum(parameter.numel() for parameter in peer.parameters())

@@ -3,17 +3,11 @@ import torch
 from tiny_models import random_examples, randomize_lora, save_tiny_model
 
 from snugfit import ops
+from snugfit.checkpoints.adapter import LoraSettings
 from snugfit.errors import SnugfitError
-from snugfit.files.adapter import LoraSettings
-from snugfit.model import (
-    Batch,
-    Sampling,
-    add_lora,
-    complete,
-    estimate_memory,
-    load_model,
-    read_outline,
-)
+from snugfit.inference.engine import Sampling, complete
+from snugfit.model import Batch, add_lora, load_model, read_model_info
+from snugfit.training.memory import estimate_memory
 
 BATCH = Batch.pack(random_examples([20, 7, 33]))
 
@@ -103,7 +97,7 @@ def test_an_unknown_target_is_an_error_that_lists_the_layers(tiny_model):
 @pytest.mark.parametrize("method", ["qlora", "lora", "full"])
 def test_sizes_from_the_config_are_the_loaded_models(tmp_path, method):
     folder = save_tiny_model(tmp_path, dtype="bfloat16", tie_word_embeddings=True)
-    estimate = estimate_memory(read_outline(folder), method, "fp32", LoraSettings(rank=4))
+    estimate = estimate_memory(read_model_info(folder), method, "fp32", LoraSettings(rank=4))
     model = load_model(folder, method)
     held = sum(each.nbytes for each in model.parameters())
     assert estimate.weight_bytes == pytest.approx(held, rel=0.02)

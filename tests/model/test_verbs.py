@@ -12,19 +12,20 @@ import torch.nn.functional as F
 from tiny_models import load_peer, peer_logits, save_tiny_model
 
 import snugfit
+from snugfit.checkpoints.run import read_record, write_record
+from snugfit.commands.evaluate import evaluate
+from snugfit.commands.finetune import finetune
+from snugfit.commands.generate import Chat, generate
+from snugfit.commands.info import info
+from snugfit.data import Tokenizer, load_examples
 from snugfit.errors import SnugfitError
-from snugfit.files.run import read_record, write_record
-from snugfit.model import Batch, comparison
+from snugfit.inference import comparison, scoring
+from snugfit.model import Batch
 from snugfit.model.opening import open_model
 from snugfit.options.evaluate import EvalOptions
 from snugfit.options.finetune import FinetuneOptions
 from snugfit.options.generate import GenerateOptions
 from snugfit.options.info import InfoOptions
-from snugfit.text import Codec, load_examples
-from snugfit.verbs.evaluate import evaluate, scoring
-from snugfit.verbs.finetune import finetune
-from snugfit.verbs.generate import Chat, generate
-from snugfit.verbs.info import info
 
 ROWS = [{"prompt": "sky", "response": "blue"}, {"prompt": "a ripe tomato", "response": "red"}]
 
@@ -38,7 +39,7 @@ def train(base, output, **options):
 @pytest.fixture(scope="module")
 def run(tiny_model, tmp_path_factory):
     """A QLoRA run that knows both rows by heart."""
-    return train(tiny_model, tmp_path_factory.mktemp("verbs") / "run", steps=80, lr=5e-3)
+    return train(tiny_model, tmp_path_factory.mktemp("commands") / "run", steps=80, lr=5e-3)
 
 
 def test_a_run_answers_in_its_format_and_stops_with_no_flags(run, tmp_path):
@@ -78,7 +79,7 @@ def test_eval_agrees_with_transformers_logits(tiny_model, tmp_path, monkeypatch)
     models = [other, tiny_model, other]
     first, second, third = evaluate(EvalOptions(models, iter(rows), precision="fp32")).models
 
-    examples = list(load_examples(rows, Codec.load(tiny_model)))
+    examples = list(load_examples(rows, Tokenizer.load(tiny_model)))
     batch = Batch.pack(examples)
     with torch.no_grad():
         p, q = (
@@ -204,7 +205,7 @@ def test_errors_and_changes_follow_from_each_examples_losses(tiny_model, tmp_pat
     other = save_tiny_model(tmp_path, seed=1)
     rows = [{"text": "héllo wörld " * count} for count in (1, 9, 4, 2, 6)]
     first, second = evaluate(EvalOptions([tiny_model, other], rows, precision="fp32")).models
-    examples, sums = load_examples(rows, Codec.load(tiny_model)), []
+    examples, sums = load_examples(rows, Tokenizer.load(tiny_model)), []
     with torch.no_grad():
         for peer in map(load_peer, (tiny_model, other)):
             ids = (torch.tensor(each.ids)[None].long() for each in examples)

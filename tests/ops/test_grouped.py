@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from snugfit import ops
-from snugfit.formats.grouped import Unpacked, levels, pack, split_rows, unpack, unpack_rows
-from snugfit.formats.scheme import Grid, Offset, Scheme
 from snugfit.ops.backends import reference
+from snugfit.ops.formats.grouped import Unpacked, levels, pack, split_rows, unpack, unpack_rows
 from snugfit.ops.specs import Projection
+from snugfit.options.scheme import Grid, Offset, Scheme
 
 SCHEMES = [
     Scheme(grid, group, offset)

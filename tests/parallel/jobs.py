@@ -9,13 +9,13 @@ from pathlib import Path
 import torch.distributed as dist
 
 import snugfit
+from snugfit.training import learner
 from snugfit.training.trainer import Trainer
-from snugfit.verbs.finetune import learner
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
-def call(verb, stop_after=None, of_last=None, **options):
+def call(command, stop_after=None, of_last=None, **options):
     """`stop_after` steps, all processes fail. The last process has the options `of_last` too."""
     step, pack, packed = Trainer.step, learner.Batch.pack, []
 
@@ -32,7 +32,7 @@ def call(verb, stop_after=None, of_last=None, **options):
     Trainer.step, learner.Batch.pack = failing, noting
     try:
         options |= of_last if of_last and RANK == SIZE - 1 else {}
-        return dataclasses.asdict(getattr(snugfit, verb)(**options, processes=SIZE)) | {
+        return dataclasses.asdict(getattr(snugfit, command)(**options, processes=SIZE)) | {
             "saw": packed
         }
     except snugfit.SnugfitError as error:

@@ -5,9 +5,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from snugfit.parallel import sharding
-from snugfit.parallel.group import process_group
-from snugfit.parallel.team import Team
+from snugfit.training.distributed import sharding
+from snugfit.training.distributed.process_group import ProcessGroup
+from snugfit.training.distributed.rendezvous import rendezvous
 
 
 def test_packed_bytes_can_be_sharded_as_pytorch_2_11_does_it(monkeypatch):
@@ -21,8 +21,8 @@ def test_packed_bytes_can_be_sharded_as_pytorch_2_11_does_it(monkeypatch):
     monkeypatch.setattr(sharding, "fully_shard", older)
     layer, cpu = nn.Linear(2, 2), torch.device("cpu")
     layer.codes = nn.Parameter(torch.zeros(4, dtype=torch.uint8), requires_grad=False)
-    with process_group(cpu):
-        sharding.Sharder(Team(), cpu)(layer)
+    with rendezvous(cpu):
+        sharding.Sharder(ProcessGroup(), cpu)(layer)
     assert [each.requires_grad for each in layer.parameters()] == [True, True, False]
     assert nn.Parameter(torch.zeros(1)).requires_grad
 
@@ -30,7 +30,7 @@ def test_packed_bytes_can_be_sharded_as_pytorch_2_11_does_it(monkeypatch):
 def test_a_process_takes_its_gpu_in_a_group_that_the_caller_made(monkeypatch):
     chosen = []
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
-    with process_group(torch.device("cpu")), process_group(torch.device("cuda", 1)):
+    with rendezvous(torch.device("cpu")), rendezvous(torch.device("cuda", 1)):
         assert chosen == [torch.device("cuda", 1)]
 
 
@@ -38,6 +38,6 @@ def test_a_process_that_fails_on_a_gpu_does_not_wait_for_the_others(monkeypatch)
     start = dist.init_process_group
     monkeypatch.setattr(dist, "init_process_group", lambda _, **options: start("gloo", **options))
     monkeypatch.setattr(dist, "destroy_process_group", lambda: pytest.fail("NCCL would wait"))
-    with pytest.raises(torch.OutOfMemoryError), process_group(torch.device("cuda")):
+    with pytest.raises(torch.OutOfMemoryError), rendezvous(torch.device("cuda")):
         raise torch.OutOfMemoryError
     assert not dist.is_initialized()

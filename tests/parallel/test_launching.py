@@ -12,8 +12,8 @@ import pytest
 from tiny_models import save_peft_adapter, save_tiny_model
 
 import snugfit
-from snugfit.parallel import launch
-from snugfit.parallel.team import Team
+from snugfit.training.distributed import launch
+from snugfit.training.distributed.process_group import ProcessGroup
 
 ROWS = [{"prompt": f"item {n}", "response": "ab"[n % 2] * (1 + n)} for n in range(12)]
 QUICK = {"steps": 40, "precision": "fp32", "samples": 0, "lr": 1e-3, "device": "cpu"}
@@ -101,7 +101,7 @@ def test_a_second_ctrl_c_ends_workers_that_are_stuck(monkeypatch):
     monkeypatch.setattr(launch, "_start", stuck)
     monkeypatch.setattr(launch, "_in_order_of_ending", pressing)
     with pytest.raises(KeyboardInterrupt):
-        launch.launch(Team(size=2), print, None, "")
+        launch.launch(ProcessGroup(size=2), print, None, "")
     assert [worker.wait(5) for worker in workers] == [-signal.SIGKILL] * 2
 
 

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from tiny_models import load_peer, save_tiny_model
 
 import snugfit
+from snugfit.data import load_examples
 from snugfit.model.opening import open_model
-from snugfit.text import load_examples
 from snugfit.training.batches import shares
 
 # Of uneven lengths. Batches of 6 leave an epoch's last with one, and so some processes with none.
@@ -86,13 +86,16 @@ def stop_alone(given):
         snugfit.finetune(**given)
 
 
-def run_team(size, models, folder):
+def run_group(size, models, folder):
     """Each process's results, by the name of the job."""
-    jobs = {"eval": {"verb": "eval", "models": [str(models / "untied"), str(models / "packed")]}}
+    jobs = {"eval": {"command": "eval", "models": [str(models / "untied"), str(models / "packed")]}}
     jobs["eval"] |= {"data": LONG, "generate": True, "precision": "fp32", "device": "cpu"}
 
     def add(name, run, where=None, **changes):
-        jobs[name] = {"verb": "finetune", **options(models, folder, run, where or name, **changes)}
+        jobs[name] = {
+            "command": "finetune",
+            **options(models, folder, run, where or name, **changes),
+        }
 
     for split, flags in SPLITS.items():
         for run in runs_of(size):
@@ -121,7 +124,7 @@ def run_team(size, models, folder):
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_team_does_what_one_process_does(size, models, alone, tmp_path, subtests):
     """One test, since the processes take longer to start than all their jobs do to run."""
-    first, *others = everyone = run_team(size, models, tmp_path)
+    first, *others = everyone = run_group(size, models, tmp_path)
     for split, flags in SPLITS.items():
         for run in runs_of(size):
             with subtests.test(f"{split} {run}"):
@@ -131,14 +134,14 @@ def test_a_team_does_what_one_process_does(size, models, alone, tmp_path, subtes
                 assert all(
                     each[f"{split} {run}"]["train_loss"] == ours["train_loss"] for each in others
                 )
-        with subtests.test(f"{split}: one process resumes a team's run, and the reverse"):
+        with subtests.test(f"{split}: one process resumes a group's run, and the reverse"):
             given = options(models, tmp_path, "full", f"{split} stopped", resume=True)
             assert [path.name for path in Path(given["output"]).glob("checkpoints/*")] == ["step-2"]
             assert_same_run(dataclasses.asdict(snugfit.finetune(**given)), alone["full"])
             assert_same_run(first[f"{split} resumed"], alone["qlora"])
         if size > 2:
             continue
-        with subtests.test(f"{split}: the same team resumes bit for bit, with dropout"):
+        with subtests.test(f"{split}: the same group resumes bit for bit, with dropout"):
             assert first[f"{split} broken"] == {"error": "stopped"}
             ours, expected = (
                 weights(tmp_path / f"{split} {name}") for name in ("again", "dropout")
@@ -165,7 +168,7 @@ def test_a_team_does_what_one_process_does(size, models, alone, tmp_path, subtes
     with subtests.test("Transformers reads the gathered model"):
         run = tmp_path / "sharded full"
         peer, total, count = load_peer(run), 0.0, 0
-        for example in load_examples(HELD_OUT, open_model(run).codec()):
+        for example in load_examples(HELD_OUT, open_model(run).tokenizer()):
             ids, trained = torch.tensor(example.ids).long(), torch.tensor(example.trained)
             loss = peer(ids[None], labels=ids.masked_fill(~trained, -100)[None]).loss.item()
             total, count = total + loss * int(trained.sum()), count + int(trained.sum())

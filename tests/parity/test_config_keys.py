@@ -9,7 +9,7 @@ import torch
 from tiny_models import edit_json, load_peer, peer_logits, random_examples, save_tiny_model
 from transformers import PreTrainedConfig, modeling_rope_utils
 
-from snugfit.files.config import Config
+from snugfit.families.config import Config
 from snugfit.model import Batch, load_model
 from snugfit.model.config import FAMILIES
 from snugfit.model.rope import read_rope

@@ -13,10 +13,11 @@ from tiny_models import (
     save_tiny_model,
 )
 
+from snugfit.checkpoints.adapter import LoraSettings
+from snugfit.checkpoints.hub import find_model
 from snugfit.errors import SnugfitError
-from snugfit.files.adapter import LoraSettings
-from snugfit.files.hub import find_model
-from snugfit.model import Batch, Sampling, add_lora, complete, load_model, read_outline, save_model
+from snugfit.inference.engine import Sampling, complete
+from snugfit.model import Batch, add_lora, load_model, read_model_info, save_model
 from snugfit.model.layers import Linear
 
 ARCHITECTURES = {
@@ -61,7 +62,7 @@ def test_qlora_reaches_every_adapter_with_and_without_recomputation(folder):
     add_lora(model, LoraSettings(rank=2, dropout=0.2))
     randomize_lora(model)
     trained = [each for each in model.parameters() if each.requires_grad]
-    assert len(trained) == 2 * len(model.outline.linears) > 0
+    assert len(trained) == 2 * len(model.info.linears) > 0
     gradients = []
     for recompute in (False, True):
         model.recompute = recompute
@@ -128,7 +129,7 @@ def test_models_that_are_not_causal_are_refused(tmp_path):
         load_model(save_tiny_model(tmp_path, "bert"))
     (tmp_path / "config.json").write_text('{"model_type": "t5"}')
     with pytest.raises(SnugfitError, match="t5 is not a causal"):
-        read_outline(tmp_path)
+        read_model_info(tmp_path)
 
 
 def test_a_checkpoints_own_code_is_never_run(tmp_path):

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from tiny_models import edit_json, load_peer, peer_logits, random_examples, save_tiny_model
 
-from snugfit.files.hub import find_model
-from snugfit.model import Batch, Sampling, complete, load_model, read_outline, save_model
-from snugfit.text import Codec
+from snugfit.checkpoints.hub import find_model
+from snugfit.data import Tokenizer
+from snugfit.inference.engine import Sampling, complete
+from snugfit.model import Batch, load_model, read_model_info, save_model
 
 SHORT, LONG = [1.0 + i / 10 for i in range(8)], [2.0 + i for i in range(8)]
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 5}
@@ -79,7 +80,7 @@ def test_losses_and_every_gradient_match(folder, each_backend, recompute):
         atol=2e-5,
         rtol=1e-3,
     )
-    assert read_outline(folder).parameters == peer.num_parameters()
+    assert read_model_info(folder).parameters == peer.num_parameters()
 
 
 def test_cached_generation_is_transformers_greedy_output(folder, each_backend):
@@ -151,7 +152,7 @@ def test_weights_stay_in_their_stored_type(tmp_path, dtype, each_backend):
 
 def test_the_real_smollm2():
     source = find_model("HuggingFaceTB/SmolLM2-135M")
-    prompt = Codec.load(source.folder).encode_prompt("The capital of France is")
+    prompt = Tokenizer.load(source.folder).encode_prompt("The capital of France is")
     model, peer = load_model(source.folder), load_peer(source.folder)
     [ours] = complete(model, [prompt], (), Sampling(4))
     theirs = peer.generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)[0]

@@ -8,8 +8,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from tiny_models import load_peer, peer_logits, random_examples, save_peft_adapter, save_tiny_model
 
+from snugfit.checkpoints.adapter import write_adapter
 from snugfit.errors import SnugfitError
-from snugfit.files.adapter import write_adapter
 from snugfit.model import Batch, extract_adapter
 from snugfit.model.merging import Merged
 from snugfit.model.opening import open_model

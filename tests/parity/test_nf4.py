@@ -5,7 +5,7 @@ import torch
 from bitsandbytes import functional as bnb
 
 from snugfit import SnugfitError, ops
-from snugfit.formats import nf4
+from snugfit.ops.formats import nf4
 
 pytestmark = pytest.mark.usefixtures("each_backend")
 

@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tiny_models import load_peer, peer_logits, random_examples, randomize_lora, save_tiny_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from snugfit.files.adapter import LoraSettings, read_adapter, write_adapter
+from snugfit.checkpoints.adapter import LoraSettings, read_adapter, write_adapter
 from snugfit.model import Batch, add_lora, apply_adapter, extract_adapter, load_model
 from snugfit.model.opening import open_model
 

@@ -10,9 +10,10 @@ from tiny_models import save_tiny_model
 
 import snugfit
 from snugfit import SnugfitError, hardware
-from snugfit.cli import main
-from snugfit.files.plan import read_plan
-from snugfit.model import estimate_memory, read_outline
+from snugfit.checkpoints.plan_file import read_plan
+from snugfit.commands.cli import main
+from snugfit.model import read_model_info
+from snugfit.training.memory import estimate_memory
 
 CLUSTER = {"gpu": "a100-80gb", "gpus": 16, "batch_size": 64, "max_length": 4096}
 PINS = "tp pp vpp dp cp ep zero micro_batch sequence_parallel recompute layers_per_stage"
@@ -22,7 +23,8 @@ def test_a_large_plan_imports_no_torch_and_its_output_is_a_plan_file(config, tmp
     sizes = {"num_hidden_layers": 126, "hidden_size": 16384, "intermediate_size": 53248}
     model = config(**sizes, num_attention_heads=128)
     words = f"plan {model} --gpu h100 --gpus 16384 --batch-size 2048 --max-length 8192 --json"
-    script = "import sys; from snugfit.cli import main; main(); assert 'torch' not in sys.modules"
+    script = "import sys; from snugfit.commands.cli import main; main()"
+    script += "; assert 'torch' not in sys.modules"
     files = ["-o", tmp_path / "plan.json", "--report", tmp_path / "plan.html"]
     command = [sys.executable, "-c", script, *words.split(), *files]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -222,7 +224,7 @@ def test_sharding_is_what_puts_a_70b_qlora_on_two_24_gb_cards(config, monkeypatc
     assert best.fits and (best.dp, best.zero) == (2, 3) and "--processes 2 --shard" in plan.command
 
     monkeypatch.setattr("snugfit.ops.kernels", lambda _: "triton")
-    estimate = estimate_memory(read_outline(model), "qlora", "bf16", device="cuda", shards=2)
+    estimate = estimate_memory(read_model_info(model), "qlora", "bf16", device="cuda", shards=2)
     estimate = estimate.peak_bytes(1024 * best.micro_batch, True, best.recompute_layers or None)
     assert best.peak_memory_bytes == pytest.approx(estimate, rel=0.005)
 

@@ -8,7 +8,7 @@ from tiny_models import save_tiny_model
 
 import snugfit
 from snugfit import SnugfitError
-from snugfit.cli import main
+from snugfit.commands.cli import main
 
 SMALL = {
     "hidden_size": 64,
@@ -134,7 +134,7 @@ def test_a_bad_request_is_explained(config, options, message):
 
 
 def test_a_model_that_does_not_run_in_blocks_is_explained(tmp_path, monkeypatch):
-    monkeypatch.setattr("snugfit.profiling.trial.Trial.forward", lambda _: [][0])
+    monkeypatch.setattr("snugfit.planning.trial.Trial.forward", lambda _: [][0])
     with pytest.raises(SnugfitError, match=r"IndexError.*give an --adapter"):
         snugfit.profile(save_tiny_model(tmp_path, "bloom"), **QUICK)
 

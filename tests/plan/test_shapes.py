@@ -3,12 +3,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from snugfit import SnugfitError
-from snugfit.formats import nf4
 from snugfit.model.config import FAMILIES
+from snugfit.ops.formats import nf4
 from snugfit.planning import configs
 from snugfit.planning.configs import read_shape
-from snugfit.planning.footprint import NF4_BYTES
 from snugfit.planning.native import DECODER_FAMILIES
+from snugfit.training.footprint import NF4_BYTES
 
 CHANGES = {"deepseek_v2": {"num_experts_per_tok": 6}, "nemotron": {"num_key_value_heads": 8}}
 

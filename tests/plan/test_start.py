@@ -6,7 +6,7 @@ from tiny_models import save_tiny_model
 
 import snugfit
 from snugfit import SnugfitError, hardware
-from snugfit.cli import main
+from snugfit.commands.cli import main
 
 SIZES = {"hidden_size": 256, "intermediate_size": 1024, "tie_word_embeddings": True}
 JOB = {"batch_size": 1, "max_length": 64, "device": "cpu"}

@@ -19,13 +19,13 @@ from tiny_models import (
 
 import snugfit
 from snugfit import SnugfitError, ops
-from snugfit.cli import main
-from snugfit.files.checkpoint import Checkpoint
+from snugfit.checkpoints.checkpoint import Checkpoint
+from snugfit.commands.cli import main
 from snugfit.model import Batch
 from snugfit.model.opening import open_model
 from snugfit.ops.backends import native
+from snugfit.quantization import writing
 from snugfit.training.trainer import Trainer
-from snugfit.verbs.quantize import writing
 
 ROWS = [{"prompt": "sky", "response": "blue"}, {"prompt": "a ripe tomato", "response": "red"}]
 FAMILIES = {
@@ -388,7 +388,7 @@ def test_an_adapter_that_brought_a_chat_template_keeps_it(tmp_path):
     reply = "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
     save_tokenizer(tmp_path / "adapter", turns + reply)
     snugfit.quantize(tmp_path / "adapter", tmp_path / "out")
-    before, after = (open_model(tmp_path / each).codec().format for each in ("adapter", "out"))
+    before, after = (open_model(tmp_path / each).tokenizer().format for each in ("adapter", "out"))
     assert before == after and after.kind == "chat"
 
 

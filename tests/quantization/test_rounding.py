@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from snugfit import ops
-from snugfit.formats.grouped import levels, pack
-from snugfit.formats.scheme import Scheme
+from snugfit.ops.formats.grouped import levels, pack
+from snugfit.options.scheme import Scheme
 from snugfit.quantization.allocation import Offer, allocate
-from snugfit.quantization.compensation import Curvature, compensate, kept_together
+from snugfit.quantization.gptq import Curvature, compensate, kept_together
 from snugfit.quantization.moments import Moments
 from snugfit.quantization.rounding import round_to_nearest
 

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import snugfit.blocks
 import snugfit.operators
-from snugfit.cli.arguments import COMMANDS
-from snugfit.declared import declared
+from snugfit.commands.cli.arguments import COMMANDS
+from snugfit.options.declared import declared
 
 PINNED = Path(__file__).with_name("interface.txt")
 RESULTS = {
     "convert": ["ConvertResult"],
     "diff": ["DiffResult"],
-    "evaluate.results": ["EvalResult", "Score"],
+    "evaluate": ["EvalResult", "Score"],
     "export": ["ExportResult"],
-    "finetune.results": ["FinetuneResult", "DryRun", "Sample"],
+    "..training.results": ["FinetuneResult", "DryRun", "Sample"],
     "generate": ["GenerateResult", "Output"],
-    "info": ["InfoResult", "ModelInfo", "AdapterInfo", "RunInfo", "GpuInfo"],
+    "info": ["InfoResult", "ModelDetails", "AdapterInfo", "RunInfo", "GpuInfo"],
     "plan": ["PlanResult", "Strategy"],
     "profile": ["ProfileResult"],
     "quantize": ["QuantizeResult"],
@@ -48,7 +48,12 @@ def interface():
             yield from (f"snugfit {command} {each.label} {choice}" for choice in each.choices)
     for module, names in RESULTS.items():
         for name in names:
-            fields = dataclasses.fields(getattr(import_module(f"snugfit.verbs.{module}"), name))
+            fields = dataclasses.fields(
+                getattr(
+                    import_module(module if "." in module else f".{module}", "snugfit.commands"),
+                    name,
+                )
+            )
             yield from (f"{name}.{field.name}" for field in fields)
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import snugfit
-from snugfit.report import charts
+from snugfit.commands.report import charts
 
 MARKUP = '</dd><script>document.title="ran"</script><img src=x> {{ 7*7 }} &amp;'
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]

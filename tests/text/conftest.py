@@ -6,7 +6,7 @@ from huggingface_hub import snapshot_download
 from tiny_templates import make_tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from snugfit.text import Codec, load_examples
+from snugfit.data import Tokenizer, load_examples
 
 
 def _tokenizer_files(name):
@@ -25,17 +25,17 @@ def instruct_folder():
 
 @pytest.fixture(scope="session")
 def base(base_folder):
-    return Codec.load(base_folder)
+    return Tokenizer.load(base_folder)
 
 
 @pytest.fixture(scope="session")
 def instruct(instruct_folder):
-    return Codec.load(instruct_folder)
+    return Tokenizer.load(instruct_folder)
 
 
 @pytest.fixture(scope="session")
 def gpt2():
-    return Codec.load(_tokenizer_files("openai-community/gpt2"))
+    return Tokenizer.load(_tokenizer_files("openai-community/gpt2"))
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def pairs(base):
 
 @pytest.fixture
 def model(tmp_path):
-    """Saves a tokenizer through Transformers, and gives our codec for it beside theirs."""
+    """Saves a tokenizer through Transformers, and gives our tokenizer for it beside theirs."""
 
     def model(template, kind="bytes without BOS", *_):
         theirs = PreTrainedTokenizerFast(
@@ -80,6 +80,6 @@ def model(tmp_path):
         )
         theirs.chat_template = template
         theirs.save_pretrained(tmp_path)
-        return Codec.load(tmp_path), theirs
+        return Tokenizer.load(tmp_path), theirs
 
     return model

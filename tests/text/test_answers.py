@@ -18,9 +18,9 @@ from tiny_templates import (
     user,
 )
 
+from snugfit.data import Tokenizer, load_examples
+from snugfit.data.portable import portable_template
 from snugfit.errors import SnugfitError
-from snugfit.text import Codec, load_examples
-from snugfit.text.portable import portable_template
 
 SYSTEM, RESULT = {"role": "system", "content": "Be brief."}, {"role": "tool", "content": "3"}
 HAS_A_FIELD = OPENS_THINKING.replace(
@@ -32,9 +32,9 @@ STRICT = each(ALTERNATE + "<turn>{{ m.role }}\n{{ m.content }}</turn>\n", "<turn
 PARTS_ONLY = CHATML.replace("{{ m.content }}", "{% for p in m.content %}{{ p.text }}{% endfor %}")
 
 
-def shown(codec, *messages):
-    [example] = load_examples([{"messages": messages}], codec)
-    return "".join(f"«{text}»" if trained else text for text, trained in codec.spans(example))
+def shown(tokenizer, *messages):
+    [example] = load_examples([{"messages": messages}], tokenizer)
+    return "".join(f"«{text}»" if trained else text for text, trained in tokenizer.spans(example))
 
 
 @pytest.mark.parametrize(
@@ -58,9 +58,9 @@ def test_a_plain_answer_closes_the_reasoning_that_its_prompt_opens(template, mod
 
 
 def test_a_flag_that_the_template_takes_out_leaves_the_system_turn_in_place(model, caplog):
-    codec, theirs = model(CHATML.replace("m.content", "m.content | replace(' /no_think', '')"))
+    tokenizer, theirs = model(CHATML.replace("m.content", "m.content | replace(' /no_think', '')"))
     chat = [SYSTEM | {"content": "Sort. /no_think"}, user("q"), assistant("a")]
-    [example] = load_examples([{"messages": chat}], codec)
+    [example] = load_examples([{"messages": chat}], tokenizer)
     assert example.ids.tolist() == theirs.apply_chat_template(chat, return_dict=False)[:-1]
     assert not caplog.text
 
@@ -71,8 +71,10 @@ def test_an_answer_keeps_its_space_where_the_system_text_moves_to_the_last_turn(
         "{{ messages[0].content }} {% endif %}{{ m.content }}[/INST]"
         "{% elif m.role == 'assistant' %} {{ m.content }}</s>{% endif %}"
     )
-    codec, _ = model(each(body, ""))
-    assert shown(codec, SYSTEM, user("q"), assistant("a")) == "[INST] Be brief. q[/INST]« a</s>»"
+    tokenizer, _ = model(each(body, ""))
+    assert (
+        shown(tokenizer, SYSTEM, user("q"), assistant("a")) == "[INST] Be brief. q[/INST]« a</s>»"
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,7 +122,7 @@ def test_calls_gain_the_ids_that_a_template_insists_on(model):
     "template", [None, CHATML, STRICT, TOOLS, PARTS_ONLY, OPENS_THINKING], ids=range(6)
 )
 def test_the_exported_template_gives_the_prompts_of_training(template, model, tmp_path):
-    codec, theirs = model(template)
+    tokenizer, theirs = model(template)
     draw, chats = random.Random(0), []
     for _ in range(12):
         steps = [
@@ -134,11 +136,11 @@ def test_the_exported_template_gives_the_prompts_of_training(template, model, tm
             ([*chat, user("so?")], draw.choice([None, [{"type": "function", "function": STOCK}]]))
         )
     rows = [{"messages": [*chat, assistant("end")], "tools": tools} for chat, tools in chats]
-    examples = load_examples(rows, codec)
-    stored = Codec.load(tmp_path, codec.suited_to(examples).format.to_json())
+    examples = load_examples(rows, tokenizer)
+    stored = Tokenizer.load(tmp_path, tokenizer.suited_to(examples).format.to_json())
     assert load_examples(rows, stored).fingerprint == examples.fingerprint
     for row, (chat, tools) in zip(rows, chats, strict=True):
-        prompt, _ = codec.prompt_and_answer(load_examples([row], codec)[-1])
+        prompt, _ = tokenizer.prompt_and_answer(load_examples([row], tokenizer)[-1])
         assert prompt == theirs.apply_chat_template(
             chat,
             tools,
@@ -146,34 +148,34 @@ def test_the_exported_template_gives_the_prompts_of_training(template, model, tm
             add_generation_prompt=True,
             return_dict=False,
         )
-        assert all(each["content"] in codec.decode(prompt) for each in chat)
+        assert all(each["content"] in tokenizer.decode(prompt) for each in chat)
 
 
 def test_a_template_that_took_every_conversation_is_stored_as_it_is(model):
-    codec, _ = model(CHATML)
-    examples = load_examples([{"messages": [SYSTEM, user("q"), assistant("a")]}], codec)
-    assert portable_template(codec.suited_to(examples)) == CHATML
+    tokenizer, _ = model(CHATML)
+    examples = load_examples([{"messages": [SYSTEM, user("q"), assistant("a")]}], tokenizer)
+    assert portable_template(tokenizer.suited_to(examples)) == CHATML
 
 
 @pytest.mark.parametrize("layout", ["files", "config"])
 def test_the_template_for_tools_is_used_where_there_are_tools(layout, model, tmp_path):
     named = {"default": "\n" + CHATML + "\n", "tool_use": TOOLS}
-    codec, theirs = model(named)
+    tokenizer, theirs = model(named)
     if layout == "config":
         (tmp_path / "chat_template.jinja").unlink()
         (tmp_path / "additional_chat_templates/tool_use.jinja").unlink()
         listed = [{"name": name, "template": text} for name, text in named.items()]
         config = {"eos_token": "</s>", "chat_template": listed}
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-        codec = Codec.load(tmp_path)
+        tokenizer = Tokenizer.load(tmp_path)
     stock = [{"type": "function", "function": STOCK}]
     for chat, tools in [([user("q"), assistant("a")], None), ([user("q"), calling("a")], stock)]:
         expected = theirs.apply_chat_template(chat, tools, tokenize=False)
-        examples = load_examples([{"messages": chat, "tools": tools}], codec)
-        assert codec.decode(examples[0].ids) + "\n" == expected
-        exported = portable_template(codec)
+        examples = load_examples([{"messages": chat, "tools": tools}], tokenizer)
+        assert tokenizer.decode(examples[0].ids) + "\n" == expected
+        exported = portable_template(tokenizer)
         assert (
             theirs.apply_chat_template(chat, tools, chat_template=exported, tokenize=False)
             == expected
         )
-    assert trained_text(codec, examples)[0].startswith("<call>")
+    assert trained_text(tokenizer, examples)[0].startswith("<call>")

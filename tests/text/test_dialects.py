@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 from tiny_templates import STOCK, TOOLS, assistant, calling, trained_text, user
 
+from snugfit.data import Columns, load_examples
 from snugfit.errors import SnugfitError
-from snugfit.text import Columns, load_examples
 
 ASK, DONE = user("Lamps?"), assistant("Three.")
 RESULT = {"role": "tool", "content": "3"}
@@ -19,8 +19,8 @@ ITEM = LAMP["arguments"]
 
 @pytest.fixture
 def tokens(model):
-    codec, _ = model(TOOLS)
-    return lambda rows: [codec.spans(each) for each in load_examples(rows, codec)]
+    tokenizer, _ = model(TOOLS)
+    return lambda rows: [tokenizer.spans(each) for each in load_examples(rows, tokenizer)]
 
 
 def parts(role, *content):

@@ -6,9 +6,9 @@ import random
 
 import pytest
 
+from snugfit.data import Columns, load_examples, read_prompts
+from snugfit.data.readers import characters
 from snugfit.errors import SnugfitError
-from snugfit.text import Columns, load_examples, read_prompts
-from snugfit.text.readers import characters
 
 WORDS = {
     "cp1252": "Grüße",

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
+from snugfit.data import Example, Examples, encoding, hold_out, load_examples, overlap
 from snugfit.errors import SnugfitError
-from snugfit.text import Example, Examples, encoding, hold_out, load_examples, overlap
 
 SHORT = {"prompt": "my card", "response": "lost"}
 LONG_PROMPT = {"prompt": "word " * 50, "response": "lost"}
@@ -35,15 +35,15 @@ def test_conversations_are_whole_up_to_the_context_and_raw_text_is_in_windows(ba
     assert examples.lengths.tolist() == [13, 5012, 1024, 478]
     assert (examples.skipped, examples.truncated) == (0, 0)
 
-    codec, path = copy.copy(base), save("a.jsonl", [SHORT, LONG_PROMPT, LONG_ANSWER])
-    codec.context_length = 5012
-    assert len(load_examples(path, codec)) == 3
-    codec.context_length = 20
+    tokenizer, path = copy.copy(base), save("a.jsonl", [SHORT, LONG_PROMPT, LONG_ANSWER])
+    tokenizer.context_length = 5012
+    assert len(load_examples(path, tokenizer)) == 3
+    tokenizer.context_length = 20
     with pytest.raises(SnugfitError, match=r"2 of 3 .* of 20 tokens.*line 2.*--max-length 20"):
-        load_examples(path, codec)
-    kept = load_examples(path, codec, skip_bad_rows=True)
+        load_examples(path, tokenizer)
+    kept = load_examples(path, tokenizer, skip_bad_rows=True)
     assert (kept.lengths.tolist(), kept.skipped, kept.truncated) == ([13], 2, 0)
-    assert load_examples([{"text": "word " * 30}], codec).lengths.tolist() == [20, 12]
+    assert load_examples([{"text": "word " * 30}], tokenizer).lengths.tolist() == [20, 12]
 
 
 def test_a_conversation_cut_in_a_prompt_ends_on_its_last_answer(base):
@@ -183,5 +183,5 @@ def test_an_unwritable_cache_costs_only_the_reuse(base, save, monkeypatch, caplo
 
 
 def test_reading_text_imports_nothing_heavy():
-    code = "import sys, snugfit.text; print(*{'torch', 'pyarrow', 'openpyxl'} & set(sys.modules))"
+    code = "import sys, snugfit.data; print(*{'torch', 'pyarrow', 'openpyxl'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -15,10 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from snugfit.data import Columns, load_examples, read_prompts
+from snugfit.data.readers import json_files
+from snugfit.data.readers.records import MAX_RECORD_CHARACTERS
 from snugfit.errors import SnugfitError
-from snugfit.text import Columns, load_examples, read_prompts
-from snugfit.text.readers import json_files
-from snugfit.text.readers.records import MAX_RECORD_CHARACTERS
 
 ROWS = [
     ("Où est ma carte, s'il vous plaît?", "card_arrival"),

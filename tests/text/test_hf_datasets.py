@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from snugfit.data import Columns
+from snugfit.data.readers import expand, opened
 from snugfit.errors import SnugfitError
-from snugfit.text import Columns
-from snugfit.text.readers import expand, opened
 
 LABEL = {"names": ["lost", "late"], "_type": "ClassLabel"}
 FEATURES = {"text": {"dtype": "string", "_type": "Value"}, "label": LABEL}

@@ -4,15 +4,15 @@ import json
 
 import pytest
 
+from snugfit.data import Columns, load_examples
 from snugfit.errors import SnugfitError
-from snugfit.text import Columns, load_examples
 
 EOS = "<|endoftext|>"
 
 
-def shown(codec, record, *arguments):
+def shown(tokenizer, record, *arguments):
     """The first example's text, with what is trained in «guillemets»."""
-    spans = codec.spans(load_examples([record], codec, *arguments)[0])
+    spans = tokenizer.spans(load_examples([record], tokenizer, *arguments)[0])
     return "".join(f"«{text}»" if trained else text for text, trained in spans)
 
 

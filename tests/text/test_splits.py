@@ -2,9 +2,9 @@
 
 import pytest
 
+from snugfit.data import read_prompts
+from snugfit.data.splits import held_out_files
 from snugfit.errors import SnugfitError
-from snugfit.text import read_prompts
-from snugfit.text.splits import held_out_files
 
 
 @pytest.fixture

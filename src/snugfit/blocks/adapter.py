@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.checkpoints.adapter import LoraSettings
+from snugfit.checkpoints.profile import Kind
 from snugfit.errors import SnugfitError
-from snugfit.files.adapter import LoraSettings
-from snugfit.files.profile import Kind
 from snugfit.ops.specs import ACTIVATION_DTYPES, Precision
 from snugfit.options.method import BASE_BITS, Method
 

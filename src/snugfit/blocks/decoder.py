@@ -92,7 +92,7 @@ def prepare(model: Decoder, block: Block, setting: Setting) -> None:
         for name, linear in linears.items():
             assert linear.weight is not None
             linear.quantize(linear.weight, setting.bits, name)
-    adapt(linears, model.outline.linears, setting)
+    adapt(linears, model.info.linears, setting)
 
 
 def adapt(linears: dict[str, Linear], every: Iterable[str], setting: Setting) -> None:

@@ -38,7 +38,7 @@ class _Unloaded(TransformersModel):
 
     def __init__(self, inner: Any, folder: Path, setting: Setting) -> None:
         LanguageModel.__init__(self)
-        self.inner, self.outline = inner.eval(), fallback.read_outline(folder)
+        self.inner, self.info = inner.eval(), fallback.read_model_info(folder)
         self.precision, self.autocasts = setting.precision, setting.method == "full"
         self.logit_scale = 1.0
 
@@ -57,7 +57,7 @@ def build(folder: Path, setting: Setting) -> TransformersModel:
                 setattr(module, name, torch.zeros_like(buffer, device=setting.device))
             inner._init_weights(module)  # which is also where RoPE's speeds and masks are made
     model = _Unloaded(inner, folder, setting)
-    dtype = torch.float32 if setting.method == "full" else model.outline.stored_dtype
+    dtype = torch.float32 if setting.method == "full" else model.info.stored_dtype
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return model
@@ -85,7 +85,7 @@ def blocks(model: TransformersModel) -> list[Block]:
     inner, layers = model.inner, fallback.decoder_layers(model.inner)
     if not layers:
         raise SnugfitError(
-            f"The layers of {model.outline.architecture} cannot be told apart; give an --adapter."
+            f"The layers of {model.info.architecture} cannot be told apart; give an --adapter."
         )
     paths = {module: name for name, module in model.named_modules()}
     parent = paths[layers[0]].rsplit(".", 2)[0]
@@ -106,7 +106,7 @@ def blocks(model: TransformersModel) -> list[Block]:
 
     for index, layer in enumerate(layers):
         path, rest = paths[layer], {"arguments": "embedding.arguments"}
-        if not (names := HALVES.get(model.outline.architecture)):
+        if not (names := HALVES.get(model.info.architecture)):
             add(f"layer.{index}", "layer", [path], partial(_layer, path, index), index, **rest)
             continue
         first, second = ([f"{path}.{name}" for name in half] for half in (names[:2], names[2:]))
@@ -131,7 +131,7 @@ def prepare(model: TransformersModel, block: Block, setting: Setting) -> None:
     bits, linears = setting.bits, {}
     for path, old in named_modules(model, block.weights):
         name = path.removeprefix("inner.")
-        if name in model.outline.linears:
+        if name in model.info.linears:
             weight: Any = old.weight if isinstance(old, nn.Linear) else old.weight.T.contiguous()  # type: ignore[operator]
             new = SwappedLinear(name, weight, old.bias, bits, lambda: model.precision)  # type: ignore[arg-type]
             model.set_submodule(path, new)
@@ -142,7 +142,7 @@ def prepare(model: TransformersModel, block: Block, setting: Setting) -> None:
         elif block.kind != "head" and not isinstance(old, nn.Embedding):
             for parameter in old.parameters(recurse=False):
                 parameter.data = parameter.data.float()
-    adapt(linears, model.outline.linears, setting)
+    adapt(linears, model.info.linears, setting)
 
 
 def _embed(model: TransformersModel, ids: Tensor) -> tuple[Tensor, list[Values]]:

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from snugfit.blocks.adapter import Adapter, Block, Setting, Values, weightless
 from snugfit.blocks.decoder import shard_heads
+from snugfit.checkpoints.documents import read_json
+from snugfit.checkpoints.hub import CONFIG
+from snugfit.conversion.megatron.architecture import Architecture, read_architecture
+from snugfit.conversion.megatron.layout import Layout, check_layout
 from snugfit.errors import SnugfitError
-from snugfit.files.documents import read_json
-from snugfit.files.hub import CONFIG
-from snugfit.megatron.architecture import Architecture, read_architecture
-from snugfit.megatron.layout import Layout, check_layout
 from snugfit.ops.specs import ACTIVATION_DTYPES
-from snugfit.parallel.group import process_group
+from snugfit.training.distributed.rendezvous import rendezvous
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def context(setting: Setting) -> Iterator[None]:
         ) from None
     parallel_state, tensor_parallel = core.parallel_state, core.tensor_parallel
     with ExitStack() as stack:
-        stack.enter_context(process_group(setting.device))
+        stack.enter_context(rendezvous(setting.device))
         parallel_state.initialize_model_parallel()
         stack.callback(parallel_state.destroy_model_parallel)
         if setting.device.type == "cuda":

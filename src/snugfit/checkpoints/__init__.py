@@ -1,1 +1,1 @@
-"""Any checkpoint, Hugging Face's or Megatron's, as lazy tensors under either one's names."""
+"""What is read from and written to disk: models, adapters and runs."""

@@ -11,16 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snugfit import ops
+from snugfit.checkpoints.adapter import LoraSettings
+from snugfit.checkpoints.weights import Whole
 from snugfit.errors import SnugfitError
-from snugfit.files.adapter import LoraSettings
-from snugfit.files.weights import Whole
 from snugfit.model.batch import Batch
 from snugfit.model.layers import Linear
 from snugfit.ops.specs import Precision, Projection
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelInfo:
     """What a model's config says about it."""
 
     architecture: str
@@ -51,7 +51,7 @@ Reader = Callable[[Sequence[Feed]], Tensor]
 
 
 class LanguageModel(nn.Module, ABC):
-    outline: Outline
+    info: ModelInfo
     precision: Precision = "fp32"
     recompute: bool = False
     recomputed_layers: int | None = None  # with `recompute`, only the first so many
@@ -116,10 +116,10 @@ class LanguageModel(nn.Module, ABC):
         return apply_head(hidden, self.head(), self.precision, self.logit_softcap)
 
     def check_ids(self, ids: Tensor) -> None:
-        if (largest := int(ids.max())) >= self.outline.vocabulary:
+        if (largest := int(ids.max())) >= self.info.vocabulary:
             raise SnugfitError(
                 f"The tokenizer gave token {largest}, but the model has only "
-                f"{self.outline.vocabulary} tokens: use the tokenizer that belongs to this model."
+                f"{self.info.vocabulary} tokens: use the tokenizer that belongs to this model."
             )
 
 

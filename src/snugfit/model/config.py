@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from snugfit.errors import SnugfitError
-from snugfit.files.config import Config
+from snugfit.families.config import Config
 from snugfit.model.rope import Rope, read_rope
 from snugfit.ops.specs import Gate, Heads
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from snugfit import ops
-from snugfit.files.hub import WEIGHTS
-from snugfit.files.weights import Whole, write_safetensors
-from snugfit.model.base import Feed, LanguageModel, Outline, Reader
+from snugfit.checkpoints.hub import WEIGHTS
+from snugfit.checkpoints.weights import Whole, write_safetensors
+from snugfit.model.base import Feed, LanguageModel, ModelInfo, Reader
 from snugfit.model.batch import Batch
 from snugfit.model.config import DecoderConfig
 from snugfit.model.layers import Linear, RmsNorm, Table
@@ -167,7 +167,7 @@ class Decoder(LanguageModel):
         self.logit_softcap = config.logit_softcap
         self.ropes = {rope for _, rope in config.attention}
         self.rope_switch = next((rope.switch for rope in self.ropes if rope.switch), None)
-        self.outline = Outline(
+        self.info = ModelInfo(
             architecture=config.architecture,
             native=True,
             layers=len(config.attention),

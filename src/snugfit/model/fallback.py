@@ -17,19 +17,19 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from snugfit.checkpoints.checkpoint import Checkpoint
+from snugfit.checkpoints.documents import read_json
+from snugfit.checkpoints.hub import CONFIG
+from snugfit.checkpoints.quantization_config import KEY
+from snugfit.checkpoints.weights import Whole, check_finite, refuse_mismatch
 from snugfit.errors import SnugfitError
-from snugfit.files.checkpoint import Checkpoint
-from snugfit.files.description import KEY
-from snugfit.files.documents import read_json
-from snugfit.files.hub import CONFIG
-from snugfit.files.weights import Whole, check_finite, refuse_mismatch
-from snugfit.formats.grouped import Grouped
-from snugfit.model.base import Feed, LanguageModel, Outline, Reader
+from snugfit.model.base import Feed, LanguageModel, ModelInfo, Reader
 from snugfit.model.batch import Batch
 from snugfit.model.config import stored_dtype
 from snugfit.model.layers import Linear
 from snugfit.model.swapped import SwappedExperts, SwappedLinear, are_plain_experts
 from snugfit.ops import send
+from snugfit.ops.formats.grouped import Grouped
 from snugfit.ops.specs import ACTIVATION_DTYPES, Projection
 
 # An error in the layer that picks the experts sends a token to the wrong ones.
@@ -39,11 +39,11 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 class TransformersModel(LanguageModel):
     def __init__(
-        self, inner: Any, outline: Outline, base_bits: int, packed: Mapping[str, Grouped]
+        self, inner: Any, info: ModelInfo, base_bits: int, packed: Mapping[str, Grouped]
     ) -> None:
         super().__init__()
         trains_base = base_bits == 32
-        self.inner, self.outline, self.autocasts = inner, outline, trains_base
+        self.inner, self.info, self.autocasts = inner, info, trains_base
         for name, parameter in inner.named_parameters():
             if name not in packed:
                 check_finite(parameter, name)
@@ -104,7 +104,7 @@ class TransformersModel(LanguageModel):
 
     def _swap_layers(self, bits: int, packed: Mapping[str, Grouped]) -> None:
         inner = self.inner
-        for name in self.outline.linears:
+        for name in self.info.linears:
             old = inner.get_submodule(name)
             self.transposed |= isinstance(old, Conv1D)
             weight = packed.get(f"{name}.weight") or (
@@ -154,7 +154,7 @@ class TransformersModel(LanguageModel):
     @torch.no_grad()
     def _probe(self) -> None:
         """Learn what the model does to the head's output, and check that it reads left to right."""
-        head, name = self.inner.get_output_embeddings(), self.outline.architecture
+        head, name = self.inner.get_output_embeddings(), self.info.architecture
         ramp = torch.linspace(1, 20, len(head.weight))
         with head.register_forward_hook(lambda *_: ramp[None, None].clone()):
             first, output = self._run(torch.tensor([5, 6]), use_cache=False)
@@ -187,7 +187,7 @@ def read_skeleton(folder: Path, **changes: Any) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
 
-def read_outline(folder: Path) -> Outline:
+def read_model_info(folder: Path) -> ModelInfo:
     skeleton = read_skeleton(folder)
     config = skeleton.config
     text, head = config.get_text_config(), skeleton.get_output_embeddings()
@@ -203,7 +203,7 @@ def read_outline(folder: Path) -> Outline:
         if module in in_blocks and _is_linear(module) and _ROUTERS.isdisjoint(name.split("."))
     }
     experts = [module for module in in_blocks if are_plain_experts(module)]
-    return Outline(
+    return ModelInfo(
         architecture=config.model_type,
         native=False,
         layers=getattr(text, "num_hidden_layers", None) or max(map(len, lists), default=1),
@@ -221,15 +221,15 @@ def read_outline(folder: Path) -> Outline:
 
 
 def load(folder: Path, base_bits: int, checkpoint: Checkpoint) -> TransformersModel:
-    outline = read_outline(folder)
+    info = read_model_info(folder)
     tensors = {name: checkpoint.read(name) for name in checkpoint.packed and checkpoint.shapes}
     packed = {name: each for name, each in tensors.items() if isinstance(each, Grouped)}
     # Transformers is given a stand-in of no memory for each packed tensor, which is swapped out.
-    zero = torch.zeros((), dtype=outline.stored_dtype)
+    zero = torch.zeros((), dtype=info.stored_dtype)
     tensors |= {name: zero.expand(checkpoint.packed[name].shape) for name in packed}
     inner = load_inner(folder, torch.float32 if base_bits == 32 else "auto", tensors)
     with _explained(folder):
-        return TransformersModel(inner, outline, base_bits, packed)
+        return TransformersModel(inner, info, base_bits, packed)
 
 
 def load_inner(folder: Path, dtype: torch.dtype | str, tensors: Mapping[str, Any]) -> Any:

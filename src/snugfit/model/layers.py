@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from snugfit import ops
-from snugfit.formats.grouped import Grouped, unpack_rows
-from snugfit.formats.nf4 import NF4
-from snugfit.formats.scheme import Scheme
+from snugfit.ops.formats.grouped import Grouped, unpack_rows
+from snugfit.ops.formats.nf4 import NF4
 from snugfit.ops.specs import Lora, Norm, Packed, Projection
+from snugfit.options.scheme import Scheme
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:

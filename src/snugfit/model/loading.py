@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from snugfit.checkpoints.bitsandbytes import is_bitsandbytes
+from snugfit.checkpoints.checkpoint import Checkpoint
+from snugfit.checkpoints.documents import read_json, write_config
+from snugfit.checkpoints.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, licence_files
+from snugfit.checkpoints.quantization_config import KEY, read_quantization
+from snugfit.checkpoints.weights import Weights, Whole, refuse_mismatch
 from snugfit.errors import SnugfitError, install_line
-from snugfit.files.bitsandbytes import is_bitsandbytes
-from snugfit.files.checkpoint import Checkpoint
-from snugfit.files.description import KEY, read_description
-from snugfit.files.documents import read_json, write_config
-from snugfit.files.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, licence_files
-from snugfit.files.weights import Weights, Whole, refuse_mismatch
-from snugfit.model.base import LanguageModel, Outline
+from snugfit.model.base import LanguageModel, ModelInfo
 from snugfit.model.config import FAMILIES, DecoderConfig, read_config
 from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Linear, Matrix, frozen
@@ -28,20 +28,20 @@ from snugfit.options.method import BASE_BITS, Method
 from snugfit.progress import log, progress
 
 
-def read_outline(folder: Path) -> Outline:
+def read_model_info(folder: Path) -> ModelInfo:
     """Describe a model from its config alone, refusing one that could not be loaded."""
     if config := decoder_config(folder):
-        outline = Decoder(config).outline
+        info = Decoder(config).info
     else:
         from snugfit.model import fallback
 
-        outline = fallback.read_outline(folder)
-    if not (description := read_description(folder)):
-        return outline
-    packed = description.tensors.values()
-    rest = outline.parameters - sum(math.prod(each.shape) for each in packed)
+        info = fallback.read_model_info(folder)
+    if not (quantization := read_quantization(folder)):
+        return info
+    packed = quantization.tensors.values()
+    rest = info.parameters - sum(math.prod(each.shape) for each in packed)
     size = sum(each.scheme.nbytes(each.matrix) for each in packed)
-    return dataclasses.replace(outline, packed_bytes=size + rest * outline.stored_dtype.itemsize)
+    return dataclasses.replace(info, packed_bytes=size + rest * info.stored_dtype.itemsize)
 
 
 def load_model(
@@ -75,7 +75,7 @@ def load_model(
         log.warning(
             "%s runs through Transformers, which is slower and takes more memory than Snugfit's "
             "own decoder.",
-            model.outline.architecture,
+            model.info.architecture,
         )
     model.precision = precision
     return model.eval()
@@ -89,7 +89,7 @@ def save_model(
     for name in {*SMALL_FILES, *TOKENIZER_FILES, *(x.name for x in licence_files(base_folder))}:
         if (base_folder / name).is_file():
             shutil.copyfile(base_folder / name, folder / name)
-    config = read_json(base_folder / CONFIG) | {"tie_word_embeddings": model.outline.tied}
+    config = read_json(base_folder / CONFIG) | {"tie_word_embeddings": model.info.tied}
     config |= dict.fromkeys(config.keys() & {"torch_dtype"} | {"dtype"}, "float32")
     write_config(folder / CONFIG, dict(sorted(config.items())))
 
@@ -101,7 +101,7 @@ def decoder_config(folder: Path) -> DecoderConfig | None:
     architecture = values.get("model_type")
     if not isinstance(architecture, str):
         raise SnugfitError(f"{path} names no model_type.")
-    if read_description(folder) or (architecture in FAMILIES and is_bitsandbytes(values, path)):
+    if read_quantization(folder) or (architecture in FAMILIES and is_bitsandbytes(values, path)):
         del values[KEY]
     if foreign := values.get(KEY) or values.get("quantization"):
         method = foreign.get("quant_method") if isinstance(foreign, dict) else None
@@ -163,7 +163,7 @@ def _load_tensor(
         module.hold(packed, device)
     elif bits < 16 and isinstance(module, Linear) and attribute == "weight":
         module.quantize(weights.map(name).to(device), bits, name)
-    elif name == EMBEDDING and not model.outline.tied and not is_trained:
+    elif name == EMBEDDING and not model.info.tied and not is_trained:
         weights.check(name)  # it stays in its file, whatever the device: a pass needs few rows
         tensor, model.model.embed_tokens.release = weights.map_releasably(name)
         module.weight = frozen(tensor)

@@ -7,17 +7,17 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import nn
 
+from snugfit.checkpoints.adapter import Adapter, LoraSettings
+from snugfit.checkpoints.weights import Whole, refuse_mismatch
 from snugfit.errors import SnugfitError
-from snugfit.files.adapter import Adapter, LoraSettings
-from snugfit.files.weights import Whole, refuse_mismatch
-from snugfit.model.base import LanguageModel, Outline
+from snugfit.model.base import LanguageModel, ModelInfo
 from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Linear
 from snugfit.model.saved_modules import check_saved_modules, read_saved_modules, replace_modules
 
 
 def add_lora(model: LanguageModel, settings: LoraSettings, seed: int = 0) -> None:
-    apply_adapter(model, fresh_adapter(model.outline.linears, settings, seed))
+    apply_adapter(model, fresh_adapter(model.info.linears, settings, seed))
 
 
 def fresh_adapter(
@@ -34,33 +34,33 @@ def fresh_adapter(
     return Adapter(settings, matrices)
 
 
-def check_adapter(adapter: Adapter, outline: Outline) -> None:
+def check_adapter(adapter: Adapter, info: ModelInfo) -> None:
     """Refuse an adapter whose matrices do not fit the targeted layers exactly."""
     settings = adapter.settings
     # PEFT lets a list name layers that only other families have.
-    targets = {name for name in outline.linears if _is_adapted(name, settings, settings.targets)}
+    targets = {name for name in info.linears if _is_adapted(name, settings, settings.targets)}
     stored = adapter.matrices.keys()
     refuse_mismatch("The adapter", targets - stored, stored - targets)
     if not targets:
         raise SnugfitError("The adapter holds no tensors.")
     for name, (a, b) in adapter.matrices.items():
-        (outputs, inputs), rank = outline.linears[name], settings.rank_of(name)
+        (outputs, inputs), rank = info.linears[name], settings.rank_of(name)
         if a.shape != (rank, inputs) or b.shape != (outputs, rank):
             raise SnugfitError(
                 f"The adapter's matrices for {name} have shapes {list(a.shape)} and "
                 f"{list(b.shape)}, but this base at rank {rank} needs "
                 f"{[rank, inputs]} and {[outputs, rank]}."
             )
-    if (whole := settings.trained_whole or settings.replaced) and not outline.native:
+    if (whole := settings.trained_whole or settings.replaced) and not info.native:
         raise SnugfitError(
             f"The adapter holds all of {whole[0]} (modules_to_save), which is not "
-            f"supported for {outline.architecture}; merge it with PEFT."
+            f"supported for {info.architecture}; merge it with PEFT."
         )
 
 
 def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
     """Attach an adapter that fits exactly, or refuse it."""
-    check_adapter(adapter, model.outline)
+    check_adapter(adapter, model.info)
     if isinstance(model, Decoder):
         replace_modules(model, check_saved_modules(adapter, model), adapter.settings)
     adapt_layers(model.linears(), adapter, model.device)

@@ -14,18 +14,18 @@ import torch
 from torch import Tensor
 
 from snugfit import ops
+from snugfit.checkpoints.checkpoint import Checkpoint
+from snugfit.checkpoints.documents import read_json, without_paths
+from snugfit.checkpoints.hub import CONFIG
+from snugfit.checkpoints.quantization_config import KEY
+from snugfit.checkpoints.weights import check_finite
 from snugfit.errors import SnugfitError
-from snugfit.files.checkpoint import Checkpoint
-from snugfit.files.description import KEY
-from snugfit.files.documents import read_json, without_paths
-from snugfit.files.hub import CONFIG
-from snugfit.files.weights import check_finite
-from snugfit.formats.grouped import Grouped, split_rows
-from snugfit.formats.nf4 import NF4
 from snugfit.model.loading import checked_skeleton, decoder_config
 from snugfit.model.lora import check_adapter
 from snugfit.model.opening import StoredModel
 from snugfit.model.saved_modules import EMBEDDING, HEAD, check_saved_modules, tensor_shapes
+from snugfit.ops.formats.grouped import Grouped, split_rows
+from snugfit.ops.formats.nf4 import NF4
 from snugfit.ops.specs import Packed
 
 _PANEL = 1 << 22  # values converted at once
@@ -37,18 +37,18 @@ class Merged:
     def __init__(self, stored: StoredModel, dtype: torch.dtype | None = None) -> None:
         """Without `dtype` each tensor keeps its type."""
         self.stored = stored
-        self.checkpoint = Checkpoint(stored.base.folder, integers=not stored.outline.native)
+        self.checkpoint = Checkpoint(stored.base.folder, integers=not stored.info.native)
         self.config: dict[str, Any] = without_paths(read_json(stored.base.folder / CONFIG))
         self.config.pop(KEY, None)
         self.replaced: dict[str, Tensor] = {}  # by the adapter
         if stored.adapter:
-            check_adapter(stored.adapter, stored.outline)
+            check_adapter(stored.adapter, stored.info)
         self._sources = self._find_sources()  # each tensor's name in the checkpoint
 
         self.layout: dict[str, Tensor] = {}
         shapes = self.checkpoint.shapes
         for name, source in self._sources.items():
-            own = stored.outline.stored_dtype
+            own = stored.info.stored_dtype
             if not self.checkpoint.is_packed(source):
                 own = self.checkpoint.weights.dtype(source)
             shape = self.replaced[name].shape if name in self.replaced else shapes[source]
@@ -58,7 +58,7 @@ class Merged:
         self.experts = self._find_experts() if stored.rounds_base else set()  # those to round
         # A square matrix lies as the others of its model do.
         self._transposed = any(
-            self.layout[name].shape != stored.outline.linears[module]
+            self.layout[name].shape != stored.info.linears[module]
             for name, module in self.modules.items()
         )
         if dtype:
@@ -120,7 +120,7 @@ class Merged:
             masks = {name for name, entry in entries.items() if entry.dtype == "BOOL"}
             return {name: name for name in self.checkpoint.shapes if name not in masks}
         skeleton = checked_skeleton(config, self.checkpoint, folder)
-        tied, vocabulary = skeleton.outline.tied, skeleton.outline.vocabulary
+        tied, vocabulary = skeleton.info.tied, skeleton.info.vocabulary
         head = EMBEDDING if tied else HEAD
         if adapter:
             self.replaced, tied, vocabulary = check_saved_modules(adapter, skeleton)
@@ -135,15 +135,15 @@ class Merged:
             for name, like in self.layout.items()
             if (".experts." in name and like.ndim > 1) or (like.ndim == 3 and like.shape[1] > 1)
         }
-        return set(found) if sum(found.values()) == self.stored.outline.expert_parameters else set()
+        return set(found) if sum(found.values()) == self.stored.info.expert_parameters else set()
 
     def _find_linears(self) -> dict[str, str]:
-        outline = self.stored.outline
-        if not outline.native and not self.stored.adapter:
+        info = self.stored.info
+        if not info.native and not self.stored.adapter:
             return {}
         return {
             _stored_name(module, shape, self.layout): module
-            for module, shape in outline.linears.items()
+            for module, shape in info.linears.items()
         }
 
 

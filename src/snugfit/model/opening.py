@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit import ops
-from snugfit.errors import SnugfitError
-from snugfit.files.adapter import Adapter, LoraSettings, read_adapter
-from snugfit.files.base_model import find_base
-from snugfit.files.bitsandbytes import is_bitsandbytes
-from snugfit.files.description import Description, read_description
-from snugfit.files.documents import read_json
-from snugfit.files.export_note import AdapterBase, read_export_note
-from snugfit.files.hub import (
+from snugfit.checkpoints.adapter import Adapter, LoraSettings, read_adapter
+from snugfit.checkpoints.base_model import find_base
+from snugfit.checkpoints.bitsandbytes import is_bitsandbytes
+from snugfit.checkpoints.documents import read_json
+from snugfit.checkpoints.export_note import AdapterBase, read_export_note
+from snugfit.checkpoints.hub import (
     ADAPTER_CONFIG,
     CONFIG,
     CONVERT_RECORD,
@@ -23,14 +21,16 @@ from snugfit.files.hub import (
     licence_files,
     model_identity,
 )
-from snugfit.files.run import RunRecord, is_run, read_finished_record
+from snugfit.checkpoints.quantization_config import QuantizationConfig, read_quantization
+from snugfit.checkpoints.run import RunRecord, is_run, read_finished_record
+from snugfit.data import Tokenizer
+from snugfit.errors import SnugfitError
 from snugfit.model.adapter_tokens import refuse_unused_tokens
-from snugfit.model.base import LanguageModel, Outline
+from snugfit.model.base import LanguageModel, ModelInfo
 from snugfit.model.device import choose_device
-from snugfit.model.loading import load_model, read_outline
+from snugfit.model.loading import load_model, read_model_info
 from snugfit.model.lora import apply_adapter
 from snugfit.model.saved_modules import EMBEDDING, HEAD
-from snugfit.text import Codec
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class StoredModel:
 
     name: str  # as the user gave it
     base: ModelSource
-    outline: Outline
+    info: ModelInfo
     adapter: Adapter | None
     record: RunRecord | None
-    description: Description | None = None  # of a base that `quantize` wrote
+    quantization: QuantizationConfig | None = None  # of a base that `quantize` wrote
     bitsandbytes: bool = False  # the base is stored in its NF4
     base_bits: int = 16  # what the base's linear layers become as they load; 16 is as stored
     precision: str = "auto"  # that it was trained in
@@ -51,7 +51,7 @@ class StoredModel:
 
     @property
     def prequantized(self) -> bool:
-        return bool(self.description or self.bitsandbytes)
+        return bool(self.quantization or self.bitsandbytes)
 
     @property
     def rounds_base(self) -> bool:
@@ -79,28 +79,28 @@ class StoredModel:
         return found
 
     @property
-    def usage(self) -> RunRecord | Description | None:
+    def usage(self) -> RunRecord | QuantizationConfig | None:
         """What says how this model was prompted and how its data was read, if anything does."""
-        stated = self.description and self.description.prompt_format
-        return self.record or (self.description if stated else None)
+        stated = self.quantization and self.quantization.prompt_format
+        return self.record or (self.quantization if stated else None)
 
     def on_base(self, bits: int) -> "StoredModel":
         return dataclasses.replace(self, base_bits=16 if self.prequantized else bits)
 
-    def codec(self, *, download: bool = True) -> Codec:
+    def tokenizer(self, *, download: bool = True) -> Tokenizer:
         """The format can depend on the weights. Without `download`, only those at hand count."""
         base, stored = self.base, self.usage.prompt_format if self.usage else None
         settings = self.adapter.settings if self.adapter else LoraSettings()
-        codec = Codec.load(
+        tokenizer = Tokenizer.load(
             base.folder,
             stored,
             lambda: find_model(base.name, base.revision, weights=download),
             settings.tokenizer,
             has_new_head=HEAD in settings.replaced,
         )
-        codec.context_length = self.outline.context_length
-        codec.is_trained = bool(self.usage and self.usage.columns is not None)
-        return codec
+        tokenizer.context_length = self.info.context_length
+        tokenizer.is_trained = bool(self.usage and self.usage.columns is not None)
+        return tokenizer
 
     def load(self, precision: str = "auto", device: str = "auto") -> LanguageModel:
         """A run comes back as it was trained: the same base weights, in the same precision."""
@@ -119,12 +119,12 @@ class StoredModel:
     @property
     def suits_int8(self) -> bool:
         """Rounding activations costs more than 8-bit weights do, so only `dynamic` asks for it."""
-        if self.description is None:
+        if self.quantization is None:
             return self.bitsandbytes or self.base_bits < 16
-        if self.description.float_activations:
+        if self.quantization.float_activations:
             return False
-        bits = [each.scheme.bits for each in self.description.tensors.values()]
-        return self.description.dynamic or min(bits, default=8) < 8
+        bits = [each.scheme.bits for each in self.quantization.tensors.values()]
+        return self.quantization.dynamic or min(bits, default=8) < 8
 
 
 def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredModel:
@@ -154,18 +154,18 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
             )
     if adapter and not record:
         refuse_unused_tokens(source.folder, base.folder)
-    outline, description = read_outline(base.folder), read_description(base.folder)
+    info, quantization = read_model_info(base.folder), read_quantization(base.folder)
     if adapter and (table := adapter.tensors.get(EMBEDDING)) is not None and table.ndim == 2:
-        outline = dataclasses.replace(outline, vocabulary=len(table))  # it may have added tokens
-    marks = (each.fine_tuned for each in (note, description) if each)
+        info = dataclasses.replace(info, vocabulary=len(table))  # it may have added tokens
+    marks = (each.fine_tuned for each in (note, quantization) if each)
     is_converted = (source.folder / CONVERT_RECORD).is_file()  # Megatron is for training
     stored = StoredModel(
         name,
         base,
-        outline,
+        info,
         adapter,
         record,
-        description,
+        quantization,
         _is_bitsandbytes(base.folder),
         precision=trained.precision if (trained := record or trained_on) else "auto",
         is_fine_tuned=any((record, adapter, is_converted, *marks)),

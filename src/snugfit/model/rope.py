@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snugfit.files.config import Config
+from snugfit.families.config import Config
 from snugfit.ops import send
 from snugfit.ops.specs import Rotation, Span
 

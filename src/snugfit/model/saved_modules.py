@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from snugfit.checkpoints.adapter import Adapter, LoraSettings
+from snugfit.checkpoints.weights import refuse_mismatch
 from snugfit.errors import SnugfitError
-from snugfit.files.adapter import Adapter, LoraSettings
-from snugfit.files.weights import refuse_mismatch
 from snugfit.model.base import LanguageModel
 from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Linear, RmsNorm, Table
@@ -24,13 +24,13 @@ class Replacements(NamedTuple):
 
 def check_saved_modules(adapter: Adapter, model: Decoder) -> Replacements:
     """What the adapter replaces in a model, which need not be loaded."""
-    settings, tensors, outline = adapter.settings, dict(adapter.tensors), model.outline
+    settings, tensors, info = adapter.settings, dict(adapter.tensors), model.info
     shapes = tensor_shapes(model)
     wanted = {name for name in shapes if settings.trains_whole(name)}
     known = wanted | {EMBEDDING, HEAD}
     refuse_mismatch("The adapter", wanted - tensors.keys(), tensors.keys() - known)
 
-    tied = outline.tied
+    tied = info.tied
     if tied and wanted & {EMBEDDING, HEAD}:
         tied = settings.keeps_tie  # otherwise PEFT trains a copy, which parts from its twin
     if tied and tensors.keys() >= {EMBEDDING, HEAD}:
@@ -38,10 +38,10 @@ def check_saved_modules(adapter: Adapter, model: Decoder) -> Replacements:
     if tied and HEAD in tensors:
         tensors[EMBEDDING] = tensors.pop(HEAD)
 
-    vocabulary = outline.vocabulary
+    vocabulary = info.vocabulary
     if EMBEDDING in tensors and (tied or HEAD in tensors) and tensors[EMBEDDING].ndim:
         vocabulary = len(tensors[EMBEDDING])  # tokens may have been added
-        shapes |= dict.fromkeys((EMBEDDING, HEAD), (vocabulary, outline.width))
+        shapes |= dict.fromkeys((EMBEDDING, HEAD), (vocabulary, info.width))
     for name, tensor in tensors.items():
         if tensor.shape != shapes[name]:
             raise SnugfitError(
@@ -68,13 +68,13 @@ def replace_modules(model: Decoder, new: Replacements, settings: LoraSettings) -
         trained = settings.trains_whole(name) or (new.tied and settings.trains_whole(HEAD))
         dtype = torch.float32 if trained or tensor.ndim == 1 else tensor.dtype
         setattr(module, attribute, nn.Parameter(tensor.to(device, dtype, copy=True), trained))
-    model.outline = dataclasses.replace(model.outline, tied=new.tied, vocabulary=new.vocabulary)
+    model.info = dataclasses.replace(model.info, tied=new.tied, vocabulary=new.vocabulary)
 
 
 def read_saved_modules(model: LanguageModel) -> dict[str, Tensor]:
     """The present values of the tensors that the model's adapter brought."""
     return {
-        name: model.get_parameter(EMBEDDING if name == HEAD and model.outline.tied else name)
+        name: model.get_parameter(EMBEDDING if name == HEAD and model.info.tied else name)
         .detach()
         .cpu()
         for name in (model.lora.replaced if model.lora else ())
@@ -83,7 +83,7 @@ def read_saved_modules(model: LanguageModel) -> dict[str, Tensor]:
 
 def tensor_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
     """Every tensor of the unquantized model, and the head even if it is tied."""
-    table = model.outline.vocabulary, model.outline.width
+    table = model.info.vocabulary, model.info.width
     shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, HEAD: table}
     for name, module in model.named_modules():
         if isinstance(module, RmsNorm):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit import ops
-from snugfit.files.adapter import Adapter
+from snugfit.checkpoints.adapter import Adapter
 from snugfit.model.base import apply_head
 from snugfit.model.batch import Batch
 from snugfit.model.config import DecoderConfig

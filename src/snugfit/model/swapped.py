@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from snugfit import ops
-from snugfit.formats.grouped import Grouped, split_rows
 from snugfit.model.layers import Linear, frozen
+from snugfit.ops.formats.grouped import Grouped, split_rows
 from snugfit.ops.specs import Precision
 
 

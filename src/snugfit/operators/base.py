@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from snugfit.checkpoints.streaming.lazy import LazyTensor, concatenated
 from snugfit.errors import SnugfitError
 from snugfit.operators.patterns import fill, fill_reversibly, matching
-from snugfit.streaming.lazy import LazyTensor, concatenated
 
 Value = Any  # a `torch.Tensor` or a `LazyTensor`
 Tensors = Mapping[str, Value]

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+from snugfit.checkpoints.hub import weight_files
+from snugfit.checkpoints.output import Output
+from snugfit.checkpoints.streaming.copying import FilePlan, write_files
+from snugfit.checkpoints.streaming.lazy import LazyTensor
+from snugfit.checkpoints.streaming.safetensors_files import plan_safetensors, read_safetensors
+from snugfit.checkpoints.streaming.torch_file import add_torch_file, read_torch_file
 from snugfit.errors import SnugfitError
-from snugfit.files.hub import weight_files
-from snugfit.files.output import Output
-from snugfit.streaming.copying import FilePlan, write_files
-from snugfit.streaming.lazy import LazyTensor
-from snugfit.streaming.safetensors_files import plan_safetensors, read_safetensors
-from snugfit.streaming.torch_file import add_torch_file, read_torch_file
 
 
 def read_tensors(path: str | os.PathLike[str]) -> dict[str, Any]:

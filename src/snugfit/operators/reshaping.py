@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from snugfit.checkpoints.streaming.lazy import LazyTensor, same_bits
 from snugfit.errors import SnugfitError
 from snugfit.operators.base import (
     Operator,
@@ -21,7 +22,6 @@ from snugfit.operators.base import (
     size_of,
 )
 from snugfit.operators.patterns import fill, fill_reversibly, gaps_of, matching, require_same_gaps
-from snugfit.streaming.lazy import LazyTensor, same_bits
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from snugfit.checkpoints.streaming.lazy import LazyTensor, same_bits
 from snugfit.errors import SnugfitError
-from snugfit.operators.base import (
-    ShapeError,
-    Tensors,
-    Value,
-    cut,
-    divided,
-    joined,
-    naming,
-    size_of,
-)
+from snugfit.operators.base import ShapeError, Tensors, Value, cut, divided, joined, naming, size_of
 from snugfit.operators.patterns import match
-from snugfit.streaming.lazy import LazyTensor, same_bits
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from snugfit.errors import SnugfitError
-from snugfit.formats import int8, nf4
-from snugfit.formats.nf4 import NF4
 from snugfit.ops.backends import (
     backend,
     choose_precision,
@@ -20,6 +18,8 @@ from snugfit.ops.backends import (
     warn_of_missing_kernels,
 )
 from snugfit.ops.backends.buffers import releasing_buffers
+from snugfit.ops.formats import int8, nf4
+from snugfit.ops.formats.nf4 import NF4
 from snugfit.ops.recompute import recompute
 from snugfit.ops.specs import (
     Gate,

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from snugfit.formats.grouped import Grouped
-from snugfit.formats.nf4 import NF4
+from snugfit.ops.formats.grouped import Grouped
+from snugfit.ops.formats.nf4 import NF4
 
 Packed = NF4 | Grouped
 Precision = Literal["fp32", "bf16", "fp16", "int8"]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Annotated, Any, Literal
 
-from snugfit.declared import Option
+from snugfit.options.declared import Option
 from snugfit.progress import log
 
 File = str | PathLike[str]  # always a `str` once checked

@@ -4,8 +4,8 @@ import inspect
 from dataclasses import dataclass
 from typing import Annotated
 
-from snugfit.declared import Option
 from snugfit.options import Data, Seed
+from snugfit.options.declared import Option
 from snugfit.options.reading import ReadingOptions
 
 CALIBRATION_LENGTH = 512

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal
 
-from snugfit.declared import Option, Options, flag
 from snugfit.errors import SnugfitError
 from snugfit.options import File, Overwrite
+from snugfit.options.declared import Option, Options, flag
 
 CHECKPOINT_HELP = "a hub name, a Hugging Face folder, a run or a Megatron checkpoint"
 HfConfig = Annotated[

@@ -3,9 +3,9 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-from snugfit.declared import Option, Options
 from snugfit.options import File
 from snugfit.options.convert import CHECKPOINT_HELP, HfConfig
+from snugfit.options.declared import Option, Options
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-from snugfit.declared import Option
 from snugfit.options import (
     DATA_HELP,
     MODEL_HELP,
@@ -15,6 +14,7 @@ from snugfit.options import (
     Precision,
     Processes,
 )
+from snugfit.options.declared import Option
 from snugfit.options.reading import ReadingOptions
 
 

@@ -3,10 +3,10 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
-from snugfit.declared import Option
 from snugfit.errors import SnugfitError
 from snugfit.options import Device, File, Model, Overwrite, Verify
 from snugfit.options.calibration import CalibrationOptions
+from snugfit.options.declared import Option
 
 Format = Literal["hf", "pytorch", "peft", "bitsandbytes", "compressed-tensors", "gguf"]
 Dtype = Literal["auto", "fp32", "bf16", "fp16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "iq4_nl"]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
-from snugfit.declared import Option, parse_size
 from snugfit.errors import SnugfitError
 from snugfit.options import (
     DATA_HELP,
@@ -18,6 +17,7 @@ from snugfit.options import (
     Schedule,
     Seed,
 )
+from snugfit.options.declared import Option, parse_size
 from snugfit.options.method import BaseBits, Method, asked_bits
 from snugfit.options.reading import ReadingOptions
 

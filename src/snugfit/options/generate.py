@@ -3,9 +3,9 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-from snugfit.declared import Option
 from snugfit.errors import SnugfitError
 from snugfit.options import Data, Device, MaxNewTokens, Model, Precision
+from snugfit.options.declared import Option
 from snugfit.options.reading import ReadingOptions
 
 

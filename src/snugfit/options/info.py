@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from snugfit.declared import Option, Options
 from snugfit.options import MODEL_HELP, File
+from snugfit.options.declared import Option, Options
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from typing import Annotated, Literal
 
-from snugfit.declared import Option
 from snugfit.errors import SnugfitError
+from snugfit.options.declared import Option
 
 Method = Literal["qlora", "lora", "full"]
 BaseBits = Annotated[

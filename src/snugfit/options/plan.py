@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
-from snugfit.declared import Option, Options
 from snugfit.errors import SnugfitError
 from snugfit.options import DEFAULT_MAX_LENGTH, File, Model, Overwrite, Precision
+from snugfit.options.declared import Option, Options
 from snugfit.options.method import BaseBits, Method
 from snugfit.options.profile import MOST_TOKENS, Rank, Targets, read_counts
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-from snugfit.declared import Option, Options, flag
 from snugfit.errors import SnugfitError
 from snugfit.options import DEFAULT_MAX_LENGTH, Device, File, Model, Overwrite
+from snugfit.options.declared import Option, Options, flag
 from snugfit.options.method import Method
 
 MOST_TOKENS = 1 << 24

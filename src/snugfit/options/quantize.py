@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
-from snugfit.declared import Option, flag
 from snugfit.errors import SnugfitError
-from snugfit.formats.scheme import Grid
 from snugfit.options import Device, File, Overwrite, Precision, Verify
 from snugfit.options.calibration import CalibrationOptions
+from snugfit.options.declared import Option, flag
+from snugfit.options.scheme import Grid
 
 QuantizeMethod = Literal["rtn", "dynamic", "gptq", "qat"]
 ExportFormat = Literal["gguf", "compressed-tensors", "bitsandbytes"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from snugfit.declared import Option, Options
+from snugfit.options.declared import Option, Options
 
 SpecialTokens = Literal["auto", "tokens", "text"]
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from snugfit.declared import suggestion
 from snugfit.errors import SnugfitError
+from snugfit.options.declared import suggestion
 
 _GIB = 1 << 30
 

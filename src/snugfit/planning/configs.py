@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snugfit.errors import SnugfitError
-from snugfit.files.config import Config
+from snugfit.families.config import Config
 from snugfit.planning.shape import Attention, Layer, Matrix, Mlp, Shape
 from snugfit.progress import log
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from snugfit.files.profile import Profile
+from snugfit.checkpoints.profile import Profile
 from snugfit.options.method import BASE_BITS, Method, method_of
 from snugfit.planning.cluster import Cluster
-from snugfit.planning.footprint import PACKED_BYTES
 from snugfit.planning.shape import Shape
+from snugfit.training.footprint import PACKED_BYTES
 
 Recompute = Literal["none", "selective", "partial", "full"]
 

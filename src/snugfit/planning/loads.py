@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from snugfit.files.profile import Operation
+from snugfit.checkpoints.profile import Operation
 from snugfit.planning.costs import Cost
 from snugfit.planning.job import Choice, Job, Work
 from snugfit.planning.network import Group, Network

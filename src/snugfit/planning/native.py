@@ -4,10 +4,10 @@ import dataclasses
 from functools import partial
 
 from snugfit.planning.costs import Cost, block_cost
-from snugfit.planning.footprint import Sizes, estimate_footprint, sharded, unsharded_bytes
 from snugfit.planning.job import Job, Work
 from snugfit.planning.loads import BlockCosts
 from snugfit.planning.shape import Attention, Mlp, Part
+from snugfit.training.footprint import Sizes, estimate_footprint, sharded, unsharded_bytes
 
 # The architectures of our own decoder. Naming them here spares the planner from importing it.
 DECODER_FAMILIES = {

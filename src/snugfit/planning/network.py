@@ -5,7 +5,7 @@ from bisect import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from snugfit.files.profile import Collective, Operation
+from snugfit.checkpoints.profile import Collective, Operation
 from snugfit.planning.cluster import Cluster
 
 # Traffic between so many nodes already crosses a network's top tier of switches.

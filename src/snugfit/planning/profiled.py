@@ -3,8 +3,8 @@
 import dataclasses
 import math
 
+from snugfit.checkpoints.profile import Measurement, Profile
 from snugfit.errors import SnugfitError
-from snugfit.files.profile import Measurement, Profile
 from snugfit.planning.costs import Cost
 from snugfit.planning.job import Job, Work
 from snugfit.planning.loads import BlockCosts

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from snugfit.checkpoints.adapter import LoraSettings
 from snugfit.errors import SnugfitError
-from snugfit.files.adapter import LoraSettings
 from snugfit.model.lora import fresh_adapter, is_target
 from snugfit.options import named_targets
 from snugfit.options.finetune import FinetuneOptions

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
 from snugfit.errors import SnugfitError
-from snugfit.formats.scheme import Scheme
+from snugfit.options.scheme import Scheme
 from snugfit.quantization.recipe import Choices, Shape, size_of
 
 Choice = TypeVar("Choice", bound=Hashable)

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from snugfit import ops
-from snugfit.formats.grouped import Grouped, pack
-from snugfit.formats.scheme import Scheme
 from snugfit.model.batch import Batch
 from snugfit.model.decoder import Block, Stage
 from snugfit.model.streamed import Stream, StreamedDecoder
+from snugfit.ops.formats.grouped import Grouped, pack
 from snugfit.ops.specs import Norm, Projection
-from snugfit.quantization.compensation import Curvature, compensate, kept_together
+from snugfit.options.scheme import Scheme
+from snugfit.quantization.gptq import Curvature, compensate, kept_together
 from snugfit.quantization.moments import Moments
 
 # The share of the correction for earlier errors that is made. All of it would fit the text's noise.

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from snugfit.formats.grouped import Grouped, Unpacked, from_levels, pack, unpack
 from snugfit.model.layers import Matrix, frozen
+from snugfit.ops.formats.grouped import Grouped, Unpacked, from_levels, pack, unpack
 from snugfit.quantization.rounding import grid_of, storable
 
 # The default learning rate, as a share of the typical distance between two levels of a 4-bit grid.

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from snugfit import ops
 from snugfit.errors import SnugfitError
-from snugfit.formats.grouped import Grouped, blank
-from snugfit.formats.scheme import Scheme
 from snugfit.model.swapped import SwappedLinear
+from snugfit.ops.formats.grouped import Grouped, blank
 from snugfit.ops.specs import Precision, Projection
+from snugfit.options.scheme import Scheme
 
 _VERSION = "1"
 _HOOKS = ("_forward_", "_backward_", "_is_full_backward_hook")

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from snugfit import ops
+from snugfit.checkpoints.weights import check_finite
 from snugfit.errors import SnugfitError
-from snugfit.files.weights import check_finite
-from snugfit.formats.grouped import Grouped
-from snugfit.formats.scheme import Grid, Scheme
+from snugfit.ops.formats.grouped import Grouped
 from snugfit.ops.specs import Precision
+from snugfit.options.scheme import Grid, Scheme
 from snugfit.progress import log
 from snugfit.quantization.allocation import budget_for_bits, choose_schemes
 from snugfit.quantization.fake import FakeQuantized, fake_quantize, fakes_in
+from snugfit.quantization.hooks import calibrated, matrix_of, watched_costs
 from snugfit.quantization.linear import QuantizedLinear
 from snugfit.quantization.recipe import Recipe, parse_overrides
 from snugfit.quantization.rounding import round_to_nearest
-from snugfit.quantization.watching import calibrated, matrix_of, watched_costs
 
 Module = TypeVar("Module", bound=nn.Module)
 Override = str | Sequence[str] | Mapping[str, str | int] | None

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from snugfit.data import Example, Examples, Tokenizer, load_examples
+from snugfit.data.columns import PreferredColumns
 from snugfit.errors import SnugfitError
-from snugfit.model import LanguageModel, Sampling, complete
-from snugfit.model.generation import complete_with_progress
+from snugfit.inference.engine import Sampling, complete, complete_with_progress
+from snugfit.model import LanguageModel
 from snugfit.model.opening import StoredModel
 from snugfit.progress import progress, silenced
-from snugfit.text import Codec, Example, Examples, load_examples
-from snugfit.text.columns import PreferredColumns
 
 _LENGTH, _AT_ONCE = 256, 64
 _QUESTION_TOKENS, _ANSWER_TOKENS = 48, 128
@@ -32,26 +32,37 @@ def training_data(stored: StoredModel) -> Examples | None:
     limits = data["training_examples"] + data["held_out_examples"], data["training_examples"]
     for files, limit in itertools.product(filter(None, found), limits):
         with suppress(SnugfitError), silenced(True):
-            examples = load_examples(files, stored.codec(), columns, record.max_length, True, limit)
+            examples = load_examples(
+                files, stored.tokenizer(), columns, record.max_length, True, limit
+            )
             if examples.fingerprint == data["fingerprint"]:
                 return examples
     return None
 
 
 def written_text(
-    stored: StoredModel, codec: Codec, tokens: int, length: int, seed: int, device: torch.device
+    stored: StoredModel,
+    tokenizer: Tokenizer,
+    tokens: int,
+    length: int,
+    seed: int,
+    device: torch.device,
 ) -> Examples:
     """At least so many tokens, in examples of up to `length`."""
     if not stored.adapter:  # to save memory; but 4 bits could undo a fine-tune
         stored = stored.on_base(8 if stored.is_fine_tuned else 4)
     model, length = stored.load(device=str(device)), min(length, _LENGTH)
-    room = (stored.outline.context_length or sys.maxsize) // 2  # for a prompt
-    if stored.is_fine_tuned and codec.format.kind != "raw" and len(codec.encode_prompt("?")) < room:
-        return _conversations(model, codec, tokens, room, seed)
+    room = (stored.info.context_length or sys.maxsize) // 2  # for a prompt
+    if (
+        stored.is_fine_tuned
+        and tokenizer.format.kind != "raw"
+        and len(tokenizer.encode_prompt("?")) < room
+    ):
+        return _conversations(model, tokenizer, tokens, room, seed)
     random = np.random.RandomState(np.random.PCG64(seed))
     # Each text starts from a random token, and tokenizers put their commonest words early.
-    firsts = random.randint(min(codec.vocab_size, 8192), size=math.ceil(tokens / length))
-    prompts = [codec.tokenizer.with_bos([int(first)]) for first in firsts]
+    firsts = random.randint(min(tokenizer.vocab_size, 8192), size=math.ceil(tokens / length))
+    prompts = [tokenizer.backend.with_bos([int(first)]) for first in firsts]
     sampling = Sampling(max(length - len(prompts[0]), 1), temperature=1.0, seed=seed)
     written = complete_with_progress(model, prompts, (), sampling, _AT_ONCE)
     return Examples.of(
@@ -61,10 +72,10 @@ def written_text(
 
 
 def _conversations(
-    model: LanguageModel, codec: Codec, tokens: int, room: int, seed: int
+    model: LanguageModel, tokenizer: Tokenizer, tokens: int, room: int, seed: int
 ) -> Examples:
     """The model writes the user's turn too. A fine-tune shows in its answers, whatever is asked."""
-    first, second = (codec.encode_prompt(text) for text in ("a", "b"))
+    first, second = (tokenizer.encode_prompt(text) for text in ("a", "b"))
     opening = first[: next(i for i, token in enumerate(first) if token != second[i])]
     examples: list[Example] = []
     with progress("Writing", tokens, "token") as advance:
@@ -73,12 +84,16 @@ def _conversations(
 
             def continued(prompts: list[list[int]], most: int, seed: int = seed) -> list[list[int]]:
                 sampling = Sampling(most, temperature=1.0, seed=seed)
-                found = complete(model, prompts, codec.stop_ids, sampling, batch_size=_AT_ONCE)
-                return [x.ids + (codec.ordered_stop_ids[:1] if x.stopped else []) for x in found]
+                found = complete(model, prompts, tokenizer.stop_ids, sampling, batch_size=_AT_ONCE)
+                return [
+                    x.ids + (tokenizer.ordered_stop_ids[:1] if x.stopped else []) for x in found
+                ]
 
             questions = continued([opening or first[:1]] * count, _QUESTION_TOKENS)
-            texts = (codec.decode(i for i in ids if i not in codec.stop_ids) for ids in questions)
-            prompts = [_prompt(codec, text.strip(), room) for text in texts]
+            texts = (
+                tokenizer.decode(i for i in ids if i not in tokenizer.stop_ids) for ids in questions
+            )
+            prompts = [_prompt(tokenizer, text.strip(), room) for text in texts]
             for prompt, answer in zip(prompts, continued(prompts, _ANSWER_TOKENS), strict=True):
                 examples.append(_example(prompt, answer))
                 tokens -= len(examples[-1].ids)
@@ -86,8 +101,8 @@ def _conversations(
     return Examples.of(examples)
 
 
-def _prompt(codec: Codec, text: str, room: int) -> list[int]:
-    while len(ids := codec.encode_prompt(text or "?")) > room:
+def _prompt(tokenizer: Tokenizer, text: str, room: int) -> list[int]:
+    while len(ids := tokenizer.encode_prompt(text or "?")) > room:
         text = text[: len(text) // 2]
     return ids
 

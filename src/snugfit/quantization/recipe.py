@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from typing import cast
 
 from snugfit.errors import SnugfitError
-from snugfit.formats import vllm
-from snugfit.formats.scheme import GROUP_STEP, Granularity, Grid, Scheme
 from snugfit.options.quantize import ExportFormat
+from snugfit.options.scheme import GROUP_STEP, Granularity, Grid, Scheme
 from snugfit.progress import log
+from snugfit.quantization import vllm
 
 Shape = tuple[int, int]
 Choices = dict[str, list[Scheme | None]]

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from snugfit import ops
 from snugfit.errors import SnugfitError
-from snugfit.formats.grouped import Grouped, Unpacked, from_levels, levels, pack
-from snugfit.formats.scheme import Scheme
+from snugfit.ops.formats.grouped import Grouped, Unpacked, from_levels, levels, pack
+from snugfit.options.scheme import Scheme
 
 _AT_ONCE = 1 << 17  # weights, so that a search stays in the cache
 _CELLS = 64  # enough that no two levels of a table share one

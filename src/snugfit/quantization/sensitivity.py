@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from snugfit import ops
-from snugfit.formats.scheme import Scheme
 from snugfit.model.base import LanguageModel
 from snugfit.model.batch import Batch
 from snugfit.model.decoder import Stage
 from snugfit.model.streamed import StreamedDecoder
 from snugfit.ops.specs import Projector
+from snugfit.options.scheme import Scheme
 from snugfit.progress import progress
-from snugfit.quantization.compensation import Curvature
+from snugfit.quantization.gptq import Curvature
 from snugfit.quantization.moments import Moments
 from snugfit.quantization.rounding import fit_scales, rounded
 
@@ -73,7 +73,7 @@ def _cost(weight: Tensor, scheme: Scheme, rows: Tensor, columns: Tensor) -> floa
 def drawn_losses(model: LanguageModel, hidden: Tensor, generator: torch.Generator) -> Tensor:
     """The loss of each row on a token drawn from the model's own prediction."""
     draws = torch.rand(len(hidden), 1, generator=generator).to(hidden.device)
-    step, tokens = max(1, _LOGITS_AT_ONCE // model.outline.vocabulary), []
+    step, tokens = max(1, _LOGITS_AT_ONCE // model.info.vocabulary), []
     with torch.no_grad():
         for rows, draw in zip(hidden.split(step), draws.split(step), strict=True):
             totals = model.head_logits(rows).softmax(1).cumsum_(1)

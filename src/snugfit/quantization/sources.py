@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from snugfit import ops
-from snugfit.files.description import PackedTensor
-from snugfit.formats.grouped import Grouped
-from snugfit.formats.scheme import Scheme
+from snugfit.checkpoints.quantization_config import PackedTensor
 from snugfit.model.base import LanguageModel
 from snugfit.model.batch import Batch
 from snugfit.model.config import read_config
@@ -19,11 +17,13 @@ from snugfit.model.merging import Merged
 from snugfit.model.opening import StoredModel
 from snugfit.model.streamed import StreamedDecoder
 from snugfit.model.swapped import SwappedLinear, are_plain_experts
+from snugfit.ops.formats.grouped import Grouped
+from snugfit.options.scheme import Scheme
 from snugfit.quantization.calibration import Calibration
+from snugfit.quantization.hooks import calibrated, watched_costs
 from snugfit.quantization.recipe import Shape
 from snugfit.quantization.sensitivity import Costs, decoder_costs, drawn_losses
 from snugfit.quantization.text import CalibrationText
-from snugfit.quantization.watching import calibrated, watched_costs
 
 
 class Source(ABC):
@@ -69,7 +69,7 @@ class Source(ABC):
 
 
 def open_source(stored: StoredModel, device: torch.device) -> Source:
-    return (_Decoder if stored.outline.native else _Transformers)(stored, device)
+    return (_Decoder if stored.info.native else _Transformers)(stored, device)
 
 
 class Calibrated:
@@ -150,7 +150,7 @@ class _Transformers(Source):
             if are_plain_experts(module)
             for part, stack in module.named_parameters()
         }
-        self._model = fallback.TransformersModel(inner, stored.outline, 16, {}).to(device)
+        self._model = fallback.TransformersModel(inner, stored.info, 16, {}).to(device)
         self._model.precision = ops.choose_precision("auto", device, quantized=False)
         modules = inner.named_modules()
         self._swapped = {

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from snugfit.data import Columns, Example, Examples, Tokenizer, load_examples
 from snugfit.errors import SnugfitError
+from snugfit.inference.fidelity import SAMPLE_TOKENS, sample_of
 from snugfit.model import Batch
-from snugfit.model.fidelity import SAMPLE_TOKENS, sample_of
 from snugfit.model.opening import StoredModel
 from snugfit.options.calibration import (
     CALIBRATION_LENGTH,
@@ -18,7 +19,6 @@ from snugfit.options.calibration import (
 )
 from snugfit.progress import log
 from snugfit.quantization.own_text import training_data, written_text
-from snugfit.text import Codec, Columns, Example, Examples, load_examples
 from snugfit.training.batches import passes_by_tokens
 
 _TOKENS_AT_ONCE = 1024
@@ -28,12 +28,21 @@ class CalibrationText:
     """Nothing is read or written until it is needed."""
 
     def __init__(
-        self, stored: StoredModel, codec: Codec, options: CalibrationOptions, device: torch.device
+        self,
+        stored: StoredModel,
+        tokenizer: Tokenizer,
+        options: CalibrationOptions,
+        device: torch.device,
     ) -> None:
-        self._stored, self._codec, self._options, self._device = stored, codec, options, device
+        self._stored, self._tokenizer, self._options, self._device = (
+            stored,
+            tokenizer,
+            options,
+            device,
+        )
         self._written: Examples | None = None
         self.columns = Columns.from_options(options, stored.usage.columns if stored.usage else None)
-        given, context = options.max_length, stored.outline.context_length or math.inf
+        given, context = options.max_length, stored.info.context_length or math.inf
         if given and given > context:
             raise SnugfitError(
                 f"--max-length is past the context length of the model, {context:,}."
@@ -91,7 +100,7 @@ class CalibrationText:
             return None
         return load_examples(
             options.data,
-            self._codec,
+            self._tokenizer,
             self.columns,
             options.max_length,
             options.skip_bad_rows,
@@ -110,7 +119,7 @@ class CalibrationText:
 
     def _write(self, tokens: int) -> Examples:
         self._written = written_text(
-            self._stored, self._codec, tokens, self._window, self._options.seed, self._device
+            self._stored, self._tokenizer, tokens, self._window, self._options.seed, self._device
         )
         return self._written
 

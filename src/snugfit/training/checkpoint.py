@@ -12,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from snugfit.checkpoints import atomic
+from snugfit.checkpoints.documents import read_versioned
+from snugfit.checkpoints.run_folder import CHECKPOINT_STATE, CHECKPOINT_TENSORS
+from snugfit.checkpoints.weights import Whole, write_safetensors
 from snugfit.errors import SnugfitError
-from snugfit.files import atomic
-from snugfit.files.documents import read_versioned
-from snugfit.files.run_folder import CHECKPOINT_STATE, CHECKPOINT_TENSORS
-from snugfit.files.weights import Whole, write_safetensors
 
 VERSION = 1
 _PART_BYTES = 16 << 20

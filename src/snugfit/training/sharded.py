@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.parallel import sharding
 from snugfit.training import checkpoint
-from snugfit.training.teams import TeamTrainer
+from snugfit.training.distributed import sharding
+from snugfit.training.teams import DistributedTrainer
 from snugfit.training.trainer import Batch
 
 
-class ShardedTrainer(TeamTrainer[Batch]):
+class ShardedTrainer(DistributedTrainer[Batch]):
     """Each process updates its own slices. All must run the same number of passes."""
 
     _own = staticmethod(sharding.own_part)
@@ -29,32 +29,32 @@ class ShardedTrainer(TeamTrainer[Batch]):
     ) -> tuple[Tensor, int, dict[str, Tensor]]:
         """FSDP has summed the gradients. It may also have moved the slices, to pad them."""
         self._masters |= {name: self._own(p.detach()) for name, p in self._parameters.items()}
-        self._team.add_up([total])
+        self._group.all_reduce([total])
         return total, int(self._sum(count)), gradients
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         square = super()._norm(gradients).square()
-        self._team.add_up([square])
+        self._group.all_reduce([square])
         return square.sqrt()
 
     def _write(self, folder: Path, tensors: dict[str, Tensor], state: Mapping[str, Any]) -> None:
         tensors = tensors | self._sharded(tensors)
         sharding.lend(
-            self._team, tensors, lambda whole: checkpoint.write(folder, tensors, state, whole)
+            self._group, tensors, lambda whole: checkpoint.write(folder, tensors, state, whole)
         )
 
     def _read(self, folder: Path) -> dict[str, Any]:
-        team, tensors = self._team, self._tensors()
-        state = team.share(checkpoint.read_state(folder) if team.leads else None)
+        group, tensors = self._group, self._tensors()
+        state = group.broadcast(checkpoint.read_state(folder) if group.is_rank_0 else None)
         sharded = self._sharded(tensors)
         counts = {name: tensor for name, tensor in tensors.items() if name not in sharded}
-        if team.leads:
+        if group.is_rank_0:
             checkpoint.read_into(folder, counts)
         for count in counts.values():
-            team.broadcast(count)
+            group.broadcast_tensor(count)
         for name, tensor in sharded.items():
             whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
-            if team.leads:
+            if group.is_rank_0:
                 checkpoint.read_into(folder, {name: whole})
             sharding.scatter(whole, tensor)
         return state

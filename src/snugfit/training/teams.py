@@ -8,31 +8,31 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snugfit.parallel.team import Team
 from snugfit.training import checkpoint
+from snugfit.training.distributed.process_group import ProcessGroup
 from snugfit.training.trainer import Batch, Step, Trainer
 
 
-class TeamTrainer(Trainer[Batch]):
+class DistributedTrainer(Trainer[Batch]):
     """Each process holds the whole model, and is given its own part of a step, which may be none.
 
-    Only the leader reads and writes checkpoints, so machines need not share a disk.
+    Only rank 0 reads and writes checkpoints, so machines need not share a disk.
     """
 
     def __init__(
         self,
-        team: Team,
+        group: ProcessGroup,
         seed: int,
         model: nn.Module,
         loss: Callable[[Batch], Tensor],
         **options: Any,
     ) -> None:
         super().__init__(model, loss, **options)
-        self._team, self._seed = team, seed
+        self._group, self._seed = group, seed
 
     def step(self, micro_batches: Iterable[Batch]) -> Step:
         # Dropout differs between processes, yet a checkpoint needs no state of each.
-        entropy = np.random.SeedSequence([self._seed, self.steps_done, self._team.rank])
+        entropy = np.random.SeedSequence([self._seed, self.steps_done, self._group.rank])
         torch.manual_seed(int(entropy.generate_state(1)[0]))
         return super().step(micro_batches)
 
@@ -40,7 +40,7 @@ class TeamTrainer(Trainer[Batch]):
         self, total: Tensor, count: int, gradients: dict[str, Tensor]
     ) -> tuple[Tensor, int, dict[str, Tensor]]:
         counts, unused = zip(
-            *self._team.gather((count, self._masters.keys() - gradients)), strict=True
+            *self._group.all_gather((count, self._masters.keys() - gradients)), strict=True
         )
         idle = set.intersection(*unused)  # these get no update, as in one process
         gradients = {
@@ -48,19 +48,19 @@ class TeamTrainer(Trainer[Batch]):
             for name, weight in self._masters.items()
             if name not in idle
         }
-        self._team.add_up([total, *gradients.values()])
+        self._group.all_reduce([total, *gradients.values()])
         return total, sum(counts), gradients
 
     def _sum(self, value: float) -> float:
-        return sum(self._team.gather(value))
+        return sum(self._group.all_gather(value))
 
     def _write(self, folder: Path, tensors: dict[str, Tensor], state: Mapping[str, Any]) -> None:
-        if self._team.leads:
+        if self._group.is_rank_0:
             checkpoint.write(folder, tensors, state)
-        self._team.share()
+        self._group.broadcast()
 
     def _read(self, folder: Path) -> dict[str, Any]:
-        state = self._team.share(super()._read(folder) if self._team.leads else None)
+        state = self._group.broadcast(super()._read(folder) if self._group.is_rank_0 else None)
         for tensor in self._tensors().values():
-            self._team.broadcast(tensor)
+            self._group.broadcast_tensor(tensor)
         return state

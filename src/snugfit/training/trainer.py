@@ -153,7 +153,7 @@ class Trainer(Generic[Batch]):
             self._scaler = LossScaler(**state["scaler"])
         return state["extra"]
 
-    # A team of processes does these six in other ways.
+    # A group of processes does these six in other ways.
 
     @staticmethod
     def _own(tensor: Tensor) -> Tensor:

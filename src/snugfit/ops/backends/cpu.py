@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from snugfit.formats import nf4
 from snugfit.ops.backends import native, reference
 from snugfit.ops.backends.buffers import empty
 from snugfit.ops.backends.reference import learns
+from snugfit.ops.formats import nf4
 from snugfit.ops.specs import (
     ACTIVATION_DTYPES,
     Gate,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from snugfit.errors import SnugfitError
-from snugfit.formats import nf4
+from snugfit.ops.formats import nf4
 from snugfit.ops.specs import Projection
 
 REFERENCE = "reference"

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from snugfit.formats import grouped, nf4
+from snugfit.ops.formats import grouped, nf4
 from snugfit.ops.recompute import recompute
 from snugfit.ops.specs import (
     ACTIVATION_DTYPES,

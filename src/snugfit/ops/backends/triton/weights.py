@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.formats import grouped, nf4
-from snugfit.formats.nf4 import NF4
-from snugfit.formats.scheme import Scheme
 from snugfit.ops.backends.triton.launching import launch
+from snugfit.ops.formats import grouped, nf4
+from snugfit.ops.formats.nf4 import NF4
 from snugfit.ops.specs import Packed
+from snugfit.options.scheme import Scheme
 
 _RUN, _RUNS_AT_ONCE, _RUNS_OF_A_ROW = 32, 128, 32
 

@@ -1,0 +1,246 @@
+"""LoRA adapters in PEFT's format: `adapter_config.json` and `adapter_model.safetensors`."""
+
+import dataclasses
+import math
+import re
+import shutil
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.checkpoints.base_model import read_adapter_config
+from snugfit.checkpoints.documents import write_config
+from snugfit.checkpoints.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_FILES
+from snugfit.checkpoints.weights import Weights, write_safetensors
+from snugfit.errors import SnugfitError
+from snugfit.progress import log
+
+_PREFIX = "base_model.model."
+_MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_WHOLE = re.compile(r"base_model\.model\.(?!.*\b(?:lora_|base_layer))(.+\.(?:weight|bias))")
+# After a resize PEFT also stores both halves of its wrapper, and loads neither.
+_WRAPPER_COPY = re.compile(r".+\.(modules_to_save|original_module)\.weight")
+_READ = {
+    "alpha_pattern",
+    "ensure_weight_tying",
+    "fan_in_fan_out",
+    "lora_alpha",
+    "lora_dropout",
+    "modules_to_save",
+    "r",
+    "rank_pattern",
+    "target_modules",
+    "use_rslora",
+}
+# Labels, and settings of features that another key would have to turn on.
+_INERT = {
+    "auto_mapping",
+    "base_model_name_or_path",
+    "eva_config",
+    "inference_mode",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+}
+# Any other option must be off. Initialisations not listed here rewrite the base's weights.
+_ALLOWED: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
+_OFF: tuple[object, ...] = (None, [], {})
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    rank: int = 16
+    alpha: float = 32.0
+    dropout: float = 0.0
+    # Endings of module names; none means every linear layer of the blocks. As in PEFT, a single
+    # string is a regular expression for whole names.
+    targets: tuple[str, ...] | str = ()
+    rank_stabilized: bool = False
+    # Exceptions to `rank` and `alpha`: the first pattern that ends a module's name counts.
+    ranks: tuple[tuple[str, int], ...] = ()
+    alphas: tuple[tuple[str, float], ...] = ()
+    trained_whole: tuple[str, ...] = ()  # endings of module names: PEFT's `modules_to_save`
+    keeps_tie: bool = False  # a tied head follows an embedding that is trained whole
+    replaced: tuple[str, ...] = ()  # the base's tensors of which the adapter has its own
+    tokenizer: Path | None = None  # the adapter's folder, if it has a tokenizer of its own
+
+    @property
+    def scale(self) -> float:
+        """Of a module for which no exception is made."""
+        return self._scale(self.alpha, self.rank)
+
+    def rank_of(self, module: str) -> int:
+        return next((rank for key, rank in self.ranks if _ends(module, key)), self.rank)
+
+    def scale_of(self, module: str) -> float:
+        alpha = next((alpha for key, alpha in self.alphas if _ends(module, key)), self.alpha)
+        return self._scale(alpha, self.rank_of(module))
+
+    def trains_whole(self, name: str) -> bool:
+        """Whether a module or tensor is, or lies in, one of `trained_whole`."""
+        return any(f".{module}." in f".{name}." for module in self.trained_whole)
+
+    def _scale(self, alpha: float, rank: int) -> float:
+        return alpha / (math.sqrt(rank) if self.rank_stabilized else rank)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    settings: LoraSettings
+    matrices: dict[str, tuple[Tensor, Tensor]]  # module name: A [rank, inputs], B [outputs, rank]
+    base: str | None = None
+    revision: str | None = None
+    transposed: bool = False  # the base stores its weights as [inputs, outputs], as GPT-2 does
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # one for each of `settings.replaced`
+
+
+def write_adapter(folder: Path, adapter: Adapter) -> None:
+    """Write its files into `folder`, which the caller then moves into place."""
+    settings = adapter.settings
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": adapter.base,
+        "revision": adapter.revision,
+        "r": settings.rank,
+        "lora_alpha": int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
+        "lora_dropout": settings.dropout,
+        "target_modules": settings.targets or "all-linear",
+        "use_rslora": settings.rank_stabilized,
+        "fan_in_fan_out": adapter.transposed,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    extras = {
+        "rank_pattern": dict(settings.ranks),
+        "alpha_pattern": dict(settings.alphas),
+        "modules_to_save": settings.trained_whole,
+        "ensure_weight_tying": settings.keeps_tie,
+    }
+    config |= {key: value for key, value in extras.items() if value}
+    tensors = {
+        f"{_PREFIX}{module}.lora_{letter}.weight": matrix
+        for module, pair in adapter.matrices.items()
+        for letter, matrix in zip("AB", pair, strict=True)
+    }
+    tensors |= {_PREFIX + name: tensor for name, tensor in adapter.tensors.items()}
+    write_safetensors(folder / ADAPTER_WEIGHTS, tensors)
+    for name in TOKENIZER_FILES:
+        if settings.tokenizer and (file := settings.tokenizer / name).is_file():
+            shutil.copyfile(file, folder / name)
+    write_config(folder / ADAPTER_CONFIG, config)
+
+
+def read_adapter(folder: Path) -> Adapter:
+    config = read_adapter_config(folder)
+    settings = _read_settings(config, folder / ADAPTER_CONFIG)
+    path = folder / ADAPTER_WEIGHTS
+    if not path.is_file() and (folder / "adapter_model.bin").is_file():
+        raise SnugfitError(
+            f"{folder} has only pickled weights (adapter_model.bin), which can run code when "
+            "loaded; convert them to safetensors."
+        )
+    weights = Weights([path])
+    halves: dict[str, dict[str, Tensor]] = {}
+    whole = {}
+    for name in weights.entries:
+        if match := _MATRIX.fullmatch(name):
+            halves.setdefault(match[1], {})[match[2]] = weights.read(name).to(torch.float32)
+        elif not (match := _WHOLE.fullmatch(name)):
+            raise SnugfitError(
+                f"{path}: tensor {name!r} is not a LoRA matrix of a block's linear layer, "
+                "nor part of a saved module."
+            )
+        elif not _WRAPPER_COPY.fullmatch(name):
+            weights.check(name)
+            whole[match[1]] = weights.map(name)
+    for module, pair in halves.items():
+        if len(pair) < 2:
+            raise SnugfitError(f"{path}: {module!r} has a lora_{next(iter(pair))} with no partner.")
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    tokenizer = folder if (folder / "tokenizer.json").is_file() else None
+    if not tokenizer and (unread := [x for x in TOKENIZER_FILES if (folder / x).is_file()]):
+        log.warning(
+            "%s has %s but no tokenizer.json, so its base's tokens and chat template are used; "
+            "for its own, run AutoTokenizer.from_pretrained(folder).save_pretrained(folder).",
+            folder,
+            unread[0],
+        )
+    return Adapter(
+        dataclasses.replace(settings, replaced=tuple(whole), tokenizer=tokenizer),
+        {module: (pair["A"], pair["B"]) for module, pair in halves.items()},
+        str(base) if base else None,
+        str(revision) if revision else None,
+        bool(config.get("fan_in_fan_out")),
+        whole,
+    )
+
+
+def _read_settings(config: dict[str, Any], path: Path) -> LoraSettings:
+    for key, value in config.items():
+        off = value is False or value in _OFF
+        if not (off or key in _READ or key in _INERT or value in _ALLOWED.get(key, ())):
+            raise SnugfitError(f"{path}: the adapter option {key!r} = {value!r} is not supported.")
+    rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)  # PEFT's defaults
+    dropout, targets = config.get("lora_dropout") or 0.0, config.get("target_modules") or []
+    ranks, alphas = config.get("rank_pattern") or {}, config.get("alpha_pattern") or {}
+    whole = config.get("modules_to_save") or []
+    for key, valid in {
+        "r": _is_rank(rank),
+        "lora_alpha": _is_alpha(alpha),
+        "rank_pattern": _are_patterns(ranks) and all(map(_is_rank, ranks.values())),
+        "alpha_pattern": _are_patterns(alphas) and all(map(_is_alpha, alphas.values())),
+        "modules_to_save": isinstance(whole, list) and all(isinstance(x, str) for x in whole),
+        "lora_dropout": isinstance(dropout, int | float) and 0 <= dropout < 1,
+        "target_modules": isinstance(targets, str | list),
+    }.items():
+        if not valid:
+            raise SnugfitError(f"{path}: {key} cannot be {config[key]!r}.")
+    if targets == "all-linear":
+        targets = []
+    if isinstance(targets, list):
+        targets = tuple(map(str, targets))
+    return LoraSettings(
+        rank,
+        alpha,
+        dropout,
+        targets,
+        rank_stabilized=bool(config.get("use_rslora")),
+        ranks=tuple(ranks.items()),
+        alphas=tuple(alphas.items()),
+        trained_whole=tuple(whole),
+        keeps_tie=bool(config.get("ensure_weight_tying")),
+    )
+
+
+def _ends(module: str, pattern: str) -> bool:
+    return re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module) is not None
+
+
+def _is_rank(value: object) -> bool:
+    return isinstance(value, int) and value > 0
+
+
+def _is_alpha(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
+
+
+def _are_patterns(value: object) -> bool:
+    if not isinstance(value, dict):
+        return False
+    try:
+        for pattern in value:
+            _ends("", pattern)
+    except re.error:
+        return False
+    return True

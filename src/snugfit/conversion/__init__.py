@@ -1,0 +1,1 @@
+"""Other tools' formats: what `export` writes, and Megatron's checkpoints in both directions."""

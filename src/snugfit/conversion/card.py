@@ -1,0 +1,67 @@
+"""The model card: where an export came from, how to load it, and how it checked out."""
+
+import json
+import re
+from pathlib import Path
+
+from snugfit import __version__
+from snugfit.conversion.target import Target
+from snugfit.inference.fidelity import Check
+
+_LIBRARIES = {"peft": "peft", "gguf": "gguf"}
+_PROMPTING = {
+    "chat": "Prompt it through its chat template.",
+    "plain": "Prompt it through its chat template, which is the plain format it was trained in.",
+    "raw": "It continues text, and has no chat template.",
+}
+
+
+def write_card(folder: Path, target: Target, check: Check | None) -> None:
+    source = target.source
+    stored, tokenizer, kind = source.stored, source.tokenizer, str(source.options.format)
+    front = {
+        "library_name": _LIBRARIES.get(kind, "transformers"),
+        "pipeline_tag": "text-generation",
+    }
+    if record := stored.record:
+        origin = record.base.name if record.base.revision else Path(record.base.name).name
+        is_on_hub = record.base.revision
+        story = f"fine-tuned by {_code(record.method)} and exported"
+    else:
+        origin, is_on_hub = source.base_name, stored.base.revision
+        story = "with an adapter, exported" if stored.adapter else "exported"
+    if is_on_hub:
+        front["base_model"] = origin
+    lines = [
+        "---",
+        *(f"{key}: {json.dumps(value)}" for key, value in front.items()),
+        "tags: [snugfit]",
+        "---\n",
+        f"# {_code(Path(source.options.output).resolve().name)}\n",
+        f"{_code(origin)}, {story} as `{kind}` by Snugfit {__version__}. "
+        "The base model's licence applies.\n",
+        *target.usage(),
+        f"\n{_PROMPTING[tokenizer.format.kind]} It stops at "
+        f"{', '.join(map(_code, tokenizer.format.stop_tokens)) or 'no token'}.\n",
+        "| type | tensors | weights | bits a weight |\n|---|--:|--:|--:|",
+        *(
+            f"| {each.type} | {each.tensors} | {each.weights:,} | {each.bits_per_weight:.2f} |"
+            for each in target.types()
+        ),
+        "",
+    ]
+    if check:
+        lines.append(
+            f"Read back over {check.tokens} tokens, it is at KL {check.kl:.2g} from its source, "
+            f"and picks the same next token in {check.top1_agreement:.1%}.\n"
+        )
+    lines += [f"- {note}" for note in target.notes]
+    text = "\n".join(lines).rstrip() + "\n"
+    (folder / "README.md").write_text(text, encoding="utf-8", errors="replace")
+
+
+def _code(text: str) -> str:
+    """A span of code, in which nothing is markup."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    margin = " " * (len(fence) > 1)
+    return f"{fence}{margin}{' '.join(text.split())}{margin}{fence}"

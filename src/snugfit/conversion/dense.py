@@ -1,0 +1,60 @@
+"""`hf` and `pytorch`: the merged model, in 16 or 32 bits."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from snugfit.checkpoints.state_dict import map_state_dict, state_dict_reader
+from snugfit.checkpoints.streaming.copying import FilePlan, write_files
+from snugfit.checkpoints.streaming.lazy import computed
+from snugfit.checkpoints.streaming.torch_file import add_torch_file
+from snugfit.conversion.folder import Folder
+from snugfit.conversion.target import Source
+from snugfit.inference.fidelity import logits_from
+from snugfit.model import Batch
+from snugfit.model.merging import mapped_panels
+from snugfit.model.saved_modules import EMBEDDING, HEAD
+from snugfit.model.streamed import Tensors
+
+_STATE_DICT = "pytorch_model.bin"
+
+
+class HuggingFace(Folder):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, source.dtype)
+        stored = source.stored
+        is_rounded = self.merged.stored.rounds_base
+        if is_rounded and stored.info.expert_parameters and not self.merged.experts:
+            self.is_faithful = False
+            self.note("The experts are written as the base has them, though they trained as NF4.")
+        if stored.quantization and stored.quantization.dynamic:
+            self.note("This format has no int8 activations; --format compressed-tensors does.")
+
+
+class StateDict(HuggingFace):
+    def write_weights(self, folder: Path) -> None:
+        tensors, plan = computed(self.merged.layout, self.merged.read), FilePlan()
+        if self.source.stored.info.tied and EMBEDDING in tensors:
+            tensors.setdefault(HEAD, tensors[EMBEDDING])
+        add_torch_file(plan, tensors)
+        write_files({folder / _STATE_DICT: plan})
+
+    def logits(self, path: Path, batch: Batch) -> Tensor:
+        file = path / _STATE_DICT
+        if self.source.stored.info.native:
+            read = state_dict_reader(file)
+            tensors = Tensors(read, lambda name: mapped_panels(lambda: read(name)))
+            return logits_from(self.merged, tensors, None, batch)
+        from snugfit.model.fallback import load_inner
+
+        model = load_inner(path, torch.float32, map_state_dict(file)).to(batch.device).eval()
+        with torch.no_grad():
+            examples = batch.ids.to(batch.device).split([span.length for span in batch.spans])
+            logits = torch.cat([model(input_ids=ids[None]).logits[0] for ids in examples])
+        return logits[batch.loss_rows]
+
+    def usage(self) -> Iterator[str]:
+        yield from super().usage()
+        yield f'\nOr `torch.load("{_STATE_DICT}", weights_only=True)` gives the state dict.'

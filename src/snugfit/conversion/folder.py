@@ -1,0 +1,114 @@
+"""A folder that Transformers loads: sharded safetensors, a config, and the files about text."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.checkpoints.documents import write_config
+from snugfit.checkpoints.hub import CONFIG, WEIGHTS, WEIGHTS_INDEX
+from snugfit.checkpoints.weights import safetensors_writer
+from snugfit.conversion.target import Source, Target, Written
+from snugfit.data.portable import save_tokenizer
+from snugfit.inference.fidelity import logits_of
+from snugfit.model import Batch
+from snugfit.model.opening import open_model
+from snugfit.options.declared import parse_size
+from snugfit.progress import progress
+
+
+class Folder(Target):
+    """Tensors are dense, unless a subclass says how it packs them."""
+
+    def __init__(self, source: Source, dtype: torch.dtype | None) -> None:
+        super().__init__(source)
+        self.merged = source.merged(dtype)
+        self.packed: dict[str, str] = {}  # tensor: the name of its type
+
+    def pack(self, name: str) -> dict[str, Tensor]:
+        """The stored parts of one of `packed`, by what follows its module's name."""
+        raise NotImplementedError
+
+    def config(self) -> dict[str, Any]:
+        # Code that came with the model is not copied.
+        return {key: value for key, value in self.merged.config.items() if key != "auto_map"}
+
+    def tensors(self) -> Iterable[Written]:
+        for name, like in self.merged.layout.items():
+            size = sum(part.nbytes for part in self._layouts[name].values())
+            kind = self.packed.get(name)
+            yield Written(kind, like.numel(), size) if kind else Written.dense(like)
+
+    def write(self, path: Path) -> None:
+        source, base = self.source, self.source.stored.base.folder
+        self.write_weights(path)
+        write_config(path / CONFIG, self.config())
+        save_tokenizer(source.tokenizer, base, path)
+        for file in base.glob("*processor_config.json"):
+            if file.is_file():
+                shutil.copyfile(file, path / file.name)
+
+    def write_weights(self, folder: Path) -> None:
+        shards = list(self._shards())
+        places: dict[str, str] = {}
+        with progress("Writing", len(self._layouts), "tensor") as advance:
+            for index, names in enumerate(shards, 1):
+                file = f"model-{index:05}-of-{len(shards):05}.safetensors"
+                layout = {key: like for name in names for key, like in self._layouts[name].items()}
+                places |= dict.fromkeys(layout, file)
+                with safetensors_writer(
+                    folder / (file if shards[1:] else WEIGHTS), layout
+                ) as write:
+                    for name in names:
+                        if name in self.packed:
+                            for key, part in _named(name, self.pack(name)).items():
+                                write(key, part)
+                        else:
+                            write(name, self.merged.read(name))
+                        advance()
+        if shards[1:]:
+            total = sum(each.nbytes for each in self.tensors())
+            write_config(
+                folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": places}
+            )
+
+    def logits(self, path: Path, batch: Batch) -> Tensor:
+        return logits_of(open_model(path), batch)
+
+    def usage(self) -> Iterator[str]:
+        yield "```python\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n"
+        yield "model = AutoModelForCausalLM.from_pretrained(folder)"
+        yield "tokenizer = AutoTokenizer.from_pretrained(folder)\n```"
+
+    @cached_property
+    def _layouts(self) -> dict[str, dict[str, Tensor]]:
+        """Each tensor's parts. One tensor of each shape and type is packed, to see what comes."""
+        layouts, seen = {}, {}
+        for name, like in self.merged.layout.items():
+            if name not in self.packed:
+                layouts[name] = {name: like}
+                continue
+            if (key := (self.packed[name], like.shape)) not in seen:
+                seen[key] = {end: part.to("meta") for end, part in self.pack(name).items()}
+            layouts[name] = _named(name, seen[key])
+        return layouts
+
+    def _shards(self) -> Iterator[list[str]]:
+        names: list[str] = []
+        size, limit = 0, parse_size(self.source.options.shard_size)
+        for name, parts in self._layouts.items():
+            more = sum(part.nbytes for part in parts.values())
+            if names and size + more > limit:
+                yield names
+                names, size = [], 0
+            names.append(name)
+            size += more
+        yield names
+
+
+def _named(name: str, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removesuffix("weight") + end: part for end, part in parts.items()}

@@ -1,0 +1,96 @@
+"""An adapter alone as a GGUF LoRA, which llama.cpp applies to a GGUF of the base."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from snugfit.checkpoints.adapter import Adapter, LoraSettings
+from snugfit.checkpoints.gguf_file import FLOATS, Entry, GgufFile, Value, write_gguf
+from snugfit.conversion.gguf.architecture import Architecture
+from snugfit.conversion.gguf.model import TYPES, written
+from snugfit.conversion.gguf.ollama import modelfile
+from snugfit.conversion.target import Source, Target, Written
+from snugfit.data.portable import portable_template
+from snugfit.data.settings import read_template
+from snugfit.errors import SnugfitError
+from snugfit.inference.fidelity import logits_from
+from snugfit.model import Batch
+from snugfit.model.merging import Merged, narrowed
+from snugfit.model.streamed import Tensors
+
+_FILE, _BASE, _TEMPLATE = "adapter.gguf", "base.gguf", "chat_template.jinja"
+_ALPHA = "adapter.lora.alpha"
+
+
+class GgufLora(Target):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        adapter, stored = source.adapter(), source.stored
+        if adapter.tensors:
+            raise SnugfitError(
+                f"A GGUF LoRA cannot hold the whole {min(adapter.tensors)} that {stored.name} has; "
+                "leave out --adapter-only to export the merged model."
+            )
+        self._merged = Merged(stored.on_base(16))  # the base that llama.cpp will be given
+        self.is_faithful = not stored.rounds_base
+        self._architecture = Architecture(self._merged, lambda _: None)  # its notes are the base's
+        kind, settings = TYPES.get(source.options.dtype, TYPES["fp32"]), adapter.settings
+        # llama.cpp scales by one alpha over each module's rank. B makes up any difference.
+        self._alpha = settings.scale * settings.rank or 1.0
+        self._tensors = {}
+        for module, (a, b) in adapter.matrices.items():
+            name, rest = f"{module}.weight", settings.scale_of(module) * len(a) / self._alpha
+            for letter, matrix in (("a", a), ("b", self._architecture.reordered(name, b * rest))):
+                like = matrix.to("meta", FLOATS[kind])
+                key = f"{self._architecture.name_of(name)}.lora_{letter}"
+                self._tensors[key] = narrowed(iter([matrix]), like, name)
+        self._entries = {key: Entry(kind, tuple(each.shape)) for key, each in self._tensors.items()}
+
+        self._template = portable_template(source.tokenizer, for_llama_cpp=True)
+        differs = self._template != read_template(stored.base.folder)
+        if self._template and differs:
+            self.note(
+                "llama.cpp takes the chat template from the base, which lacks this adapter's; give "
+                f"it --chat-template-file {_TEMPLATE}, which an export to a folder has."
+            )
+        if stored.quantized:
+            self.note(
+                "The adapter was trained against a quantized base, so it answers a little "
+                "differently on a GGUF of the original; the merged export does not."
+            )
+        if not source.options.is_one_file:
+            files = {"FROM": _BASE, "ADAPTER": _FILE}
+            self._modelfile = modelfile(source.tokenizer, files, self.note, overrules=differs)
+
+    def tensors(self) -> Iterable[Written]:
+        return written(self._entries.values())
+
+    def write(self, path: Path) -> None:
+        if path.is_dir():
+            for name, text in {"Modelfile": self._modelfile, _TEMPLATE: self._template}.items():
+                if text:
+                    (path / name).write_text(text, encoding="utf-8", newline="")
+            path /= _FILE
+        metadata: dict[str, Value] = {"general.type": "adapter", "adapter.type": "lora"}
+        metadata[_ALPHA] = float(self._alpha)
+        read = self._tensors.__getitem__
+        write_gguf(path, self._architecture.name, metadata, self._entries, read)
+
+    def logits(self, path: Path, batch: Batch) -> Tensor:
+        file, architecture = GgufFile(path / _FILE if path.is_dir() else path), self._architecture
+        matrices = {}
+        for name, module in self._merged.modules.items():
+            if f"{(key := architecture.name_of(name))}.lora_a" in file.entries:
+                a, b = (file.read(f"{key}.lora_{letter}").float() for letter in "ab")
+                b = architecture.reordered(name, b, back=True)
+                matrices[module] = a, b * file.metadata[_ALPHA] / len(a)
+        adapter = Adapter(LoraSettings(rank=1, alpha=1), matrices)
+        base = self._merged
+        return logits_from(base, Tensors(base.unmerged, base.panels), adapter, batch)
+
+    def usage(self) -> Iterator[str]:
+        template = f" --chat-template-file {_TEMPLATE}" if self._template else ""
+        yield f"```sh\nsnugfit export BASE -o {_BASE}"
+        yield f"llama-cli -m {_BASE} --lora {_FILE}{template}"
+        yield "ollama create my-model -f Modelfile\n```"

@@ -1,0 +1,163 @@
+"""A whole model as GGUF."""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+from snugfit.checkpoints.gguf_file import FLOATS, Entry, GgufFile, write_gguf
+from snugfit.conversion.gguf.architecture import Architecture
+from snugfit.conversion.gguf.blocks import BLOCK, SCHEMES, exact_type, in_blocks
+from snugfit.conversion.gguf.ollama import modelfile
+from snugfit.conversion.gguf.vocabulary import describe_vocabulary
+from snugfit.conversion.target import Source, Target, Written
+from snugfit.errors import SnugfitError
+from snugfit.inference.fidelity import logits_from
+from snugfit.model import Batch
+from snugfit.model.merging import narrowed
+from snugfit.model.streamed import Tensors
+from snugfit.ops.formats.grouped import Grouped, split_rows, unpack
+from snugfit.options.scheme import Scheme
+from snugfit.progress import progress
+from snugfit.quantization.rounding import round_to_nearest
+
+TYPES = {"fp32": Type.F32, "bf16": Type.BF16, "fp16": Type.F16} | {
+    kind.name.lower(): kind for kind in SCHEMES
+}
+_FILE, _ROWS_AT_ONCE = "model.gguf", 1024
+
+
+class GgufModel(Target):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._merged = merged = source.merged(None)
+        self._architecture = architecture = Architecture(merged, self.note)
+        self._kept: set[str] = set()  # tensors whose codes go in as they are
+        self._sources = {architecture.name_of(name): name for name in merged.layout}
+        self._entries = {
+            key: Entry(self._choose_type(name), tuple(merged.layout[name].shape))
+            for key, name in self._sources.items()
+        } | {key: Entry(Type.F32, tuple(each.shape)) for key, each in architecture.tensors.items()}
+
+        coarse = {
+            name: scheme
+            for key, name in self._sources.items()
+            if (scheme := SCHEMES.get(self._entries[key].type)) and scheme.bits < 8
+            if name not in self._kept
+        }
+
+        name = Path(source.options.output).resolve().name.removesuffix(".gguf")
+        name = name.encode(errors="replace").decode() or "model"
+        main = gguf.LlamaFileType.__members__.get(f"MOSTLY_{self.types()[0].type}", 0)
+        self._metadata = {
+            "general.type": "model",
+            "general.file_type": int(main),
+            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+            **architecture.metadata,
+            **describe_vocabulary(
+                source.tokenizer, architecture.config.vocabulary, name, self.note
+            ),
+        }
+        if not source.options.is_one_file:
+            self._modelfile = modelfile(source.tokenizer, {"FROM": _FILE}, self.note)
+        if coarse and source.calibrates:
+            self.calibrated = source.calibrated(coarse)
+
+    def tensors(self) -> Iterable[Written]:
+        return written(self._entries.values())
+
+    def write(self, path: Path) -> None:
+        if path.is_dir():
+            (path / "Modelfile").write_text(self._modelfile, encoding="utf-8", newline="")
+            path /= _FILE
+        with progress("Writing", len(self._entries), "tensor") as advance:
+
+            def read(key: str) -> Tensor:
+                advance()
+                if key not in self._sources:
+                    return self._architecture.tensors[key]
+                name = self._sources[key]
+                return self._architecture.reordered(name, self._encode(name, self._entries[key]))
+
+            write_gguf(path, self._architecture.name, self._metadata, self._entries, read)
+
+    def logits(self, path: Path, batch: Batch) -> Tensor:
+        file, architecture = GgufFile(path / _FILE if path.is_dir() else path), self._architecture
+
+        def read(name: str) -> Tensor:
+            tensor = architecture.reordered(name, file.read(architecture.name_of(name)), back=True)
+            return tensor - offset if (offset := architecture.offset_of(name)) else tensor
+
+        tensors = Tensors(read, lambda name: file.panels(architecture.name_of(name)))
+        return logits_from(self._merged, tensors, None, batch)
+
+    def usage(self) -> Iterator[str]:
+        yield f"```sh\nllama-cli -m {_FILE}\nollama create my-model -f Modelfile\n```"
+
+    def _choose_type(self, name: str) -> Type:
+        merged, asked = self._merged, self.source.options.dtype
+        like = merged.layout[name]
+        if like.ndim == 1:
+            return Type.F32
+        kind = TYPES.get(asked, Type.F16)
+        if kind in SCHEMES and name not in merged.modules:
+            kind = Type.Q8_0  # every token passes through the embedding and the head
+        scheme = self._scheme(name)
+        exact = exact_type(scheme) if scheme and like.shape[1] % BLOCK == 0 else None
+        if scheme and exact and (asked == "auto" or exact == kind):
+            if SCHEMES[exact].bits > scheme.bits:
+                self.note(
+                    f"GGUF has no {scheme}. It is held exactly as {exact.name}, which is larger."
+                )
+            self._kept.add(name)
+            return exact
+        if scheme and asked == "auto":
+            raise SnugfitError(
+                f"GGUF cannot hold {scheme} exactly at width {like.shape[1]}; quantize the "
+                "original with --for-export gguf, or add --dtype fp16 to write its values out."
+            )
+        if kind in FLOATS:
+            return kind
+        if like.shape[1] % BLOCK:
+            self.note(f"Matrices of width {like.shape[1]} stay F16: a block is {BLOCK} weights.")
+            return Type.F16
+        self.is_faithful = False
+        was_rounded = merged.stored.rounds_base and name in merged.modules
+        if (was_rounded and not self.source.calibrates) or merged.checkpoint.is_packed(name):
+            self.note(f"--dtype {asked} rounds weights a second time: they were quantized before.")
+        return kind
+
+    def _scheme(self, name: str) -> Scheme | None:
+        """None for a dense tensor. Merging an adapter makes a model dense."""
+        checkpoint = self._merged.checkpoint
+        if self.source.stored.adapter or not checkpoint.is_packed(name):
+            return None
+        return checkpoint.packed[name].scheme if name in checkpoint.packed else Scheme("nf4", 64)
+
+    def _encode(self, name: str, entry: Entry) -> Tensor:
+        """A row for each of the tensor's."""
+        if entry.type in FLOATS:
+            like = torch.empty(entry.shape, dtype=FLOATS[entry.type], device="meta")
+            tensor = narrowed(self._merged.panels(name), like, name)
+            return tensor + offset if (offset := self._architecture.offset_of(name)) else tensor
+        pieces: Iterable[Grouped]
+        if name in self._kept:
+            weight = self._merged.unmerged(name)
+            assert isinstance(weight, Grouped)
+            pieces = split_rows(weight, _ROWS_AT_ONCE)
+        elif self.calibrated and name in self.calibrated.schemes:
+            pieces = split_rows(self.calibrated.read(name), _ROWS_AT_ONCE)
+        else:
+            scheme = SCHEMES[entry.type]
+            pieces = (round_to_nearest(panel, scheme) for panel in self._merged.panels(name))
+        rows = entry.shape[0]
+        like = torch.empty((rows, entry.nbytes // rows), dtype=torch.uint8, device="meta")
+        return narrowed((in_blocks(unpack(piece), entry.type) for piece in pieces), like, name)
+
+
+def written(entries: Iterable[Entry]) -> Iterator[Written]:
+    return (Written(each.type.name, math.prod(each.shape), each.nbytes) for each in entries)

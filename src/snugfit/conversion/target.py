@@ -1,0 +1,130 @@
+"""What every format has in common: its source, and what it must be able to say of itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snugfit.checkpoints.adapter import Adapter
+from snugfit.errors import SnugfitError
+from snugfit.model import Batch
+from snugfit.model.merging import Merged
+from snugfit.model.opening import StoredModel
+from snugfit.options.export import ExportOptions
+from snugfit.options.scheme import Scheme
+from snugfit.progress import log
+from snugfit.quantization.sources import Calibrated
+from snugfit.quantization.text import CalibrationText
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Written(NamedTuple):
+    type: str
+    weights: int
+    nbytes: int
+
+    @classmethod
+    def dense(cls, like: Tensor) -> "Written":
+        names = {dtype: name for name, dtype in DTYPES.items()}
+        name = names.get(like.dtype) or str(like.dtype).removeprefix("torch.")
+        return cls(name, like.numel(), like.nbytes)
+
+
+@dataclass(frozen=True)
+class TypeShare:
+    type: str
+    tensors: int
+    weights: int
+    bits_per_weight: float  # scales counted
+
+
+class Source:
+    def __init__(self, stored: StoredModel, options: ExportOptions, device: torch.device) -> None:
+        self.stored, self.options, self.tokenizer = stored, options, stored.tokenizer()
+        self.device, self.text = device, CalibrationText(stored, self.tokenizer, options, device)
+        self.dtype = DTYPES.get(options.dtype)
+        if options.merge_into and not (stored.adapter and stored.quantized):
+            log.warning("--merge-into is ignored: %s is not a QLoRA run.", stored.name)
+        elif options.merge_into == "original" and stored.prequantized:
+            raise SnugfitError(
+                f"--merge-into original cannot be used: the base of {stored.name} is stored "
+                "quantized, so there are no other weights."
+            )
+        self.into_original = options.merge_into == "original" and stored.rounds_base
+
+    def merged(self, dtype: torch.dtype | None) -> Merged:
+        return Merged(self._merged_from, dtype)
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether rounding to under 8 bits is calibrated. Plain rounding can undo a fine-tune."""
+        if self.options.method:
+            return self.options.method == "gptq"
+        return self.stored.is_fine_tuned or self.options.data is not None
+
+    def calibrated(self, schemes: Mapping[str, Scheme]) -> Calibrated:
+        return Calibrated(self._merged_from, schemes, self.text, self.device)
+
+    @property
+    def _merged_from(self) -> StoredModel:
+        return self.stored.on_base(16) if self.into_original else self.stored
+
+    def adapter(self) -> Adapter:
+        if not self.stored.adapter:
+            raise SnugfitError(
+                f"{self.stored.name} has no adapter to write alone; export the whole model, "
+                "for example with --format hf."
+            )
+        return self.stored.adapter
+
+    @property
+    def base_name(self) -> str:
+        """Without the path of a folder, which means nothing on another machine."""
+        base = self.stored.base
+        return base.name if base.revision else base.folder.name
+
+
+class Target(ABC):
+    """Making one refuses what the format cannot hold, before anything is written."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.notes: list[str] = []
+        # Whether the export should equal its source but for rounding to 16 bits.
+        self.is_faithful = not source.into_original
+        self.calibrated: Calibrated | None = None
+
+    @abstractmethod
+    def tensors(self) -> Iterable[Written]: ...
+
+    @abstractmethod
+    def write(self, path: Path) -> None: ...
+
+    @abstractmethod
+    def logits(self, path: Path, batch: Batch) -> Tensor:
+        """Of what is at `path`, for the batch's trained tokens."""
+
+    @abstractmethod
+    def usage(self) -> Iterator[str]:
+        """The lines of the model card that say how to load it."""
+
+    def types(self) -> list[TypeShare]:
+        kinds: dict[str, list[Written]] = {}
+        for each in self.tensors():
+            kinds.setdefault(each.type, []).append(each)
+        shares = []
+        for kind, members in kinds.items():
+            weights, size = (
+                sum(side) for side in zip(*(each[1:] for each in members), strict=True)
+            )
+            shares.append(TypeShare(kind, len(members), weights, 8 * size / max(weights, 1)))
+        return sorted(shares, key=lambda share: -share.weights)
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)

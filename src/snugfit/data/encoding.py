@@ -1,0 +1,198 @@
+"""Conversations and raw text to examples, a batch at a time."""
+
+import io
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TextIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.data.cache import Writer
+from snugfit.data.conversation import Conversation, is_trained
+from snugfit.data.examples import TOKEN, PromptKey, Summary
+from snugfit.data.readers.records import BadRow
+from snugfit.data.template import Piece
+from snugfit.data.tokenizer import Tokenizer
+from snugfit.errors import SnugfitError
+
+_BATCH_CHARACTERS = 1 << 19
+_CHUNK_CHARACTERS = 1 << 15
+# Text beyond this many characters per allowed token is cut off without being tokenized.
+_CHARACTERS_PER_TOKEN = 128
+# Best first: between two words, before any white space, and before a sign. Tokens end there.
+_CUTS = tuple(re.compile(rf"(?s).*{cut}") for cut in (r"\w(?= \w)", r"\S(?=\s)", r"\w(?=[^\w\s])"))
+
+
+class Lengths(NamedTuple):
+    """In tokens."""
+
+    window: int
+    """Of raw text."""
+    conversation: int
+    cuts: bool
+    """Whether a longer conversation loses its end, rather than being left out."""
+
+
+class _Thread(NamedTuple):
+    pieces: list[Piece]
+    prompt: PromptKey
+    clipped: bool
+    place: str
+
+
+class Encoder:
+    """Queues what it is given, tokenizes it in batches on all cores, and writes it in order."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        writer: Writer,
+        summary: Summary,
+        lengths: Lengths,
+        limit: int | None,
+    ) -> None:
+        if tokenizer.eos_id is None:
+            raise SnugfitError(
+                "The model names no end-of-text token, so it could not learn to stop; "
+                "set eos_token in its tokenizer_config.json."
+            )
+        self._tokenizer, self._writer, self._summary = tokenizer, writer, summary
+        self._eos, self._lengths, self._limit = tokenizer.eos_id, lengths, limit
+        self._threads: list[_Thread] = []
+        self._chunks: list[tuple[str, str, bool]] = []  # What came before, text, ends its text.
+        self._queued = 0
+        self._carried: list[int] = []  # Of a raw text whose next window is not yet full.
+        self._previous: list[int] = []  # The last token of the window before that.
+
+    @property
+    def full(self) -> bool:
+        return self._limit is not None and self._writer.count >= self._limit
+
+    def add(self, item: Conversation | str, place: str) -> None:
+        """Take a row that has been escaped. `place` is where it is, for messages."""
+        if isinstance(item, Conversation):
+            self._add_conversation(item, place)
+        elif item.strip():
+            for _ in self.add_prose(io.StringIO(item), str):
+                pass
+
+    def add_prose(self, text: TextIO, escape: Callable[[str], str]) -> Iterator[str]:
+        """Queue a text of any size, yielding each chunk once it is taken."""
+        if self._threads:
+            self.flush()
+        before = ""
+        for chunk, last in _chunks(text):
+            if self.full or (last and not before and not chunk.strip()):
+                return
+            escaped = escape(chunk)
+            self._chunks.append((before, escaped, last))
+            before = escaped
+            self._count(len(escaped))
+            yield chunk
+
+    def flush(self) -> None:
+        examples = [*self._encode_threads(), *self._encode_chunks()]
+        self._writer.add(examples[: self._limit and self._limit - self._writer.count])
+        self._threads, self._chunks, self._queued = [], [], 0
+
+    def _add_conversation(self, conversation: Conversation, place: str) -> None:
+        if self._chunks:
+            self.flush()
+        messages = conversation.messages
+        answers = [index for index, message in enumerate(messages) if is_trained(message)]
+        if not answers:
+            raise BadRow("it has no assistant turn to train on")
+        for index in answers:
+            if not messages[index]["content"].strip() and "tool_calls" not in messages[index]:
+                raise BadRow(f"the answer in message {index + 1} is empty")
+        prompt = PromptKey.of([message["content"] for message in messages[: answers[0]]])
+
+        rendered = self._tokenizer.template.pieces(conversation, self._summary.note)
+        threads = [thread for thread in rendered.threads if any(p.trained for p in thread)]
+        if len(threads) > 1:
+            self._summary.note(
+                "The chat template rewrites earlier turns, so a conversation gives an example for "
+                "each answer, with the prompt that generation would see."
+            )
+        self._summary.conversations += 1
+        self._summary.reasoning |= rendered.reasoned
+        self._summary.recast |= rendered.recast
+        for thread in threads:
+            while not thread[-1].trained:
+                thread.pop()
+            size = sum(len(piece.text) for piece in thread)
+            room = self._lengths.conversation * _CHARACTERS_PER_TOKEN
+            if not self.full:
+                self._threads.append(_Thread(_clipped(thread, room), prompt, size > room, place))
+                self._count(min(size, room))
+
+    def _count(self, characters: int) -> None:
+        self._queued += characters
+        # With a limit, read no row beyond it: a fault there is none of the user's concern.
+        waiting = len(self._threads) + len(self._chunks)
+        enough = self._limit is not None and self._writer.count + waiting >= self._limit
+        if enough or self._queued >= _BATCH_CHARACTERS or waiting >= 4096:
+            self.flush()
+
+    def _encode_threads(self) -> Iterator[tuple[NDArray[np.int32], PromptKey | None]]:
+        longest = self._lengths.conversation
+        encoded = self._tokenizer.encode_threads([thread.pieces for thread in self._threads])
+        for thread, pieces in zip(self._threads, encoded, strict=True):
+            tokens: list[int] = []
+            end = 0  # Of the last trained token that fits; nothing after it is of use.
+            for piece, ids in zip(thread.pieces, pieces, strict=True):
+                if piece.trained and ids and len(tokens) < longest:
+                    end = min(len(tokens) + len(ids), longest)
+                tokens += [~i for i in ids] if piece.trained else ids
+            is_cut = thread.clipped or end < len(tokens)
+            if end < 2 or (is_cut and not self._lengths.cuts):
+                self._summary.too_long += 1
+                self._summary.first_too_long = self._summary.first_too_long or thread.place
+                continue
+            self._summary.truncated += is_cut
+            tokens[0] = max(tokens[0], ~tokens[0])
+            yield np.array(tokens[:end], TOKEN), thread.prompt
+
+    def _encode_chunks(self) -> Iterator[tuple[NDArray[np.int32], PromptKey | None]]:
+        bos = self._tokenizer.backend.bos
+        size = self._lengths.window - len(bos)
+        encoded = self._tokenizer.backend.encode([chunk[:2] for chunk in self._chunks])
+        ends = tuple(self._tokenizer.controls.ends)
+        for (before, text, last), ids in zip(self._chunks, encoded, strict=True):
+            # A text that has been through a template may bring its own BOS and its own end.
+            if not before and ids[: len(bos)] == bos:
+                ids = ids[len(bos) :]
+            if last and not text.endswith(ends):
+                ids = [*ids, self._eos]
+            ids = self._carried + ids
+            end = len(ids) if last else len(ids) - len(ids) % size
+            for start in range(0, end, size):
+                window = bos + ids[start : start + size]
+                if len(window) == 1:  # A lone token needs the one before it to be a target.
+                    window = self._previous + window
+                self._previous = window[-1:]
+                tokens = np.array(window, TOKEN)
+                tokens[1:] = ~tokens[1:]
+                if len(tokens) > 1:
+                    yield tokens, None
+            self._carried = ids[end:]
+
+
+def _clipped(thread: list[Piece], room: int) -> list[Piece]:
+    pieces = []
+    for text, trained in thread:
+        if room > 0:
+            pieces.append(Piece(text[:room], trained))
+        room -= len(text)
+    return pieces
+
+
+def _chunks(text: TextIO) -> Iterator[tuple[str, bool]]:
+    """Parts of a text that tokenize as the whole does, each with whether it is the last."""
+    rest = text.read(_CHUNK_CHARACTERS)
+    while more := text.read(_CHUNK_CHARACTERS):
+        cut = next((found.end() for rule in _CUTS if (found := rule.match(rest))), len(rest))
+        yield rest[:cut], False
+        rest = rest[cut:] + more
+    yield rest, True

@@ -1,0 +1,79 @@
+"""A folder's train, validation and test files, known by their names or those of their folders."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from snugfit.data.readers import Rows, Source, expand
+from snugfit.errors import SnugfitError
+from snugfit.progress import log
+
+Split = Literal["train", "validation", "test"]
+
+_WORDS: dict[Split, set[str]] = {
+    "train": {"train", "training", "trainset"},
+    "validation": {"validation", "valid", "val", "dev", "eval", "evaluation", "devset", "valset"},
+    "test": {"test", "testing", "testset", "holdout", "heldout"},
+}
+# What is read where a split is wanted, best first.
+_CHOICES: dict[Split, tuple[Split, ...]] = {
+    "train": ("train",),
+    "validation": ("validation", "test"),
+    "test": ("test", "validation"),
+}
+_DOCUMENTS = {".txt", ".md"}
+
+
+def choose_split(
+    sources: Source | Sequence[Source], wanted: Split, note: Callable[[str], None]
+) -> list[Path | Rows]:
+    """Each file and iterable. Of a folder that holds several splits, only the wanted one."""
+    expanded, others = expand(sources, note), set()
+    for folder, splits in _split_folders(sources, expanded):
+        name = next((name for name in _CHOICES[wanted] if name in splits), None)
+        if name is None:
+            raise SnugfitError(f"{folder} has no train split; name the files to be trained on.")
+        files = [file for split, files in splits.items() if split != name for file in files]
+        shown = ", ".join(str(file.relative_to(folder)) for file in files[:5])
+        more = f" and {len(files) - 5:,} more" if len(files) > 5 else ""
+        log.info("Reading the %s split of %s, which leaves out %s%s.", name, folder, shown, more)
+        others.update(files)
+    return [each for each in expanded if not isinstance(each, Path) or each not in others]
+
+
+def held_out_files(sources: Source | Sequence[Source]) -> list[Path]:
+    """The validation files of the folders among `sources`, or else their test files."""
+    folders = _split_folders(sources, expand(sources, lambda _: None))
+    return [file for _, splits in folders for file in splits.get("validation") or splits["test"]]
+
+
+def _split_folders(
+    sources: Source | Sequence[Source], expanded: list[Path | Rows]
+) -> Iterator[tuple[Path, dict[Split, list[Path]]]]:
+    """The folders that hold more than one split, each with the files of those."""
+    for source in sources if isinstance(sources, list | tuple) else [sources]:
+        if not isinstance(source, str | os.PathLike):
+            continue
+        folder = Path(source).expanduser()
+        files = [each for each in expanded if isinstance(each, Path) and folder in each.parents]
+        names = {file: _named_split(file.relative_to(folder)) for file in files}
+        has_train = "train" in names.values()
+        splits: dict[Split, list[Path]] = {}
+        for file, name in names.items():
+            # Among documents, `testing.md` has a subject, unless another is named for training.
+            is_subject = not has_train and not _DOCUMENTS.isdisjoint(file.suffixes)
+            splits.setdefault("train" if name is None or is_subject else name, []).append(file)
+        if len(splits) > 1:
+            yield folder, splits
+
+
+def _named_split(path: Path) -> Split | None:
+    """The innermost name decides, as in `train_test_split/test.csv`."""
+    for part in reversed(path.parts):
+        words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", part)}
+        for split, spellings in _WORDS.items():
+            if words & spellings:
+                return split
+    return None

@@ -1,0 +1,1 @@
+"""Decoding, scoring, and comparing one model with another."""

@@ -1,0 +1,61 @@
+"""What a loaded model takes: bytes, memory and time."""
+
+import ctypes
+import gc
+import math
+import time
+from contextlib import suppress
+
+import torch
+
+from snugfit import hardware, ops
+from snugfit.model import Batch, LanguageModel
+from snugfit.model.base import Feed
+from snugfit.model.layers import Linear
+
+_PROMPT_TOKENS, _NEW_TOKENS = 8, 16
+
+
+def stored_bytes(model: LanguageModel) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def bits_per_weight(model: LanguageModel) -> float | None:
+    weights = [each.base_weight() for each in model.modules() if isinstance(each, Linear)]
+    values = sum(math.prod(weight.shape) for weight in weights)
+    return 8 * sum(weight.nbytes for weight in weights) / values if values else None
+
+
+def generation_speed(model: LanguageModel, batch: Batch) -> float | None:
+    """Tokens a second for one answer to a short prompt."""
+    prompt = batch.ids[:_PROMPT_TOKENS].tolist()
+    count = min(_NEW_TOKENS, (model.info.context_length or math.inf) - len(prompt))
+    if count < 1:
+        return None
+    read = model.reader(1, len(prompt) + int(count))
+    hidden = read([Feed(0, prompt, 0)])
+    started = time.perf_counter()
+    for past in range(len(prompt), len(prompt) + int(count)):
+        token = int(model.head_logits(hidden).cpu().numpy().argmax())
+        hidden = read([Feed(0, [token], past)])
+    return count / (time.perf_counter() - started)
+
+
+def memory_in_use(device: torch.device) -> int:
+    """Once what earlier models left behind is given back."""
+    with ops.releasing_buffers():
+        gc.collect()  # a Transformers model refers to itself
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        return torch.cuda.memory_allocated(device)
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)  # only glibc has it
+    return hardware.resident_memory()
+
+
+def memory_at_work(model: LanguageModel, batch: Batch) -> int:
+    """The most that is in use to score `batch`. On a CPU the buffers of a pass outlive it."""
+    model.token_losses(batch)
+    if model.device.type == "cuda":
+        return torch.cuda.max_memory_allocated(model.device)
+    return hardware.resident_memory()

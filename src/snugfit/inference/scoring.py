@@ -1,0 +1,112 @@
+"""One model's losses on the data, example by example."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from snugfit.data import Examples, Tokenizer
+from snugfit.errors import SnugfitError
+from snugfit.inference.comparison import Reference
+from snugfit.model import Batch, LanguageModel
+from snugfit.progress import progress
+from snugfit.training.distributed.process_group import ProcessGroup
+
+_TOKENS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Sums:
+    """A quantity summed over each example's scored tokens."""
+
+    sums: NDArray[np.float64]
+    tokens: NDArray[np.int64]
+
+    @property
+    def mean(self) -> float:
+        return float(self.sums.sum() / self.tokens.sum())
+
+    @property
+    def error(self) -> float | None:
+        """The mean's standard error. Examples are taken as independent; their tokens are not."""
+        if (count := len(self.sums)) < 2:
+            return None
+        spread = np.square(self.sums - self.mean * self.tokens).sum() * count / (count - 1)
+        return float(np.sqrt(spread) / self.tokens.sum())
+
+    def __sub__(self, other: "Sums") -> "Sums":
+        return Sums(self.sums - other.sums, self.tokens)
+
+
+@dataclass(frozen=True)
+class Scored:
+    losses: Sums
+    divergences: Sums
+    agreed: int
+    seconds: float
+
+
+def score(
+    name: str,
+    model: LanguageModel,
+    examples: Examples,
+    reference: Reference | None,
+    first: bool,
+    group: ProcessGroup,
+) -> Scored:
+    """Processes take turns with the batches, each against its own part of the reference."""
+    losses, divergences = np.zeros((2, len(examples)))
+    total, count, agreed, seconds = 0.0, 0, 0, 0.0
+    if reference:
+        reference.rewind()
+    turns = list(batches(examples))[group.rank :: group.size]
+    with progress("Scoring", sum(examples[own].tokens for own in turns), "token") as advance:
+        for own in turns:
+            batch, started = Batch.pack(examples[own], model.device), time.perf_counter()
+            model.check_ids(batch.ids)
+            hidden = model.hidden(batch)[batch.loss_rows]
+            losses[own] = _by_example(model.head_losses(hidden, batch.targets), examples[own])
+            seconds += time.perf_counter() - started
+            total, count = total + losses[own].sum(), count + batch.trained_tokens
+            if not math.isfinite(total):
+                raise SnugfitError(f"The loss of {name} is NaN or Inf; try --precision fp32.")
+            if reference and first:
+                reference.record(hidden)
+            elif reference and len(hidden):
+                each, same = reference.compare(model, hidden)
+                divergences[own], agreed = _by_example(each, examples[own]), agreed + same
+            advance(batch.tokens, f"loss {total / max(count, 1):.4f}")
+    tokens = examples.trained_lengths
+    return Scored(
+        Sums(np.sum(group.all_gather(losses), axis=0), tokens),
+        Sums(np.sum(group.all_gather(divergences), axis=0), tokens),
+        sum(group.all_gather(count if first else agreed)),
+        max(group.all_gather(seconds)),
+    )
+
+
+def batches(examples: Examples) -> Iterator[slice]:
+    start = tokens = 0
+    for end, length in enumerate(examples.lengths, 1):
+        tokens += length
+        if end == len(examples) or tokens + examples.lengths[end] > _TOKENS_AT_ONCE:
+            yield slice(start, end)
+            start, tokens = end, 0
+
+
+def scored_bytes(tokenizer: Tokenizer, examples: Examples) -> int:
+    """Of the scored text in UTF-8. A stop token is scored, but is no text."""
+    ids = (each.ids[each.trained].tolist() for each in examples)
+    texts = (
+        tokenizer.decode(token for token in own if token not in tokenizer.stop_ids) for own in ids
+    )
+    return sum(len(text.encode(errors="replace")) for text in texts)
+
+
+def _by_example(values: Tensor, examples: Examples) -> list[float]:
+    parts = values.cpu().double().split(examples.trained_lengths.tolist())
+    return [float(part.sum()) for part in parts]

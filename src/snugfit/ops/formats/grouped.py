@@ -1,0 +1,150 @@
+"""A matrix on a `Scheme`'s grid, with an fp16 scale for each group of a row.
+
+A weight is `levels[code] * scale` with no offset, `(code - zero_point) * scale` with a zero point,
+and `code * scale + minimum` with a minimum. Scales may be negative. docs/formats.md has the bytes.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from snugfit.ops.formats import nf4
+from snugfit.options.scheme import BLOCK, Scheme
+
+# The sixteen values of llama.cpp's IQ4_NL.
+IQ4_NL = torch.tensor(
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113],
+    dtype=torch.float32,
+    device="cpu",
+)
+
+
+class Grouped(NamedTuple):
+    """A packed matrix. All parts are bytes, so that no cast of a model can spoil them."""
+
+    codes: Tensor  # [rows, bytes]
+    scales: Tensor  # [rows or 1, 2 * groups], the bytes of fp16
+    offsets: Tensor | None  # zero points [rows or 1, groups], or minima as the scales are
+    shape: tuple[int, int]
+    scheme: Scheme
+
+    @property
+    def nbytes(self) -> int:
+        return self.scheme.nbytes(self.shape)
+
+    def to(self, device: torch.device | str) -> "Grouped":
+        offsets = None if self.offsets is None else self.offsets.to(device)
+        return Grouped(self.codes.to(device), self.scales.to(device), offsets, *self[3:])
+
+
+class Unpacked(NamedTuple):
+    """The same, as numbers."""
+
+    codes: Tensor  # [rows, width], uint8 from 0 to 2 ** bits - 1
+    scales: Tensor  # [rows or 1, groups], fp32 that fp16 holds exactly
+    offsets: Tensor | None  # like the scales
+    scheme: Scheme
+
+    def values(self) -> Tensor:
+        levels_ = _levels_on(self.codes.device, self.scheme)[self.codes.int()]
+        grouped = levels_.unflatten(1, (self.scales.shape[1], -1))
+        return from_levels(grouped, self.scales, self.offsets, self.scheme).flatten(1)
+
+
+def levels(scheme: Scheme) -> Tensor:
+    """What each code stands for, in rising order."""
+    if scheme.is_uniform:
+        middle = 1 << (scheme.bits - 1) if scheme.offset == "none" else 0
+        return torch.arange(1 << scheme.bits, dtype=torch.float32, device="cpu") - middle
+    return nf4.VALUES if scheme.grid == "nf4" else IQ4_NL
+
+
+@cache
+def _levels_on(device: torch.device, scheme: Scheme) -> Tensor:
+    """Sent once: each copy to a GPU would wait for it."""
+    return levels(scheme).to(device)
+
+
+def from_levels(grouped: Tensor, scales: Tensor, offsets: Tensor | None, scheme: Scheme) -> Tensor:
+    """`grouped` has one more dimension than the scales: the members of each group."""
+    if offsets is None:
+        return grouped * scales[..., None]
+    if scheme.offset == "zero_point":
+        return (grouped - offsets[..., None]) * scales[..., None]
+    return grouped * scales[..., None] + offsets[..., None]
+
+
+def pack(weight: Unpacked) -> Grouped:
+    codes, scales, offsets, scheme = weight
+    rows, width = codes.shape
+    blocks = F.pad(codes, (0, -width % BLOCK)).view(rows, -1, BLOCK)
+    parts = [blocks]
+    if scheme.bits < 8:
+        low = 4 * (scheme.bits >= 4)
+        parts = [blocks[..., 0::2] << 4 | blocks[..., 1::2] & 15] if low else []
+        for bit in range(low, scheme.bits):
+            plane = (blocks >> bit & 1).unflatten(2, (-1, 8)) << _shifts(codes)
+            parts.append(plane.sum(3, dtype=torch.uint8))
+    if offsets is not None:
+        offsets = offsets.to(torch.uint8) if scheme.offset == "zero_point" else _bytes(offsets)
+    return Grouped(torch.cat(parts, 2).flatten(1), _bytes(scales), offsets, (rows, width), scheme)
+
+
+def unpack(weight: Grouped, first_row: int = 0, last_row: int | None = None) -> Unpacked:
+    return unpack_rows(weight, slice(first_row, last_row))
+
+
+def unpack_rows(weight: Grouped, rows: slice | Tensor) -> Unpacked:
+    scheme = weight.scheme
+    codes = blocks = weight.codes[rows].unflatten(1, (-1, BLOCK * scheme.bits // 8))
+    if scheme.bits < 8:
+        low = 4 * (scheme.bits >= 4)
+        pairs, planes = blocks[..., : 8 * low], blocks[..., 8 * low :]
+        codes = blocks.new_zeros((*blocks.shape[:2], BLOCK))
+        if low:
+            codes[..., 0::2], codes[..., 1::2] = pairs >> 4, pairs & 15
+        for bit in range(low, scheme.bits):
+            plane = planes[..., 8 * (bit - low) :][..., :8, None]
+            codes |= (plane >> _shifts(codes) & 1).flatten(2) << bit
+    if scheme.group == "tensor":
+        rows = slice(None)
+    offsets = None if weight.offsets is None else weight.offsets[rows]
+    if offsets is not None:
+        offsets = (offsets.view(torch.float16) if scheme.offset == "minimum" else offsets).float()
+    scales = weight.scales[rows].view(torch.float16).float()
+    return Unpacked(codes.flatten(1)[:, : weight.shape[1]], scales, offsets, scheme)
+
+
+def blank(shape: tuple[int, int], scheme: Scheme) -> Grouped:
+    """Something of the right size, for a checkpoint to fill."""
+    scales = torch.ones(scheme.scales_shape(shape))
+    offsets = None if scheme.offset == "none" else scales
+    return pack(Unpacked(torch.zeros(shape, dtype=torch.uint8), scales, offsets, scheme))
+
+
+def split_rows(weight: Grouped, rows: int) -> list[Grouped]:
+    def piece(part: Tensor, first: int) -> Tensor:
+        return part if len(part) == 1 else part[first : first + rows]
+
+    codes, scales, offsets, (total, width), scheme = weight
+    return [
+        Grouped(
+            piece(codes, first),
+            piece(scales, first),
+            None if offsets is None else piece(offsets, first),
+            (min(rows, total - first), width),
+            scheme,
+        )
+        for first in range(0, total, rows)
+    ]
+
+
+def _shifts(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)
+
+
+def _bytes(values: Tensor) -> Tensor:
+    return values.to(torch.float16).flatten().view(torch.uint8).view(len(values), -1)

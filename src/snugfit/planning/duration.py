@@ -1,0 +1,83 @@
+"""How long a step will take, from timing each kind of block with random weights."""
+
+import dataclasses
+import math
+from statistics import fmean
+
+import torch
+
+from snugfit.blocks import Setting
+from snugfit.blocks.choosing import choose_adapter
+from snugfit.checkpoints.profile import Measurement
+from snugfit.errors import SnugfitError
+from snugfit.planning.profiler import Profiler, Size
+from snugfit.progress import log
+from snugfit.training.distributed.launch import threads_of_each
+from snugfit.training.job import Plan
+
+_REPEATS = 3
+# Past these, a slice of the model is timed on a slice of a pass, so that it takes seconds.
+_MOST_WEIGHTS = 64e6  # in a block
+_MOST_TOKENS = 2048
+
+
+def step_seconds(plan: Plan) -> float | None:
+    """None if the run does not fit, is sharded, or its blocks cannot be built alone."""
+    if not plan.fits or plan.is_sharded:
+        return None
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads_of_each(plan.group) if plan.group.size > 1 else threads)
+    try:
+        return _step_seconds(plan)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _step_seconds(plan: Plan) -> float | None:
+    work, train = plan.workload, plan.train
+    passes = work.sizes(plan.passes)
+    lengths = [length for step in work.steps for length in step]
+    # Attention costs a token as much as its own example is long.
+    length = round(sum(n * n for n in lengths) / sum(lengths))
+    examples = max(round(min(fmean(passes), _MOST_TOKENS) / length), 1)
+    size = Size(examples, length, train.trained_tokens / train.tokens)
+    try:
+        slices, blocks = _measure(plan, size)
+    except Exception as error:  # Transformers' models fail in any way when cut, yet train whole
+        log.info("The duration cannot be predicted. %s", error)
+        return None
+    if not all(block.fits for block in blocks):
+        return None
+    scale = sum(passes) / len(work.steps) / (examples * length)
+    again, seconds = plan.passes.recomputed(plan.info.layers), 0.0
+    for block in blocks:
+        count = len(block.layers) or 1
+        each = (block.forward_seconds or 0) + (block.backward_seconds or 0)
+        twice = sum(layer < again for layer in block.layers) * (block.recompute_seconds or 0)
+        shared = block.kind == "head" and plan.info.tied
+        update = 0 if shared else count * (block.optimizer_seconds or 0)
+        seconds += (scale * (count * each + twice) + update) * (
+            1 if block.kind == "norm" else slices
+        )
+    return seconds
+
+
+def _measure(plan: Plan, size: Size) -> tuple[int, list[Measurement]]:
+    """The blocks of one tensor-parallel slice, and how many such slices make the model."""
+    info, folder = plan.info, plan.source.folder
+    _, adapter = choose_adapter("auto", folder)
+    table = info.vocabulary * info.width
+    layer = (info.parameters - (2 - info.tied) * table) / info.layers
+    fewest = math.ceil(max(table, layer) / _MOST_WEIGHTS)
+    bits = 4 if plan.start.prequantized and plan.base_bits != 8 else plan.base_bits
+    whole = Setting(plan.method, plan.precision, plan.lora, 1, plan.device, bits)
+    profiler = Profiler(adapter, folder, _REPEATS, math.inf, times_only=True)
+    nearest_first = [*range(fewest, 2 * fewest + 1), *range(fewest - 1, 1, -1)]
+    for slices in nearest_first if fewest > 1 else []:
+        setting = dataclasses.replace(whole, tp=slices)
+        try:
+            adapter.build(folder, setting)
+        except SnugfitError:  # it does not divide the heads
+            continue
+        return slices, list(profiler.measure(setting, [size]))
+    return 1, list(profiler.measure(whole, [size]))

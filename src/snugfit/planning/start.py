@@ -1,0 +1,69 @@
+"""What MODEL settles besides its shape: how it is quantized, and the adapter that it is."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snugfit.checkpoints.documents import read_json
+from snugfit.checkpoints.hub import ADAPTER_CONFIG, find_model
+from snugfit.checkpoints.quantization_config import KEY, read_quantization
+from snugfit.checkpoints.run import is_run, read_record
+from snugfit.errors import SnugfitError
+from snugfit.planning.shape import Shape
+from snugfit.progress import log
+from snugfit.training.footprint import NF4_BYTES
+
+_PEFT_RANK = 8
+
+
+@dataclass(frozen=True)
+class Start:
+    packed_bytes: float | None = None  # of a weight in the blocks, if they are stored quantized
+    is_loadable: bool = True  # by `finetune`
+    base_bits: int | None = None  # if it can be trained further only in these
+    rank: int | None = None  # of an adapter, which keeps these two
+    targets: tuple[str, ...] = ()
+
+
+def read_start(
+    model: str | os.PathLike[str], folder: Path, config: dict[str, Any], shape: Shape
+) -> Start:
+    """`folder` and `config` are those of the base."""
+    packed = _packed_bytes(folder, config.get(KEY), shape)
+    is_loadable = bool(packed or not config.get(KEY))
+    if not is_loadable:  # as with DeepSeek-V3, whose published weights are FP8
+        log.warning(f"{model} is stored quantized; the plan is for its weights unquantized.")
+    own = find_model(model, weights=False).folder
+    path = own / ADAPTER_CONFIG
+    is_qlora = packed or (is_run(own) and read_record(own).base_bits == 4)
+    adapter = _adapter(path, shape) if path.is_file() else (None, ())
+    return Start(packed, is_loadable, 4 if is_qlora else None, *adapter)
+
+
+def _packed_bytes(folder: Path, stored: Any, shape: Shape) -> float | None:
+    if quantization := read_quantization(folder):
+        every = list(quantization.tensors.values())
+        tables = shape.vocabulary, shape.width
+        blocks = [each for each in every if each.shape != tables] or every
+        size = sum(each.scheme.nbytes(each.matrix) for each in blocks)
+        return size / sum(math.prod(each.shape) for each in blocks) if blocks else None
+    if not isinstance(stored, dict) or stored.get("bnb_4bit_quant_type") != "nf4":
+        return None
+    return NF4_BYTES if stored.get("load_in_4bit") or stored.get("_load_in_4bit") else None
+
+
+def _adapter(path: Path, shape: Shape) -> tuple[int, tuple[str, ...]]:
+    settings = read_json(path)
+    rank, named = settings.get("r", _PEFT_RANK), settings.get("target_modules")
+    if type(rank) is not int or rank < 1:
+        raise SnugfitError(f"{path}: r cannot be {rank!r:.40}.")
+    if unseen := [key for key in ("modules_to_save", "rank_pattern") if settings.get(key)]:
+        log.warning(
+            f"The plan leaves out the adapter's {' and '.join(unseen)}; "
+            "`snugfit finetune --dry-run` counts them."
+        )
+    # A regular expression is taken to match every layer.
+    endings = {str(name).rpartition(".")[2] for name in named} if isinstance(named, list) else set()
+    return rank, tuple(name for name in shape.linear_names if name in endings)

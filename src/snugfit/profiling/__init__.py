@@ -1,1 +1,0 @@
-"""Measuring a model one block at a time, with random weights."""

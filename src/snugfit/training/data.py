@@ -1,0 +1,85 @@
+"""A run's data as tokens, split into what is trained on and what is held out."""
+
+from dataclasses import dataclass
+
+from snugfit.checkpoints.run import RunRecord
+from snugfit.data import Columns, Examples, Tokenizer, hold_out, load_examples, overlap
+from snugfit.data.splits import Split, held_out_files
+from snugfit.errors import SnugfitError
+from snugfit.model.opening import StoredModel
+from snugfit.options import Data
+from snugfit.options.finetune import FinetuneOptions
+from snugfit.progress import log
+
+_HELD_OUT_FRACTION, _HELD_OUT_EXAMPLES, _HELD_OUT_TOKENS = 0.05, 200, 16_384
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    tokenizer: Tokenizer  # with the prompt format that the run stores
+    columns: Columns
+    max_length: int | None
+    examples: Examples  # of `options.data`, with any that were drawn to be held out
+    train: Examples
+    held_out: Examples
+    overlap: int  # held-out examples whose prompt is also trained on
+
+
+def load_data(
+    options: FinetuneOptions, start: StoredModel, resumed: RunRecord | None
+) -> TrainingData:
+    _check_max_length(options, start.info.context_length)
+    max_length = options.max_length or (resumed.max_length if resumed else None)
+    tokenizer = start.tokenizer(download=not options.dry_run)
+    recorded = resumed.columns if resumed else None
+    if not resumed and start.usage and start.usage.columns:  # training goes on with its columns
+        recorded = start.usage.columns | {"special_tokens": "auto"}
+    columns = Columns.from_options(options, recorded)
+
+    def load(data: Data, split: Split, limit: int | None = None) -> Examples:
+        skip = options.skip_bad_rows
+        return load_examples(data, tokenizer, columns, max_length, skip, limit, split=split)
+
+    examples = load(options.data, "train", options.limit)
+    if options.eval_data is not None:
+        train, held_out = examples, load(options.eval_data, "validation")
+    elif not options.eval_fraction and (files := held_out_files(options.data)):
+        log.info("Holding out %s.", ", ".join(map(str, files)))
+        train, held_out = examples, load(files, "validation")
+    else:
+        train, held_out = _draw(options, examples, resumed)
+    if shared := overlap(train, held_out):
+        log.warning(
+            "%d of %d held-out examples share a prompt with the training data, so the held-out "
+            "loss will look better than it is.",
+            shared,
+            len(held_out),
+        )
+    tokenizer = tokenizer.suited_to(examples)
+    return TrainingData(tokenizer, columns, max_length, examples, train, held_out, shared)
+
+
+def _check_max_length(options: FinetuneOptions, context_length: int | None) -> None:
+    if options.max_length and context_length and options.max_length > context_length:
+        raise SnugfitError(
+            f"--max-length must be at most {context_length}, the longest input of "
+            f"{options.model}, not {options.max_length}."
+        )
+
+
+def _draw(
+    options: FinetuneOptions, examples: Examples, resumed: RunRecord | None
+) -> tuple[Examples, Examples]:
+    fraction = _eval_fraction(options, examples)
+    train, held_out = hold_out(examples, fraction, options.seed)
+    if resumed and resumed.data["held_out_fingerprint"] != held_out.fingerprint:
+        # A run whose record is of version 1 told prompts apart by their exact text.
+        return hold_out(examples, fraction, options.seed, exact=True)
+    return train, held_out
+
+
+def _eval_fraction(options: FinetuneOptions, examples: Examples) -> float:
+    if options.eval_fraction is not None:
+        return options.eval_fraction
+    caps = _HELD_OUT_EXAMPLES / len(examples), _HELD_OUT_TOKENS / examples.tokens
+    return min(_HELD_OUT_FRACTION, *caps)

@@ -1,0 +1,281 @@
+"""Everything about a run that can be decided, and can fail, before any weight is loaded."""
+
+import dataclasses
+import math
+import statistics
+from dataclasses import dataclass
+
+import torch
+
+from snugfit import ops
+from snugfit.checkpoints.adapter import Adapter, LoraSettings
+from snugfit.checkpoints.hub import ModelSource, find_model
+from snugfit.checkpoints.run import RunRecord
+from snugfit.data import Columns, Examples, Tokenizer
+from snugfit.errors import SnugfitError
+from snugfit.model import ModelInfo, choose_device
+from snugfit.model.lora import choose_targets
+from snugfit.model.opening import StoredModel, open_model
+from snugfit.ops.specs import Precision
+from snugfit.options import named_targets
+from snugfit.options.finetune import FinetuneOptions
+from snugfit.options.method import BASE_BITS, DEFAULT_BASE_BITS, Method, asked_bits, method_of
+from snugfit.progress import log
+from snugfit.training.batches import steps_per_epoch
+from snugfit.training.data import load_data
+from snugfit.training.distributed.process_group import ProcessGroup
+from snugfit.training.fitting import Fitter
+from snugfit.training.footprint import MemoryEstimate
+from snugfit.training.memory import estimate_memory
+from snugfit.training.micro_batches import Passes, Workload
+
+_ADAPTER_LR, _FULL_LR = 5e-4, 5e-5
+_SMALL_DATA, _SMALL_DATA_EPOCHS = 1000, 3
+_ANSWER_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The options with every default resolved, and the data as tokens."""
+
+    options: FinetuneOptions
+    start: StoredModel
+    base_bits: int
+    why_these_bits: str
+    tokenizer: Tokenizer
+    columns: Columns
+    max_length: int | None
+    examples: Examples  # all of `options.data`
+    train: Examples
+    held_out: Examples
+    overlap: int
+    lora: LoraSettings | None
+    steps: int
+    warmup: int
+    lr: float
+    eval_every: int | None
+    keep_best: bool
+    group: ProcessGroup
+    is_sharded: bool
+    device: torch.device
+    precision: Precision
+    checks_precision: bool  # it is int8 by `auto`, and yet to be tried on this model
+    workload: Workload
+    fitter: Fitter
+    passes: Passes
+    predicted_peak_bytes: int
+    fits: bool  # only a dry run goes on without
+
+    @property
+    def source(self) -> ModelSource:
+        return self.start.base
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.start.info
+
+    @property
+    def adapter(self) -> Adapter | None:
+        """To start from."""
+        return self.start.adapter
+
+    @property
+    def method(self) -> Method:
+        return "qlora" if self.start.prequantized else method_of(self.base_bits)
+
+    def refitted(self, base_bits: int, precision: Precision) -> "Plan":
+        """Machines may differ in their free memory, and all must cut a step in the same way."""
+        fits = self.group.all_gather(self.fitter.fit(base_bits, precision))
+        passes, peak, _ = min(fits, key=lambda each: each.peak_bytes)
+        return dataclasses.replace(
+            self, base_bits=base_bits, precision=precision, passes=passes, predicted_peak_bytes=peak
+        )
+
+
+def make_plan(
+    options: FinetuneOptions, group: ProcessGroup, resumed: RunRecord | None = None
+) -> Plan:
+    device = choose_device(options.device)
+    start = _open(options, resumed)
+    bits, why = _settled_bits(options, start, resumed)
+    is_quantized = start.prequantized or (bits or DEFAULT_BASE_BITS[0]) < 16
+    requested = resumed.precision if resumed and options.precision == "auto" else options.precision
+    precision = ops.choose_precision(requested, device, is_quantized, options.method == "full")
+    lora = _lora(options, start.adapter)
+    if group.size == 1:
+        options.warn_of_unused(["shard"], "in one process")
+    shards = group.size if options.shard else 1
+    if shards > 1:
+        _check_sharding(start)
+
+    def estimate(bits: int, precision: Precision) -> MemoryEstimate:
+        method = method_of(bits)
+        found = estimate_memory(start.info, method, precision, lora, device, shards, bits)
+        return _with_saved_modules(found, start.adapter, shards) if start.adapter else found
+
+    if lora:
+        choose_targets(start.info.linears, lora.targets)  # a wrong one shows before the data's
+    data = load_data(options, start, resumed)
+    tokenizer, train, held_out = data.tokenizer, data.train, data.held_out
+
+    keep_best = options.keep_best or options.patience is not None
+    if (keep_best or options.eval_every) and not held_out:
+        raise SnugfitError(
+            "--eval-every, --keep-best and --patience need held-out examples, and there are none; "
+            "give --eval-data or a higher --eval-fraction."
+        )
+    steps = _steps(options, len(train))
+    warmup = math.ceil(round(options.warmup * (steps if options.warmup < 1 else 1), 6))
+    if warmup > steps:
+        log.warning(f"--warmup {warmup} outlasts the run's {steps} steps, so --lr is not reached.")
+    if group.size > options.batch_size:
+        log.warning(
+            f"--batch-size {options.batch_size} leaves some of {group.size} processes idle."
+        )
+    answered = 0 if shards > 1 else _sample_tokens(options, tokenizer, held_out or train)
+    work = Workload(options, group, steps, train.lengths, held_out.lengths, answered)
+    fitter = Fitter(options, work, device, estimate, _passes(options, group, resumed))
+    if bits is None:
+        bits, why = fitter.choose_bits(precision)
+    passes, peak, fits = fitter.fit(bits, precision)
+    return Plan(
+        options=options,
+        start=start,
+        base_bits=bits,
+        why_these_bits=why,
+        tokenizer=tokenizer,
+        columns=data.columns,
+        max_length=data.max_length,
+        examples=data.examples,
+        train=train,
+        held_out=held_out,
+        overlap=data.overlap,
+        lora=lora,
+        steps=steps,
+        warmup=warmup,
+        lr=options.lr or (_ADAPTER_LR if lora else _FULL_LR),
+        eval_every=options.eval_every or (math.ceil(steps / 10) if keep_best else None),
+        keep_best=keep_best,
+        group=group,
+        is_sharded=shards > 1,
+        device=device,
+        precision=precision,
+        checks_precision=(requested, precision) == ("auto", "int8"),
+        workload=work,
+        fitter=fitter,
+        passes=passes,
+        predicted_peak_bytes=peak,
+        fits=fits,
+    )
+
+
+def agreed(plan: Plan) -> Plan:
+    """That which the process with the least memory can follow."""
+    bits, why = min(plan.group.all_gather((plan.base_bits, plan.why_these_bits)))
+    return dataclasses.replace(plan, why_these_bits=why).refitted(bits, plan.precision)
+
+
+def _settled_bits(
+    options: FinetuneOptions, start: StoredModel, resumed: RunRecord | None
+) -> tuple[int | None, str]:
+    """The base's bits and why; None if they depend on the memory."""
+    asked = asked_bits(options.method, options.base_bits)
+    if start.prequantized:
+        packed = start.quantization.tensors.values() if start.quantization else ()
+        stored = statistics.mode([each.scheme.bits for each in packed] or [4])
+        if options.method in ("lora", "full") or options.base_bits not in (None, stored):
+            raise SnugfitError(
+                f"{options.model} is quantized, and trains as it is stored; leave out --method "
+                "and --base-bits, or use the model that it was made from."
+            )
+        return stored, "as it is stored"
+    if asked:
+        return asked, "as asked"
+    if resumed:
+        return resumed.base_bits, "as when the run began"
+    if start.rounds_base:
+        return BASE_BITS["qlora"], "as the adapter was trained on that"
+    return None, ""
+
+
+def _check_sharding(start: StoredModel) -> None:
+    if not start.info.native:
+        raise SnugfitError(
+            f"--shard needs Snugfit's own decoder, and {start.info.architecture} runs through "
+            "Transformers, which loads it whole; leave --shard out."
+        )
+    if start.adapter and start.adapter.tensors:
+        raise SnugfitError(
+            f"--shard cannot train {start.name}, which holds all of {min(start.adapter.tensors)}; "
+            "merge it with `snugfit export`, or leave --shard out."
+        )
+
+
+def _open(options: FinetuneOptions, resumed: RunRecord | None) -> StoredModel:
+    if resumed and resumed.base.revision and resumed.base.name == options.model:
+        # The hub may have moved on since the run began.
+        base = find_model(options.model, resumed.base.revision, weights=False)
+        return dataclasses.replace(open_model(base.folder, weights=False), base=base)
+    stored = open_model(options.model, weights=False)
+    if stored.adapter and not options.dry_run:
+        return open_model(options.model)  # also checks that its base has not changed
+    return stored
+
+
+def _lora(options: FinetuneOptions, adapter: Adapter | None) -> LoraSettings | None:
+    targets = tuple(sorted(set(named_targets(options.targets))))
+    asked = LoraSettings(options.rank, options.alpha, options.dropout, targets)
+    if options.method == "full":
+        if adapter:
+            raise SnugfitError(f"{options.model} is an adapter; leave out --method full.")
+        options.warn_of_unused(["rank", "alpha", "dropout", "targets"], "with --method full")
+        return None
+    if adapter is None:
+        return asked
+    kept = dataclasses.replace(adapter.settings, dropout=options.dropout)
+    for name in ("rank", "alpha", "targets"):
+        if getattr(asked, name) not in (getattr(LoraSettings, name), getattr(kept, name)):
+            raise SnugfitError(f"{options.model} is an adapter, whose --{name} cannot change.")
+    log.info("Training the adapter %s further, with its rank, alpha and targets.", options.model)
+    return kept
+
+
+def _with_saved_modules(estimate: MemoryEstimate, adapter: Adapter, shards: int) -> MemoryEstimate:
+    """Count what the adapter really trains: its own ranks, and the modules that it holds whole."""
+    whole = [each for name, each in adapter.tensors.items() if adapter.settings.trains_whole(name)]
+    matrices = [matrix for pair in adapter.matrices.values() for matrix in pair]
+    trained = sum(tensor.numel() for tensor in whole + matrices)
+    # A head's gradient is summed from pieces that are each as large as the head.
+    pieces = 3 * max((tensor.numel() for tensor in whole), default=0)
+    return dataclasses.replace(
+        estimate, trained_parameters=trained, training_bytes=4 * (4 * trained // shards + pieces)
+    )
+
+
+def _steps(options: FinetuneOptions, examples: int) -> int:
+    epochs = options.epochs or (_SMALL_DATA_EPOCHS if examples <= _SMALL_DATA else 1)
+    return options.steps or max(1, round(epochs * steps_per_epoch(examples, options.batch_size)))
+
+
+def _sample_tokens(options: FinetuneOptions, tokenizer: Tokenizer, pool: Examples) -> int:
+    """Samples are drawn from the shorter half, and get short answers."""
+    middle = int(pool.lengths.argsort()[len(pool) // 2])
+    prompt, _ = tokenizer.prompt_and_answer(pool[middle])
+    return min(options.shown_samples, len(pool)) * (len(prompt) + _ANSWER_TOKENS)
+
+
+def _passes(
+    options: FinetuneOptions, group: ProcessGroup, resumed: RunRecord | None
+) -> Passes | None:
+    """The recorded passes, unless new ones are asked for: the run may have died for memory."""
+    if resumed is None:
+        return None
+    was = resumed.execution
+    if (was["processes"], was["shard"]) != (group.size, options.shard):
+        return None
+    if any(
+        getattr(options, key) not in (None, was[key])
+        for key in ("micro_batch", "recompute", "recompute_layers", "memory")
+    ) or (options.recompute and was["recompute_layers"]):
+        return None
+    return Passes(was["micro_batch"], was["pass_tokens"], was["recompute"], was["recompute_layers"])

@@ -1,0 +1,78 @@
+"""How much memory training will take, from the config alone."""
+
+import torch
+
+from snugfit import ops
+from snugfit.checkpoints.adapter import LoraSettings
+from snugfit.model.base import ModelInfo
+from snugfit.model.lora import choose_targets
+from snugfit.ops.specs import Precision
+from snugfit.options.method import BASE_BITS, Method
+from snugfit.training.footprint import (
+    PACKED_BYTES,
+    MemoryEstimate,
+    Sizes,
+    estimate_footprint,
+    sharded,
+)
+
+
+def estimate_memory(
+    info: ModelInfo,
+    method: Method,
+    precision: Precision,
+    lora: LoraSettings | None = None,
+    device: torch.device | str = "cpu",
+    shards: int = 1,
+    base_bits: int | None = None,
+) -> MemoryEstimate:
+    bits = base_bits or BASE_BITS[method]
+    trained, dropout = info.parameters, False
+    if method != "full":
+        lora = lora or LoraSettings()
+        targets = choose_targets(info.linears, lora.targets)
+        trained = lora.rank * sum(sum(info.linears[name]) for name in targets)
+        dropout = lora.dropout > 0
+    sizes = Sizes(
+        architecture=info.architecture,
+        native=info.native,
+        layers=info.layers,
+        width=info.width,
+        vocabulary=info.vocabulary,
+        parameters=info.parameters,
+        stored_bytes=info.stored_dtype.itemsize,
+        linears=list(info.linears.values()),
+        expert_outputs=info.expert_outputs,
+    )
+    # With AMX, PyTorch multiplies bf16 faster than the fused kernels do, and so is used instead.
+    is_cpu = torch.device(device).type == "cpu"
+    amx = is_cpu and precision == "bf16" and torch.cpu._is_amx_tile_supported()
+    fused = ops.kernels(device) != "reference" and not amx
+    weights = weight_bytes(info, bits)
+    estimate = estimate_footprint(
+        sizes,
+        bits,
+        precision,
+        weights,
+        trained,
+        fused=fused,
+        threads=torch.get_num_threads(),
+        dropout=dropout,
+        on_gpu=not is_cpu,
+    )
+    if shards == 1:
+        return estimate
+    return sharded(estimate, sizes, shards, info.tied, method == "full", on_gpu=not is_cpu)
+
+
+def weight_bytes(info: ModelInfo, base_bits: int) -> int:
+    if base_bits == 32:
+        return 4 * info.parameters
+    if info.packed_bytes:
+        return info.packed_bytes
+    stored = info.stored_dtype.itemsize
+    linear = info.expert_parameters + sum(m * n for m, n in info.linears.values())
+    rest = info.parameters - linear
+    if info.native and not info.tied:
+        rest -= info.vocabulary * info.width  # the embedding stays in its file
+    return int(linear * PACKED_BYTES.get(base_bits, stored)) + rest * stored

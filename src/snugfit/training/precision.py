@@ -1,0 +1,64 @@
+"""`--precision auto` keeps int8 only if its gradient agrees with that of a finer precision."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit import ops
+from snugfit.data import Example, Examples
+from snugfit.model import Batch, LanguageModel
+from snugfit.ops.specs import Precision
+from snugfit.progress import log
+from snugfit.training.job import Plan
+
+_SAMPLE_TOKENS = 192
+_LEAST_COSINE = 0.93  # SmolLM2 gives 0.94 to 0.99, and under 0.81 with huge channels in its MLPs
+
+
+def with_safe_precision(plan: Plan, model: LanguageModel, own: Callable[[Tensor], Tensor]) -> Plan:
+    """`own` gives this process's slice of a gradient."""
+    finer = ops.choose_precision("auto", plan.device, quantized=False)
+    batch = _sample(plan.train, plan.device)
+    model.recompute, model.recomputed_layers = True, None
+
+    def gradient(precision: Precision) -> list[Tensor]:
+        model.precision = precision
+        with ops.releasing_buffers():
+            model.token_losses(batch).sum().backward()
+        found = [own(each.grad) for each in model.parameters() if each.grad is not None]
+        model.zero_grad()
+        return found
+
+    coarse, fine = gradient(plan.precision), gradient(finer)
+    pairs = (coarse, fine), (coarse, coarse), (fine, fine)
+    sums = plan.group.all_gather([_dot(*pair) for pair in pairs])
+    dot, coarse_square, fine_square = map(sum, zip(*sums, strict=True))
+    # A gradient that is zero or not finite in the finer precision is no fault of int8.
+    if 0 < fine_square < math.inf:
+        cosine = dot / math.sqrt(coarse_square * fine_square) if coarse_square else 0.0
+        if not cosine >= _LEAST_COSINE:
+            log.info(
+                f"This model's gradient in int8 has a cosine of only {cosine:.2f} to that in "
+                f"{finer}, so it trains in {finer}."
+            )
+            plan = plan.refitted(plan.base_bits, finer)
+    model.precision = plan.precision
+    return plan
+
+
+def _sample(examples: Examples, device: torch.device) -> Batch:
+    """The second half of each counts as trained: a few short answers give too noisy a gradient."""
+    chosen, room = [], _SAMPLE_TOKENS
+    for ids, _ in examples:
+        length = min(room, len(ids))
+        chosen.append(Example(ids[-length:], np.arange(length) >= length // 2))
+        if (room := room - len(ids)) < _SAMPLE_TOKENS // 8:
+            break
+    return Batch.pack(chosen, device)
+
+
+def _dot(first: list[Tensor], second: list[Tensor]) -> float:
+    return sum(float((a.double() * b).sum()) for a, b in zip(first, second, strict=True))

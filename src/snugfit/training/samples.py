@@ -1,0 +1,45 @@
+"""A few short answers, to compare before and after training."""
+
+import numpy as np
+
+from snugfit.data import Tokenizer
+from snugfit.inference.engine import Sampling, complete
+from snugfit.model import LanguageModel
+from snugfit.training.job import Plan
+from snugfit.training.results import Sample
+
+_MOST_TOKENS, _SPARE_TOKENS = 32, 4
+
+
+class Samples:
+    def __init__(self, plan: Plan, count: int) -> None:
+        self._tokenizer = plan.tokenizer
+        pool = plan.held_out or plan.train
+        count = min(count, len(pool))
+        # Short ones cost least. They are spread out, as a file may be sorted by its answers.
+        short = np.sort(np.argsort(pool.lengths, kind="stable")[: max(count, len(pool) // 2)])
+        chosen = short[np.linspace(0, len(short) - 1, count).astype(int)]
+        self._pairs = [plan.tokenizer.prompt_and_answer(pool[int(i)]) for i in chosen]
+        expected = pool.lengths[chosen] - [len(prompt) for prompt, _ in self._pairs]
+        self._sampling = Sampling(min(int(expected.max(initial=0)) + _SPARE_TOKENS, _MOST_TOKENS))
+
+    def answers(self, model: LanguageModel) -> list[str]:
+        if not self._pairs:
+            return []
+        prompts = [prompt for prompt, _ in self._pairs]
+        return [
+            self._tokenizer.decode(answer.ids) + ("" if answer.stopped else "…")
+            for answer in complete(model, prompts, self._tokenizer.stop_ids, self._sampling)
+        ]
+
+    def compare(self, before: list[str], after: list[str]) -> list[Sample]:
+        return [
+            Sample(_without_template(self._tokenizer, prompt), expected, first, last)
+            for (prompt, expected), first, last in zip(self._pairs, before, after, strict=True)
+        ]
+
+
+def _without_template(tokenizer: Tokenizer, prompt: list[int]) -> str:
+    marker = "SNUGFIT"
+    opening, _, closing = tokenizer.decode(tokenizer.encode_prompt(marker)).partition(marker)
+    return tokenizer.decode(prompt).removeprefix(opening).removesuffix(closing)
