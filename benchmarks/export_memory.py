@@ -19,7 +19,7 @@ from snugfit.checkpoints.hub import find_model, model_identity
 from snugfit.checkpoints.run import Base, RunRecord, write_record
 from snugfit.checkpoints.weights import safetensors_writer
 from snugfit.data import Tokenizer
-from snugfit.model.config import read_config
+from snugfit.families import read_spec
 from snugfit.model.decoder import Decoder
 
 CONFIG = {
@@ -42,7 +42,7 @@ def make_run(folder: str, layers: int) -> dict[str, int]:
     (base / "config.json").write_text(json.dumps(config))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(find_model(SMALL, weights=False).folder / name, base / name)
-    model = Decoder(read_config(config, "the shape"))
+    model = Decoder(read_spec(config, "the shape"))
     layout = {name: each.bfloat16() for name, each in model.named_parameters()}
     noise = torch.randn(CONFIG["vocab_size"] * CONFIG["hidden_size"] + 4096, dtype=torch.bfloat16)
     noise *= 0.01

@@ -3,6 +3,10 @@
 import json
 from pathlib import Path
 
+from snugfit.families import families
+
+# From the product, so that a new family cannot go untested.
+NATIVE_FAMILIES = [name for name, family in families().items() if family.native]
 END_OF_TEXT = "<|endoftext|>"
 VOCABULARY = 260  # four special tokens and the 256 bytes
 

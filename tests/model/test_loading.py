@@ -11,8 +11,8 @@ from tiny_models import edit_json, save_tiny_model
 from snugfit.checkpoints.documents import read_json
 from snugfit.checkpoints.weights import Weights, write_safetensors
 from snugfit.errors import SnugfitError
+from snugfit.families import read_spec
 from snugfit.model import choose_device, load_model, loading, read_model_info
-from snugfit.model.config import read_config
 from snugfit.model.decoder import Decoder
 
 UP, EMBEDDING = "model.layers.1.mlp.up_proj.weight", "model.embed_tokens.weight"
@@ -148,7 +148,7 @@ def test_the_16_bit_model_is_never_in_memory_whole(tiny_model, tmp_path):
     shutil.copy(tiny_model / "config.json", tmp_path)
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128}
     edit_json(tmp_path / "config.json", num_hidden_layers=32, **sizes)
-    skeleton = Decoder(read_config(read_json(tmp_path / "config.json"), ""))
+    skeleton = Decoder(read_spec(read_json(tmp_path / "config.json"), ""))
     ones = {
         n: torch.ones((), dtype=torch.bfloat16).expand(p.shape)
         for n, p in skeleton.named_parameters()

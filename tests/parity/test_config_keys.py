@@ -6,12 +6,18 @@ import re
 
 import pytest
 import torch
-from tiny_models import edit_json, load_peer, peer_logits, random_examples, save_tiny_model
+from tiny_models import (
+    NATIVE_FAMILIES,
+    edit_json,
+    load_peer,
+    peer_logits,
+    random_examples,
+    save_tiny_model,
+)
 from transformers import PreTrainedConfig, modeling_rope_utils
 
 from snugfit.families.config import Config
 from snugfit.model import Batch, load_model
-from snugfit.model.config import FAMILIES
 from snugfit.model.rope import read_rope
 
 EXAMPLES = random_examples([9])
@@ -45,7 +51,7 @@ def tried():
     return set()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", NATIVE_FAMILIES)
 @torch.no_grad()
 def test_no_key_that_we_ignore_changes_transformers_logits(family, tmp_path, tried):
     path = save_tiny_model(tmp_path, family, num_hidden_layers=1, head_dim=16) / "config.json"

@@ -90,10 +90,10 @@ def test_a_is_drawn_as_peft_draws_it(tiny_model):
 def test_lora_on_q_and_v_leaves_k_alone_also_after_merging(tiny_model, tmp_path):
     model = load_model(tiny_model)
     block, x = model.model.blocks[0], torch.randn(5, 64)
-    before = block.layer("fp32").qkv(x).split([64, 32, 32], dim=1)
+    before = block.sublayers("fp32")[0].matmuls[0](x).split([64, 32, 32], dim=1)
     add_lora(model, LoraSettings(targets=("q_proj", "v_proj")))
     randomize_lora(model)
-    after = block.layer("fp32").qkv(x).split([64, 32, 32], dim=1)
+    after = block.sublayers("fp32")[0].matmuls[0](x).split([64, 32, 32], dim=1)
     assert list(map(torch.equal, before, after)) == [False, True, False]
 
     write_adapter(tmp_path, extract_adapter(model))

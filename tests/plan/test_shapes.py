@@ -1,9 +1,9 @@
 import pytest
 import torch
+from tiny_models import NATIVE_FAMILIES
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from snugfit import SnugfitError
-from snugfit.model.config import FAMILIES
 from snugfit.ops.formats import nf4
 from snugfit.planning import configs
 from snugfit.planning.configs import read_shape
@@ -25,7 +25,7 @@ def test_parameters_and_layer_names_are_those_of_transformers(family):
 
 
 def test_what_the_planner_repeats_of_torch_modules_is_still_true():
-    assert set(FAMILIES) == DECODER_FAMILIES
+    assert set(NATIVE_FAMILIES) == DECODER_FAMILIES
     assert NF4_BYTES == 1 / 2 + 1 / nf4.BLOCK + 8 / (nf4.BLOCK * nf4.GROUP)
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from snugfit.blocks.adapter import Adapter
 from snugfit.errors import SnugfitError
-from snugfit.model.loading import decoder_config
+from snugfit.model.loading import decoder_spec
 
 
 def choose_adapter(name: str, folder: Path) -> tuple[str, Adapter]:
     """`auto` is the code that `finetune` would run the model with."""
     if name == "auto":
-        name = "decoder" if decoder_config(folder) else "fallback"
+        name = "decoder" if decoder_spec(folder) else "fallback"
     elif name != "megatron":
         return Path(name).name, _from_file(Path(name))
     return name, import_module(f"snugfit.blocks.{name}").ADAPTER

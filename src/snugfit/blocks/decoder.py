@@ -1,7 +1,7 @@
 """The adapter for Snugfit's own decoder."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,32 +9,45 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit import ops
 from snugfit.blocks.adapter import Adapter, Block, Setting, Values
 from snugfit.errors import SnugfitError
+from snugfit.families.sublayers import Attention, Sublayer
 from snugfit.model.decoder import Decoder
-from snugfit.model.layers import Linear, RmsNorm
-from snugfit.model.loading import decoder_config
+from snugfit.model.layers import Linear
+from snugfit.model.loading import decoder_spec
 from snugfit.model.lora import choose_targets
+from snugfit.model.sublayers import BOUND
 from snugfit.ops.specs import Span
 
 
 def build(folder: Path, setting: Setting) -> Decoder:
-    config, tp = decoder_config(folder), setting.tp
-    assert config
-    attention = []
-    for heads, rope in config.attention:
-        query, key_value = shard_heads(heads.query, heads.key_value, tp)
-        attention.append((heads._replace(query=query, key_value=key_value), rope))
-    shard = dataclasses.replace(
-        config,
-        attention=tuple(attention),
-        mlp_width=-(-config.mlp_width // tp),
-        vocabulary=-(-config.vocabulary // tp),
-    )
-    model = Decoder(shard)
+    spec, tp = decoder_spec(folder), setting.tp
+    assert spec
+    layers = tuple(tuple(_shard(sublayer, tp) for sublayer in layer) for layer in spec.layers)
+    model = Decoder(dataclasses.replace(spec, layers=layers, vocab_size=-(-spec.vocab_size // tp)))
     model.precision = setting.precision
-    return model.to(torch.float32 if setting.method == "full" else config.stored_dtype)
+    return model.to(torch.float32 if setting.method == "full" else model.info.stored_dtype)
+
+
+def _shard(sublayer: Sublayer, tp: int) -> Sublayer:
+    """One tensor-parallel rank's part of it."""
+    first, second = sublayer.matmuls
+    if isinstance(sublayer, Attention):
+        heads, kv_heads = shard_heads(sublayer.num_heads, sublayer.num_kv_heads, tp)
+        sizes = [count * sublayer.head_dim for count in (heads, kv_heads, kv_heads)]
+        norms = (
+            norm if norm.size == sublayer.head_dim else norm._replace(size=size)
+            for norm, size in zip(sublayer.inner_norms, sizes, strict=False)
+        )
+        sublayer = dataclasses.replace(
+            sublayer, num_heads=heads, num_kv_heads=kv_heads, inner_norms=tuple(norms)
+        )
+    else:
+        sizes = [-(-second.in_features // tp)] * 2
+    named = zip(first.linears, sizes if len(first.linears) > 1 else [sum(sizes)], strict=True)
+    first = first._replace(linears=tuple(x._replace(out_features=size) for x, size in named))
+    second = second._replace(linears=(second.linears[0]._replace(in_features=sizes[0]),))
+    return dataclasses.replace(sublayer, matmuls=(first, second))
 
 
 def shard_heads(query: int, key_value: int, tp: int) -> tuple[int, int]:
@@ -50,20 +63,17 @@ def blocks(model: Decoder) -> list[Block]:
     table, spans = "model.embed_tokens", {"spans": "batch.spans"}
     inputs = {"ids": "batch.ids", **spans}
     found = [Block("embedding", "embedding", "embed", inputs, ("hidden", "rotations"), (table,))]
-    for index, layer in enumerate(model.model.blocks):
-        # In Llama, the norm that is named "post attention" is the one before the MLP.
-        names = [name for name, _ in layer.named_children()]
-        early = ["self_attn", "input_layernorm", *["post_attention_layernorm"] * layer.family.gemma]
-        first = tuple(f"model.layers.{index}.{name}" for name in early)
-        second = tuple(f"model.layers.{index}.{name}" for name in names if name not in early)
-        inputs = {"x": f"{found[-1].name}.hidden", "rotations": "embedding.rotations", **spans}
-        call = partial(_attend, index)
-        name = f"attention.{index}"
-        found.append(Block(name, "attention", "", inputs, ("hidden",), first, index, call))
-        inputs, call = {"x": f"{name}.hidden"}, partial(_feed_forward, index)
-        found.append(Block(f"mlp.{index}", "mlp", "", inputs, ("hidden",), second, index, call))
+    for index, layer in enumerate(model.spec.layers):
+        for place, sublayer in enumerate(layer):
+            kind: Any = "attention" if isinstance(sublayer, Attention) else "mlp"
+            own = dict.fromkeys(
+                f"model.layers.{index}.{x.split('.')[0]}" for x in sublayer.tensors()
+            )
+            inputs = {"x": f"{found[-1].name}.hidden", "rotations": "embedding.rotations", **spans}
+            name, call = f"{kind}.{index}", partial(_sublayer, index, place)
+            found.append(Block(name, kind, "", inputs, ("hidden",), tuple(own), index, call))
     inputs = {"x": f"{found[-1].name}.hidden"}
-    norm = Block("norm", "norm", "model.norm", inputs, ("hidden",), ("model.norm",), call=_norm)
+    norm = Block("norm", "norm", "final_norm", inputs, ("hidden",), ("model.norm",))
     inputs = {"hidden": "norm.hidden", "rows": "batch.loss_rows", "targets": "batch.targets"}
     weights = ("lm_head" if model.lm_head else table,)
     return [*found, norm, Block("head", "head", "", inputs, ("loss",), weights, call=_loss)]
@@ -109,17 +119,11 @@ def named_modules(model: nn.Module, paths: Iterable[str]) -> list[tuple[str, nn.
     return [pair for path in paths for pair in model.get_submodule(path).named_modules(prefix=path)]
 
 
-def _attend(index: int, model: Decoder, x: Tensor, rotations: Any, spans: Sequence[Span]) -> Tensor:
-    layer = model.model.blocks[index]
-    return layer.layer(model.precision).attend(x, rotations[layer.rope], spans)
-
-
-def _feed_forward(index: int, model: Decoder, x: Tensor) -> Tensor:
-    return model.model.blocks[index].layer(model.precision).feed_forward(x)
-
-
-def _norm(norm: RmsNorm, x: Tensor) -> Tensor:
-    return ops.rms_norm(x, norm.norm())
+def _sublayer(
+    index: int, place: int, model: Decoder, x: Tensor, rotations: Any, spans: Any
+) -> Tensor:
+    block, spec = model.model.blocks[index], model.spec.layers[index][place]
+    return BOUND[type(spec)](spec, block, model.precision, False)(x, rotations, spans)
 
 
 def _loss(model: Decoder, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:

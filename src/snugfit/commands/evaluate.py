@@ -160,7 +160,7 @@ class _Comparison:
     def _is_comparable(self, stored: StoredModel, examples: Examples) -> bool:
         if not (first := self.first):
             return True
-        same_size = stored.info.vocabulary == first.stored.info.vocabulary
+        same_size = stored.info.vocab_size == first.stored.info.vocab_size
         same_tokens = examples.fingerprint == first.fingerprint
         if same_size and same_tokens:
             return True

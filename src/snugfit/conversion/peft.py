@@ -56,8 +56,8 @@ class Peft(Target):
             yield _NF4_CONFIG
             name += ", quantization_config=nf4"
         yield f"\nbase = AutoModelForCausalLM.from_pretrained({name})"
-        if stored.info.vocabulary != read_model_info(stored.base.folder).vocabulary:
-            yield f"base.resize_token_embeddings({stored.info.vocabulary})"
+        if stored.info.vocab_size != read_model_info(stored.base.folder).vocab_size:
+            yield f"base.resize_token_embeddings({stored.info.vocab_size})"
         yield "model = PeftModel.from_pretrained(base, folder)"
         yield "tokenizer = AutoTokenizer.from_pretrained(folder)\n```"
 

@@ -17,6 +17,13 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
+    def flag(self, key: str) -> bool:
+        return bool(self.get(key))
+
+    def first(self, *keys: str) -> str:
+        """The first of these keys that is set, or else the first."""
+        return next((key for key in keys if self.get(key) is not None), keys[0])
+
     def number(self, key: str, default: float | None = None) -> float:
         """Without a default it is required. Zero passes only where the default is zero."""
         value = self.get(key, default)
@@ -41,6 +48,12 @@ class Config:
             raise self.refusal(key, f"it should be a list{length}")
         return value
 
+    def per_layer(self, key: str, layers: int, allowed: tuple[Any, Any]) -> list[Any]:
+        listed = self.listed(key, layers)
+        if any(each not in allowed for each in listed):
+            raise self.refusal(key, f"each of {layers} layers needs {allowed[0]} or {allowed[1]}")
+        return listed
+
     def part(self, key: str) -> "Config":
         if not isinstance(value := self.get(key, {}), dict):
             raise self.refusal(key, "it should be a JSON object")
@@ -49,3 +62,8 @@ class Config:
     def refusal(self, key: str, reason: str) -> SnugfitError:
         shown = f"{self.values.get(key)!r:.80}"
         return SnugfitError(f"{self.where}: {key!r} = {shown} is not supported: {reason}.")
+
+
+def stored_dtype(values: Mapping[str, Any]) -> str:
+    name = values.get("dtype") or values.get("torch_dtype")
+    return name if name in ("bfloat16", "float16") else "float32"

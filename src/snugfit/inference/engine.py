@@ -1,4 +1,4 @@
-"""Decoding. Prompts of any lengths share a pass, and a finished one hands its lane to the next."""
+"""Decoding. Prompts of any lengths share a pass, and a finished one hands its slot to the next."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snugfit.errors import SnugfitError
-from snugfit.model.base import Feed, LanguageModel
+from snugfit.model.base import DecodeInput, LanguageModel
 from snugfit.progress import progress
 
 _PREFILL_TOKENS = 1024  # a pass takes no more new prompts once it has this many tokens
@@ -35,7 +35,7 @@ class _Running:
     index: int
     limit: int
     random: np.random.Generator
-    feed: Feed
+    feed: DecodeInput
 
 
 @torch.no_grad()
@@ -56,7 +56,7 @@ def complete(
     capacity = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
     free = list(range(min(batch_size, len(prompts))))
     was_training = model.training
-    read = model.eval().reader(len(free), capacity)
+    read = model.eval().decode_step(len(free), capacity)
     # Each prompt has its own random stream, so the batch size does not change what is drawn.
     entropy = np.random.SeedSequence(sampling.seed).entropy
     completions = [Completion() for _ in prompts]
@@ -68,7 +68,7 @@ def complete(
             while waiting and free and admitted < _PREFILL_TOKENS:
                 index = waiting.popleft()
                 random = np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=[index]))
-                feed = Feed(free.pop(), prompts[index], 0)
+                feed = DecodeInput(free.pop(), prompts[index], 0)
                 running.append(_Running(index, limits[index], random, feed))
                 admitted += len(feed.ids)
 
@@ -76,20 +76,20 @@ def complete(
             tokens = choose_tokens(logits, sampling, [each.random for each in running])
             stepped, running = running, []
             for each, token in zip(stepped, tokens, strict=True):
-                completion, (lane, fed, past) = completions[each.index], each.feed
+                completion, (slot, fed, past) = completions[each.index], each.feed
                 completion.stopped = token in stop_ids
                 if not completion.stopped:
                     completion.ids.append(token)
                     if on_token:
                         on_token(each.index, token)
                 if completion.stopped or len(completion.ids) == each.limit:
-                    free.append(lane)
+                    free.append(slot)
                     if on_finish:
                         on_finish(each.index)
                     continue
-                each.feed = Feed(lane, [token], past + len(fed))
+                each.feed = DecodeInput(slot, [token], past + len(fed))
                 if each.feed.past == model.rope_switch:
-                    each.feed = Feed(lane, [*prompts[each.index], *completion.ids], 0)
+                    each.feed = DecodeInput(slot, [*prompts[each.index], *completion.ids], 0)
                 running.append(each)
     finally:
         model.train(was_training)

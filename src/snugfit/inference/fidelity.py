@@ -12,8 +12,8 @@ from snugfit import ops
 from snugfit.checkpoints.adapter import Adapter
 from snugfit.data import Example
 from snugfit.errors import SnugfitError
+from snugfit.families import read_spec
 from snugfit.model.batch import Batch
-from snugfit.model.config import read_config
 from snugfit.model.loading import read_model_info
 from snugfit.model.merging import Merged
 from snugfit.model.opening import StoredModel
@@ -108,13 +108,13 @@ def logits_of(
             return ops.quantize_base(weight, 8, name)
         return weight
 
-    config = read_config(merged.config, stored.name)
-    return streamed_logits(config, Tensors(read, merged.panels), stored.adapter, batch, precision)
+    spec = read_spec(merged.config, stored.name)
+    return streamed_logits(spec, Tensors(read, merged.panels), stored.adapter, batch, precision)
 
 
 def logits_from(merged: Merged, tensors: Tensors, adapter: Adapter | None, batch: Batch) -> Tensor:
     """Of a model of the shape of `merged`, with other tensors."""
-    return streamed_logits(read_config(merged.config, merged.stored.name), tensors, adapter, batch)
+    return streamed_logits(read_spec(merged.config, merged.stored.name), tensors, adapter, batch)
 
 
 def log_probabilities(logits: Tensor, batch: Batch) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from snugfit import hardware, ops
 from snugfit.model import Batch, LanguageModel
-from snugfit.model.base import Feed
+from snugfit.model.base import DecodeInput
 from snugfit.model.layers import Linear
 
 _PROMPT_TOKENS, _NEW_TOKENS = 8, 16
@@ -32,12 +32,12 @@ def generation_speed(model: LanguageModel, batch: Batch) -> float | None:
     count = min(_NEW_TOKENS, (model.info.context_length or math.inf) - len(prompt))
     if count < 1:
         return None
-    read = model.reader(1, len(prompt) + int(count))
-    hidden = read([Feed(0, prompt, 0)])
+    read = model.decode_step(1, len(prompt) + int(count))
+    hidden = read([DecodeInput(0, prompt, 0)])
     started = time.perf_counter()
     for past in range(len(prompt), len(prompt) + int(count)):
         token = int(model.head_logits(hidden).cpu().numpy().argmax())
-        hidden = read([Feed(0, [token], past)])
+        hidden = read([DecodeInput(0, [token], past)])
     return count / (time.perf_counter() - started)
 
 

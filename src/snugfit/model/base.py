@@ -14,6 +14,7 @@ from snugfit import ops
 from snugfit.checkpoints.adapter import LoraSettings
 from snugfit.checkpoints.weights import Whole
 from snugfit.errors import SnugfitError
+from snugfit.families.spec import ModelSpec
 from snugfit.model.batch import Batch
 from snugfit.model.layers import Linear
 from snugfit.ops.specs import Precision, Projection
@@ -24,10 +25,10 @@ class ModelInfo:
     """What a model's config says about it."""
 
     architecture: str
-    native: bool  # runs on our decoder rather than on Transformers
+    spec: ModelSpec | None  # None for a model that runs on Transformers, not on our decoder
     layers: int
-    width: int
-    vocabulary: int
+    hidden_size: int
+    vocab_size: int
     context_length: int | None
     tied: bool
     stored_dtype: torch.dtype
@@ -37,17 +38,21 @@ class ModelInfo:
     expert_outputs: int = 0  # of all the experts that one token visits, in all layers
     packed_bytes: int = 0  # of all the weights of a model that `quantize` wrote
 
+    @property
+    def native(self) -> bool:
+        return self.spec is not None
 
-class Feed(NamedTuple):
-    """The next tokens of the sequence in one lane of a cache. `past` = 0 starts the lane anew."""
 
-    lane: int
+class DecodeInput(NamedTuple):
+    """The next tokens of the sequence in one slot of a KV cache. `past` = 0 clears the slot."""
+
+    slot: int
     ids: Sequence[int]
     past: int
 
 
-# Takes feeds and returns the hidden state of each one's last token.
-Reader = Callable[[Sequence[Feed]], Tensor]
+# Returns the hidden state of each input's last token.
+DecodeStep = Callable[[Sequence[DecodeInput]], Tensor]
 
 
 class LanguageModel(nn.Module, ABC):
@@ -63,7 +68,7 @@ class LanguageModel(nn.Module, ABC):
 
     @abstractmethod
     def hidden(self, batch: Batch) -> Tensor:
-        """What the head takes: `[tokens, width]`."""
+        """What the head takes: `[tokens, hidden_size]`."""
 
     @abstractmethod
     def head(self) -> Projection: ...
@@ -76,8 +81,8 @@ class LanguageModel(nn.Module, ABC):
     def blocks(self) -> Sequence[nn.Module]: ...
 
     @abstractmethod
-    def reader(self, lanes: int, capacity: int) -> Reader:
-        """Start a cache for `lanes` sequences of up to `capacity` tokens each."""
+    def decode_step(self, slots: int, capacity: int) -> DecodeStep:
+        """Start a KV cache for `slots` sequences of up to `capacity` tokens each."""
 
     @abstractmethod
     def save_weights(self, folder: Path, whole: Whole) -> None: ...
@@ -116,10 +121,10 @@ class LanguageModel(nn.Module, ABC):
         return apply_head(hidden, self.head(), self.precision, self.logit_softcap)
 
     def check_ids(self, ids: Tensor) -> None:
-        if (largest := int(ids.max())) >= self.info.vocabulary:
+        if (largest := int(ids.max())) >= self.info.vocab_size:
             raise SnugfitError(
                 f"The tokenizer gave token {largest}, but the model has only "
-                f"{self.info.vocabulary} tokens: use the tokenizer that belongs to this model."
+                f"{self.info.vocab_size} tokens: use the tokenizer that belongs to this model."
             )
 
 

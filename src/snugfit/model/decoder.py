@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,172 +11,88 @@ from torch import Tensor, nn
 from snugfit import ops
 from snugfit.checkpoints.hub import WEIGHTS
 from snugfit.checkpoints.weights import Whole, write_safetensors
-from snugfit.model.base import Feed, LanguageModel, ModelInfo, Reader
+from snugfit.families.spec import Layer, ModelSpec
+from snugfit.model.base import DecodeInput, DecodeStep, LanguageModel, ModelInfo
 from snugfit.model.batch import Batch
-from snugfit.model.config import DecoderConfig
-from snugfit.model.layers import Linear, RmsNorm, Table
-from snugfit.model.rope import Rope
-from snugfit.ops.specs import Gate, Heads, Norm, Precision, Projection, Projector, Rotation, Span
+from snugfit.model.layers import Linear, Table, placeholder
+from snugfit.model.rope import build_rope
+from snugfit.model.sublayers import BOUND, GATES, BoundSublayer, Rotations
+from snugfit.ops.specs import Norm, Precision, Projection, Span
 
-
-class Stage(NamedTuple):
-    """Layers that share an input, and what is done to it first."""
-
-    linears: list[Linear]
-    before: Norm | Gate | None
-
-
-class Layer(NamedTuple):
-    """A block's operands as plain tuples: decoding looks them up once, not once a token."""
-
-    heads: Heads
-    qkv: Projector
-    output: Projector
-    gate_up: Projector
-    down: Projector
-    after_attention: Norm | None
-    after_mlp: Norm | None
-    qk_norms: tuple[Norm, Norm] | None
-
-    def run(
-        self, x: Tensor, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None = None
-    ) -> Tensor:
-        return self.feed_forward(self.attend(x, rotation, spans, cache))
-
-    def attend(
-        self, x: Tensor, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None = None
-    ) -> Tensor:
-        attended = self.mix(self.qkv(x), rotation, spans, cache)
-        return self._add(x, attended, self.output, self.after_attention)
-
-    def mix(
-        self, qkv: Tensor, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None = None
-    ) -> Tensor:
-        if self.qk_norms:
-            qkv = self._normalize_heads(qkv, *self.qk_norms)
-        return ops.attention(qkv, self.heads, rotation, spans, cache)
-
-    def feed_forward(self, x: Tensor) -> Tensor:
-        return self._add(x, self.gate_up(x), self.down, self.after_mlp)
-
-    def _add(self, x: Tensor, y: Tensor, project: Projector, after: Norm | None) -> Tensor:
-        if after is None:
-            return project(y, residual=x)
-        return x + ops.rms_norm(project(y).float(), after)
-
-    def _normalize_heads(self, qkv: Tensor, q_norm: Norm, k_norm: Norm) -> Tensor:
-        counts = [self.heads.query, self.heads.key_value, self.heads.key_value]
-        q, k, v = qkv.unflatten(1, (-1, self.heads.size)).split(counts, dim=1)
-        return torch.cat([ops.rms_norm(q, q_norm), ops.rms_norm(k, k_norm), v], dim=1).flatten(1)
+# Settings that Transformers acts on in every family and we do not, each with the value that turns
+# it off. A key that Transformers does not use is ignored, as it is there.
+_UNSUPPORTED = {"is_causal": True, "per_layer_config": {}, "transformers_weights": None}
 
 
 class Block(nn.Module):
+    """One layer. It holds every tensor that its sublayers declare."""
+
     offloads = False  # while it waits to be recomputed, its input is in the host's memory
 
-    def __init__(self, config: DecoderConfig, heads: Heads, rope: Rope) -> None:
+    def __init__(self, layer: Layer) -> None:
         super().__init__()
-        self.heads, self.rope, self.gate, self.family = heads, rope, config.gate, config.family
-        width, inner = config.width, config.mlp_width
-        queries, keys = heads.query * heads.size, heads.key_value * heads.size
-        self.qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.gate_up = {"gate_proj": inner, "up_proj": inner}
-        if self.family.fused:
-            self.qkv, self.gate_up = {"qkv_proj": queries + 2 * keys}, {"gate_up_proj": 2 * inner}
+        self.layer = layer
+        for name, inputs, outputs, bias in (each for own in layer for each in own.linears):
+            parent, _, leaf = name.rpartition(".")
+            _submodule(self, parent).add_module(leaf, Linear(inputs, outputs, bias))
+        for sublayer in layer:
+            for name, shape in sublayer.tensors().items():
+                parent, _, leaf = name.rpartition(".")
+                if not hasattr(owner := _submodule(self, parent), leaf):
+                    owner.register_parameter(leaf, placeholder(*shape))
 
-        self.self_attn, self.mlp = nn.ModuleDict(), nn.ModuleDict()
-        for name, outputs in self.qkv.items():
-            bias = config.attention_bias or self.family.qkv_bias
-            self.self_attn[name] = Linear(width, outputs, bias)
-        self.self_attn["o_proj"] = Linear(queries, width, config.attention_bias)
-        for name, outputs in self.gate_up.items():
-            self.mlp[name] = Linear(width, outputs, config.mlp_bias)
-        self.mlp["down_proj"] = Linear(inner, width, config.mlp_bias)
-
-        self.input_layernorm = _norm(config, width)
-        self.post_attention_layernorm = _norm(config, width)
-        if self.family.gemma:
-            self.pre_feedforward_layernorm = _norm(config, width)
-            self.post_feedforward_layernorm = _norm(config, width)
-        if self.family.qk_norm:
-            self.self_attn["q_norm"] = _norm(config, heads.size)
-            self.self_attn["k_norm"] = _norm(config, heads.size)
-
-    def stages(self) -> tuple[Stage, Stage, Stage, Stage]:
-        attention: Any = self.self_attn
-        mlp: Any = self.mlp
-        # In Llama, the norm that is named "post attention" is the one before the MLP.
-        gemma = self.family.gemma
-        before_mlp = self.pre_feedforward_layernorm if gemma else self.post_attention_layernorm
-        return (
-            Stage([attention[name] for name in self.qkv], self.input_layernorm.norm()),
-            Stage([attention["o_proj"]], None),
-            Stage([mlp[name] for name in self.gate_up], before_mlp.norm()),
-            Stage([mlp["down_proj"]], self.gate),
-        )
-
-    def layer(self, precision: Precision, decoding: bool = False) -> Layer:
-        qkv, output, gate_up, down = (
-            ops.projector([each.projection() for each in linears], precision, before, decoding)
-            for linears, before in self.stages()
-        )
-        attention: Any = self.self_attn
-        gemma = self.family.gemma
-        return Layer(
-            self.heads,
-            qkv,
-            output,
-            gate_up,
-            down,
-            after_attention=self.post_attention_layernorm.norm() if gemma else None,
-            after_mlp=self.post_feedforward_layernorm.norm() if gemma else None,
-            qk_norms=(attention["q_norm"].norm(), attention["k_norm"].norm())
-            if self.family.qk_norm
-            else None,
-        )
+    def sublayers(self, precision: Precision, decoding: bool = False) -> list[BoundSublayer]:
+        return [BOUND[type(spec)](spec, self, precision, decoding) for spec in self.layer]
 
     def forward(
         self,
         x: Tensor,
         precision: Precision,
-        rotation: Rotation,
+        rotations: Rotations,
         spans: Sequence[Span],
         recompute: bool = False,
     ) -> Tensor:
-        if recompute:  # inside the call, so that a hook such as FSDP's sees one pass
-            return ops.recompute(self.forward, x, precision, rotation, spans, offload=self.offloads)
-        return self.layer(precision).run(x, rotation, spans)
+        if recompute:  # inside the call, so that a hook such as FSDP's sees one forward pass
+            return ops.recompute(
+                self.forward, x, precision, rotations, spans, offload=self.offloads
+            )
+        for sublayer in self.sublayers(precision):
+            x = sublayer(x, rotations, spans)
+        return x
 
 
 class Body(nn.Module):
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.embed_tokens = Table(config.vocabulary, config.width)
-        self.blocks = tuple(Block(config, heads, rope) for heads, rope in config.attention)
+        self.embed_tokens = Table(spec.vocab_size, spec.hidden_size)
+        self.blocks = tuple(map(Block, spec.layers))
         self.layers = nn.ModuleList(self.blocks)
-        self.norm = _norm(config, config.width)
+        self.norm: Any = nn.Module()
+        self.norm.weight = placeholder(spec.hidden_size)
 
 
 class Decoder(LanguageModel):
     """Built without memory; `snugfit.model.loading` fills it."""
 
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.model = Body(config)
-        self.lm_head = None if config.tied else Table(config.vocabulary, config.width)
-        self.embedding_scale = config.width**0.5 if config.family.gemma else None
-        self.logit_softcap = config.logit_softcap
-        self.ropes = {rope for _, rope in config.attention}
-        self.rope_switch = next((rope.switch for rope in self.ropes if rope.switch), None)
+        _refuse_unsupported(spec)
+        self.spec, self.logit_softcap = spec, spec.logit_softcap
+        self.model = Body(spec)
+        self.lm_head = None if spec.tied else Table(spec.vocab_size, spec.hidden_size)
+        head_dims = {each.rope: each.head_dim for each in spec.attentions}
+        self.ropes = {rope: build_rope(rope, size, spec) for rope, size in head_dims.items()}
+        self.rope_switch = next((rope.switch for rope in self.ropes.values() if rope.switch), None)
         self.info = ModelInfo(
-            architecture=config.architecture,
-            native=True,
-            layers=len(config.attention),
-            width=config.width,
-            vocabulary=config.vocabulary,
-            context_length=config.context_length,
-            tied=config.tied,
-            stored_dtype=config.stored_dtype,
-            parameters=sum(parameter.numel() for parameter in self.parameters()),
+            architecture=spec.family.model_type,
+            spec=spec,
+            layers=len(spec.layers),
+            hidden_size=spec.hidden_size,
+            vocab_size=spec.vocab_size,
+            context_length=spec.context_length,
+            tied=spec.tied,
+            stored_dtype=getattr(torch, spec.dtype),
+            parameters=spec.parameters,
             linears={name: linear.shape for name, linear in self.linears().items()},
         )
 
@@ -187,28 +103,42 @@ class Decoder(LanguageModel):
     def hidden(self, batch: Batch) -> Tensor:
         x, rotations = self.embed(batch.ids, batch.spans, self.device)
         for index, block in enumerate(self.model.blocks):
-            x = block(x, self.precision, rotations[block.rope], batch.spans, self.recomputes(index))
-        return ops.rms_norm(x, self.model.norm.norm())
+            x = block(x, self.precision, rotations, batch.spans, self.recomputes(index))
+        return self.final_norm(x)
 
-    def reader(self, lanes: int, capacity: int) -> Reader:
-        device, norm = self.device, self.model.norm.norm()
-        layers = []
-        for block in self.model.blocks:
-            shape = 2, block.heads.key_value, lanes * capacity, block.heads.size
-            cache = torch.empty(shape, dtype=torch.float32, device=device)
-            layers.append((block.layer(self.precision, decoding=True), block.rope, cache))
+    def decode_step(self, slots: int, capacity: int) -> DecodeStep:
+        device = self.device
+        sublayers = [
+            (sublayer, sublayer.new_cache(slots * capacity, device))
+            for block in self.model.blocks
+            for sublayer in block.sublayers(self.precision, decoding=True)
+        ]
 
-        def read(feeds: Sequence[Feed]) -> Tensor:
-            spans = [Span(len(ids), past, lane * capacity) for lane, ids, past in feeds]
-            ids = torch.tensor([token for feed in feeds for token in feed.ids])
+        def step(inputs: Sequence[DecodeInput]) -> Tensor:
+            spans = [Span(len(ids), past, slot * capacity) for slot, ids, past in inputs]
+            ids = torch.tensor([token for each in inputs for token in each.ids])
             x, rotations = self.embed(ids, spans, device)
-            for layer, rope, cache in layers:
-                x = layer.run(x, rotations[rope], spans, cache)
+            for sublayer, cache in sublayers:
+                x = sublayer(x, rotations, spans, cache)
             if len(x) > len(spans):
                 x = x[[end - 1 for end in accumulate(span.length for span in spans)]]
-            return ops.rms_norm(x, norm)
+            return self.final_norm(x)
 
-        return read
+        return step
+
+    def embed(
+        self, ids: Tensor, spans: Sequence[Span], device: torch.device | None = None
+    ) -> tuple[Tensor, Rotations]:
+        x = self.model.embed_tokens.rows(ids, device or ids.device)
+        if self.spec.embedding_scale != 1:
+            x = x * self.spec.embedding_scale
+        return x, {key: rope.rotation(spans, x.device) for key, rope in self.ropes.items()}
+
+    def final_norm(self, x: Tensor) -> Tensor:
+        """The head's input. Scaling that scales the logits, at far less cost."""
+        norm, scale = self.spec.final_norm, self.spec.logit_scale
+        x = ops.rms_norm(x, Norm(self.model.norm.weight, norm.eps, norm.offset))
+        return x if scale == 1 else x * scale
 
     def is_mapped(self, parameter: Tensor) -> bool:
         """Whether it stays in its file, and so takes no memory."""
@@ -227,14 +157,20 @@ class Decoder(LanguageModel):
     def save_weights(self, folder: Path, whole: Whole) -> None:
         write_safetensors(folder / WEIGHTS, dict(self.named_parameters()), whole)
 
-    def embed(
-        self, ids: Tensor, spans: Sequence[Span], device: torch.device | None = None
-    ) -> tuple[Tensor, dict[Rope, Rotation]]:
-        x = self.model.embed_tokens.rows(ids, device or ids.device)
-        if self.embedding_scale:
-            x = x * self.embedding_scale
-        return x, {rope: rope.rotation(spans, x.device) for rope in self.ropes}
+
+def _submodule(module: nn.Module, path: str) -> nn.Module:
+    """Made if it is missing."""
+    for name in filter(None, path.split(".")):
+        if not hasattr(module, name):
+            module.add_module(name, nn.Module())
+        module = module.get_submodule(name)
+    return module
 
 
-def _norm(config: DecoderConfig, width: int) -> RmsNorm:
-    return RmsNorm(width, config.eps, offset=float(config.family.gemma))
+def _refuse_unsupported(spec: ModelSpec) -> None:
+    family, config = spec.family, spec.family.config
+    for key, off in {**_UNSUPPORTED, **family.unsupported}.items():
+        if config.get(key, off) != off:
+            raise config.refusal(key, "Snugfit's decoder does not implement it")
+    if family.activation() not in GATES:
+        raise config.refusal(family.activation_key, f"the activation can be {', '.join(GATES)}")

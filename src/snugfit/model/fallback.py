@@ -23,9 +23,9 @@ from snugfit.checkpoints.hub import CONFIG
 from snugfit.checkpoints.quantization_config import KEY
 from snugfit.checkpoints.weights import Whole, check_finite, refuse_mismatch
 from snugfit.errors import SnugfitError
-from snugfit.model.base import Feed, LanguageModel, ModelInfo, Reader
+from snugfit.families.config import stored_dtype
+from snugfit.model.base import DecodeInput, DecodeStep, LanguageModel, ModelInfo
 from snugfit.model.batch import Batch
-from snugfit.model.config import stored_dtype
 from snugfit.model.layers import Linear
 from snugfit.model.swapped import SwappedExperts, SwappedLinear, are_plain_experts
 from snugfit.ops import send
@@ -68,21 +68,21 @@ class TransformersModel(LanguageModel):
         examples = send(batch.ids, self.device).split([span.length for span in batch.spans])
         return torch.cat([self._run(ids, use_cache=False)[0] for ids in examples])
 
-    def reader(self, lanes: int, capacity: int) -> Reader:
-        caches: list[dict[str, Any]] = [{} for _ in range(lanes)]
-        seen: list[list[int]] = [[] for _ in range(lanes)]
+    def decode_step(self, slots: int, capacity: int) -> DecodeStep:
+        caches: list[dict[str, Any]] = [{} for _ in range(slots)]
+        seen: list[list[int]] = [[] for _ in range(slots)]
 
-        def read_one(lane: int, ids: Sequence[int], past: int) -> Tensor:
-            seen[lane][past:] = ids
-            cache = caches[lane] if past else {}
-            new = torch.tensor(ids if cache else seen[lane], device=self.device)
+        def read_one(slot: int, ids: Sequence[int], past: int) -> Tensor:
+            seen[slot][past:] = ids
+            cache = caches[slot] if past else {}
+            new = torch.tensor(ids if cache else seen[slot], device=self.device)
             hidden, output = self._run(new, use_cache=True, **cache)
             found = [name for name in _CACHE_NAMES if output.get(name) is not None]
-            caches[lane] = {name: output[name] for name in found[:1]}
+            caches[slot] = {name: output[name] for name in found[:1]}
             return hidden[-1]
 
-        def read(feeds: Sequence[Feed]) -> Tensor:
-            return torch.stack([read_one(*feed) for feed in feeds])
+        def read(inputs: Sequence[DecodeInput]) -> Tensor:
+            return torch.stack([read_one(*feed) for feed in inputs])
 
         return read
 
@@ -205,13 +205,13 @@ def read_model_info(folder: Path) -> ModelInfo:
     experts = [module for module in in_blocks if are_plain_experts(module)]
     return ModelInfo(
         architecture=config.model_type,
-        native=False,
+        spec=None,
         layers=getattr(text, "num_hidden_layers", None) or max(map(len, lists), default=1),
-        width=head.in_features,
-        vocabulary=head.out_features,
+        hidden_size=head.in_features,
+        vocab_size=head.out_features,
         context_length=max(getattr(text, "max_position_embeddings", None) or 0, 0) or None,
         tied=head.weight is skeleton.get_input_embeddings().weight,
-        stored_dtype=stored_dtype(read_json(folder / CONFIG)),
+        stored_dtype=getattr(torch, stored_dtype(read_json(folder / CONFIG))),
         parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
         linears=linears,
         expert_parameters=sum(p.numel() for module in experts for p in module.parameters()),

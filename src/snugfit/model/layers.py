@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from snugfit import ops
 from snugfit.ops.formats.grouped import Grouped, unpack_rows
 from snugfit.ops.formats.nf4 import NF4
-from snugfit.ops.specs import Lora, Norm, Packed, Projection
+from snugfit.ops.specs import Lora, Packed, Projection
 from snugfit.options.scheme import Scheme
 
 
@@ -102,13 +102,3 @@ class Table(Matrix):
         if self.release and not weight.requires_grad and weight._version == 0:
             self.release()
         return rows
-
-
-class RmsNorm(nn.Module):
-    def __init__(self, width: int, eps: float, offset: float) -> None:
-        super().__init__()
-        self.weight = placeholder(width)
-        self.eps, self.offset = eps, offset
-
-    def norm(self) -> Norm:
-        return Norm(self.weight, self.eps, self.offset)

@@ -18,8 +18,9 @@ from snugfit.checkpoints.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, licenc
 from snugfit.checkpoints.quantization_config import KEY, read_quantization
 from snugfit.checkpoints.weights import Weights, Whole, refuse_mismatch
 from snugfit.errors import SnugfitError, install_line
+from snugfit.families import find_family, read_spec
+from snugfit.families.spec import ModelSpec
 from snugfit.model.base import LanguageModel, ModelInfo
-from snugfit.model.config import FAMILIES, DecoderConfig, read_config
 from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Linear, Matrix, frozen
 from snugfit.model.saved_modules import EMBEDDING, HEAD
@@ -30,8 +31,8 @@ from snugfit.progress import log, progress
 
 def read_model_info(folder: Path) -> ModelInfo:
     """Describe a model from its config alone, refusing one that could not be loaded."""
-    if config := decoder_config(folder):
-        info = Decoder(config).info
+    if spec := decoder_spec(folder):
+        info = Decoder(spec).info
     else:
         from snugfit.model import fallback
 
@@ -59,15 +60,15 @@ def load_model(
     already stays as it is stored. Our own decoder calls `each_block` with each block's name and
     module, as soon as that is loaded.
     """
-    config, checkpoint = decoder_config(folder), Checkpoint(folder)
+    spec, checkpoint = decoder_spec(folder), Checkpoint(folder)
     bits = base_bits or BASE_BITS[method]
     if checkpoint.quantized:
         if method == "full":
             raise SnugfitError(f"{folder} is quantized, so its weights cannot be trained.")
         bits = 16
     model: LanguageModel
-    if config:
-        model = _load_decoder(config, checkpoint, bits, torch.device(device), folder, each_block)
+    if spec:
+        model = _load_decoder(spec, checkpoint, bits, torch.device(device), folder, each_block)
     else:
         from snugfit.model import fallback
 
@@ -94,14 +95,15 @@ def save_model(
     write_config(folder / CONFIG, dict(sorted(config.items())))
 
 
-def decoder_config(folder: Path) -> DecoderConfig | None:
+def decoder_spec(folder: Path) -> ModelSpec | None:
     """None for an architecture that is left to Transformers."""
     path = folder / CONFIG
     values = read_json(path)
     architecture = values.get("model_type")
     if not isinstance(architecture, str):
         raise SnugfitError(f"{path} names no model_type.")
-    if read_quantization(folder) or (architecture in FAMILIES and is_bitsandbytes(values, path)):
+    native = find_family(values).native
+    if read_quantization(folder) or (native and is_bitsandbytes(values, path)):
         del values[KEY]
     if foreign := values.get(KEY) or values.get("quantization"):
         method = foreign.get("quant_method") if isinstance(foreign, dict) else None
@@ -109,8 +111,8 @@ def decoder_config(folder: Path) -> DecoderConfig | None:
             f"{folder} is already quantized, by {method or 'another tool'}, which Snugfit cannot "
             f"read for {architecture}; use the 16-bit model that it was made from."
         )
-    if architecture in FAMILIES:
-        return read_config(values, str(path))
+    if native:
+        return read_spec(values, str(path))
     if find_spec("transformers") is None:
         raise SnugfitError(
             f"Snugfit's own decoder does not run the architecture {architecture!r}; "
@@ -119,27 +121,27 @@ def decoder_config(folder: Path) -> DecoderConfig | None:
     return None
 
 
-def checked_skeleton(config: DecoderConfig, checkpoint: Checkpoint, folder: Path) -> Decoder:
+def checked_skeleton(spec: ModelSpec, checkpoint: Checkpoint, folder: Path) -> Decoder:
     """A decoder with no weights yet, whose tensors are exactly the checkpoint's."""
     weights = checkpoint.weights
-    if config.tied and HEAD in weights.entries and not _drop_tied_copy(weights):
+    if spec.tied and HEAD in weights.entries and not _drop_tied_copy(weights):
         log.warning("The config ties the head to the embedding, but they differ: keeping both.")
-        config = dataclasses.replace(config, tied=False)
-    model = Decoder(config)
+        spec = dataclasses.replace(spec, tied=False)
+    model = Decoder(spec)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     _check_tensors(shapes, checkpoint, folder)
     return model
 
 
 def _load_decoder(
-    config: DecoderConfig,
+    spec: ModelSpec,
     checkpoint: Checkpoint,
     bits: int,
     device: torch.device,
     folder: Path,
     each_block: Callable[[str, nn.Module], None] | None,
 ) -> Decoder:
-    model = checked_skeleton(config, checkpoint, folder)
+    model = checked_skeleton(spec, checkpoint, folder)
     names = [name for name, _ in model.named_parameters()]
     with progress("Loading", len(names), "tensor") as advance:
         for prefix, own in groupby(names, lambda name: ".".join(name.split(".")[:3])):
@@ -164,7 +166,7 @@ def _load_tensor(
     elif bits < 16 and isinstance(module, Linear) and attribute == "weight":
         module.quantize(weights.map(name).to(device), bits, name)
     elif name == EMBEDDING and not model.info.tied and not is_trained:
-        weights.check(name)  # it stays in its file, whatever the device: a pass needs few rows
+        weights.check(name)  # it stays in its file, whatever the device: a batch needs few rows
         tensor, model.model.embed_tokens.release = weights.map_releasably(name)
         module.weight = frozen(tensor)
     else:
@@ -186,7 +188,7 @@ def _drop_tied_copy(weights: Weights) -> bool:
 def _check_tensors(
     shapes: dict[str, tuple[int, ...]], checkpoint: Checkpoint, folder: Path
 ) -> None:
-    # Older checkpoints carry RoPE's speeds, which follow from the config.
+    # Older checkpoints carry RoPE's `inv_freq`, which follow from the config.
     found_shapes = checkpoint.shapes
     stored = {name for name in found_shapes if not name.endswith("rotary_emb.inv_freq")}
     refuse_mismatch(folder, shapes.keys() - stored, stored - shapes.keys())

@@ -20,7 +20,7 @@ from snugfit.checkpoints.hub import CONFIG
 from snugfit.checkpoints.quantization_config import KEY
 from snugfit.checkpoints.weights import check_finite
 from snugfit.errors import SnugfitError
-from snugfit.model.loading import checked_skeleton, decoder_config
+from snugfit.model.loading import checked_skeleton, decoder_spec
 from snugfit.model.lora import check_adapter
 from snugfit.model.opening import StoredModel
 from snugfit.model.saved_modules import EMBEDDING, HEAD, check_saved_modules, tensor_shapes
@@ -115,12 +115,12 @@ class Merged:
 
     def _find_sources(self) -> dict[str, str]:
         folder, adapter = self.stored.base.folder, self.stored.adapter
-        if not (config := decoder_config(folder)):
+        if not (spec := decoder_spec(folder)):
             entries = self.checkpoint.weights.entries
             masks = {name for name, entry in entries.items() if entry.dtype == "BOOL"}
             return {name: name for name in self.checkpoint.shapes if name not in masks}
-        skeleton = checked_skeleton(config, self.checkpoint, folder)
-        tied, vocabulary = skeleton.info.tied, skeleton.info.vocabulary
+        skeleton = checked_skeleton(spec, self.checkpoint, folder)
+        tied, vocabulary = skeleton.info.tied, skeleton.info.vocab_size
         head = EMBEDDING if tied else HEAD
         if adapter:
             self.replaced, tied, vocabulary = check_saved_modules(adapter, skeleton)

@@ -156,7 +156,7 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
         refuse_unused_tokens(source.folder, base.folder)
     info, quantization = read_model_info(base.folder), read_quantization(base.folder)
     if adapter and (table := adapter.tensors.get(EMBEDDING)) is not None and table.ndim == 2:
-        info = dataclasses.replace(info, vocabulary=len(table))  # it may have added tokens
+        info = dataclasses.replace(info, vocab_size=len(table))  # it may have added tokens
     marks = (each.fine_tuned for each in (note, quantization) if each)
     is_converted = (source.folder / CONVERT_RECORD).is_file()  # Megatron is for training
     stored = StoredModel(

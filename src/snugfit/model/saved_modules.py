@@ -11,7 +11,7 @@ from snugfit.checkpoints.weights import refuse_mismatch
 from snugfit.errors import SnugfitError
 from snugfit.model.base import LanguageModel
 from snugfit.model.decoder import Decoder
-from snugfit.model.layers import Linear, RmsNorm, Table
+from snugfit.model.layers import Linear, Table
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -38,10 +38,10 @@ def check_saved_modules(adapter: Adapter, model: Decoder) -> Replacements:
     if tied and HEAD in tensors:
         tensors[EMBEDDING] = tensors.pop(HEAD)
 
-    vocabulary = info.vocabulary
+    vocabulary = info.vocab_size
     if EMBEDDING in tensors and (tied or HEAD in tensors) and tensors[EMBEDDING].ndim:
         vocabulary = len(tensors[EMBEDDING])  # tokens may have been added
-        shapes |= dict.fromkeys((EMBEDDING, HEAD), (vocabulary, info.width))
+        shapes |= dict.fromkeys((EMBEDDING, HEAD), (vocabulary, info.hidden_size))
     for name, tensor in tensors.items():
         if tensor.shape != shapes[name]:
             raise SnugfitError(
@@ -68,7 +68,7 @@ def replace_modules(model: Decoder, new: Replacements, settings: LoraSettings) -
         trained = settings.trains_whole(name) or (new.tied and settings.trains_whole(HEAD))
         dtype = torch.float32 if trained or tensor.ndim == 1 else tensor.dtype
         setattr(module, attribute, nn.Parameter(tensor.to(device, dtype, copy=True), trained))
-    model.info = dataclasses.replace(model.info, tied=new.tied, vocabulary=new.vocabulary)
+    model.info = dataclasses.replace(model.info, tied=new.tied, vocab_size=new.vocabulary)
 
 
 def read_saved_modules(model: LanguageModel) -> dict[str, Tensor]:
@@ -83,13 +83,6 @@ def read_saved_modules(model: LanguageModel) -> dict[str, Tensor]:
 
 def tensor_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
     """Every tensor of the unquantized model, and the head even if it is tied."""
-    table = model.info.vocabulary, model.info.width
-    shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, HEAD: table}
-    for name, module in model.named_modules():
-        if isinstance(module, RmsNorm):
-            shapes[f"{name}.weight"] = tuple(module.weight.shape)
-        elif isinstance(module, Linear):
-            shapes[f"{name}.weight"] = module.shape
-            if module.bias is not None:
-                shapes[f"{name}.bias"] = module.shape[:1]
-    return shapes
+    spec = dataclasses.replace(model.spec, vocab_size=model.info.vocab_size, tied=False)
+    shapes = spec.tensors()
+    return {name: shapes[name] for name in (EMBEDDING, HEAD, *shapes)}

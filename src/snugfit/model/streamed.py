@@ -8,17 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from snugfit import ops
 from snugfit.checkpoints.adapter import Adapter
+from snugfit.families.spec import ModelSpec
 from snugfit.model.base import apply_head
 from snugfit.model.batch import Batch
-from snugfit.model.config import DecoderConfig
 from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Matrix, frozen
 from snugfit.model.lora import adapt_layers
-from snugfit.model.rope import Rope
 from snugfit.model.saved_modules import EMBEDDING, HEAD
-from snugfit.ops.specs import Packed, Precision, Projection, Rotation, Span
+from snugfit.model.sublayers import Rotations
+from snugfit.ops.specs import Packed, Precision, Projection, Span
 
 
 class Tensors(NamedTuple):
@@ -32,7 +31,7 @@ class Stream(NamedTuple):
     """A batch on its way through the blocks."""
 
     x: Tensor
-    rotations: dict[Rope, Rotation]
+    rotations: Rotations
     spans: Sequence[Span]
 
 
@@ -40,9 +39,9 @@ class StreamedDecoder:
     """A decoder without weights, whose modules get theirs from `read` while they are in use."""
 
     def __init__(
-        self, config: DecoderConfig, read: Callable[[str], Tensor | Packed], device: torch.device
+        self, spec: ModelSpec, read: Callable[[str], Tensor | Packed], device: torch.device
     ) -> None:
-        self.model, self.device, self._read = Decoder(config).eval(), device, read
+        self.model, self.device, self._read = Decoder(spec).eval(), device, read
         self.names = {module: name for name, module in self.model.named_modules()}
 
     def weight_name(self, module: nn.Module) -> str:
@@ -89,14 +88,14 @@ def _parameters(*modules: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]
 
 @torch.no_grad()
 def streamed_logits(
-    config: DecoderConfig,
+    spec: ModelSpec,
     tensors: Tensors,
     adapter: Adapter | None,
     batch: Batch,
     precision: Precision = "fp32",
 ) -> Tensor:
     """Those that predict the batch's trained tokens, on its device. The head is in fp32."""
-    decoder = StreamedDecoder(config, tensors.read, batch.device)
+    decoder = StreamedDecoder(spec, tensors.read, batch.device)
     model, device = decoder.model, batch.device
     model.check_ids(batch.ids)
 
@@ -113,10 +112,10 @@ def streamed_logits(
             if adapter:
                 layers = {decoder.names[module]: module for module in block.modules()}
                 adapt_layers(layers, adapter, device)
-            x = block(x, precision, rotations[block.rope], batch.spans)
+            x = block(x, precision, rotations, batch.spans)
     with decoder.loaded(model.model.norm):
-        x = ops.rms_norm(x[batch.loss_rows], model.model.norm.norm())
+        x = model.final_norm(x[batch.loss_rows])
     heads = (
-        Projection(each.to(device)) for each in tensors.panels(EMBEDDING if config.tied else HEAD)
+        Projection(each.to(device)) for each in tensors.panels(EMBEDDING if spec.tied else HEAD)
     )
-    return torch.cat([apply_head(x, head, "fp32", config.logit_softcap) for head in heads], dim=1)
+    return torch.cat([apply_head(x, head, "fp32", spec.logit_softcap) for head in heads], dim=1)

@@ -51,7 +51,7 @@ _MOST_LAYERS = 1024
 
 
 class _Config(Config):
-    def first(self, *keys: str, default: int | None = None, most: int = 1 << 24) -> int:
+    def spelled(self, *keys: str, default: int | None = None, most: int = 1 << 24) -> int:
         """The count under the first of these spellings that is set and not zero."""
         for key in keys:
             if self.get(key):
@@ -69,9 +69,9 @@ def read_shape(values: Mapping[str, Any], where: str, warn: bool = True) -> Shap
         values = values["text_config"]
     architecture = str(values.get("model_type"))
     family, config = _FAMILIES.get(architecture, _Family()), _Config(values, where)
-    width = config.first("hidden_size", "n_embd", "d_model", "n_embed")
-    count = config.first("num_hidden_layers", "n_layer", "n_layers", most=_MOST_LAYERS)
-    context = config.first("max_position_embeddings", "n_positions", "max_seq_len", default=0)
+    width = config.spelled("hidden_size", "n_embd", "d_model", "n_embed")
+    count = config.spelled("num_hidden_layers", "n_layer", "n_layers", most=_MOST_LAYERS)
+    context = config.spelled("max_position_embeddings", "n_positions", "max_seq_len", default=0)
     layers = tuple(
         Layer(_attention(config, family, width, index), _mlp(config, family, width, index))
         for index in range(count)
@@ -79,7 +79,7 @@ def read_shape(values: Mapping[str, Any], where: str, warn: bool = True) -> Shap
     shape = Shape(
         architecture=architecture,
         width=width,
-        vocabulary=config.first("vocab_size"),
+        vocabulary=config.spelled("vocab_size"),
         positions=context if family.learned_positions else 0,
         context_length=context or None,
         tied=bool(values.get("tie_word_embeddings", family.tied)),
@@ -97,12 +97,14 @@ def read_shape(values: Mapping[str, Any], where: str, warn: bool = True) -> Shap
 
 def _attention(config: _Config, family: _Family, width: int, index: int) -> Attention:
     values = config.values
-    heads = config.first("num_attention_heads", "n_head", "n_heads")
+    heads = config.spelled("num_attention_heads", "n_head", "n_heads")
     if values.get("kv_lora_rank"):
         return _latent_attention(config, width, heads)
     shares_one = values.get("multi_query") and not values.get("new_decoder_architecture")
-    groups = 1 if shares_one else config.first("num_key_value_heads", "num_kv_heads", default=heads)
-    size = config.first("head_dim", default=family.head_size or width // heads)
+    groups = (
+        1 if shares_one else config.spelled("num_key_value_heads", "num_kv_heads", default=heads)
+    )
+    size = config.spelled("head_dim", default=family.head_size or width // heads)
     if heads % groups or not size:
         raise SnugfitError(
             f"{config.where}: {heads} heads do not suit {groups} key/value heads and a width of "
@@ -115,9 +117,9 @@ def _attention(config: _Config, family: _Family, width: int, index: int) -> Atte
 
 
 def _latent_attention(config: _Config, width: int, heads: int) -> Attention:
-    rank, query_rank = config.first("kv_lora_rank"), config.first("q_lora_rank", default=0)
-    plain, turned = config.first("qk_nope_head_dim"), config.first("qk_rope_head_dim")
-    value, queries = config.first("v_head_dim"), heads * (plain + turned)
+    rank, query_rank = config.spelled("kv_lora_rank"), config.spelled("q_lora_rank", default=0)
+    plain, turned = config.spelled("qk_nope_head_dim"), config.spelled("qk_rope_head_dim")
+    value, queries = config.spelled("v_head_dim"), heads * (plain + turned)
     query = [Matrix(width, (("q_proj", queries),), "outputs")]
     if query_rank:
         query = [
@@ -137,9 +139,9 @@ def _window(config: _Config, family: _Family, index: int) -> int:
     if kinds := config.listed("layer_types")[index:]:
         slides = kinds[0] == "sliding_attention"
     else:
-        period = config.first("sliding_window_pattern", default=family.window_period)
+        period = config.spelled("sliding_window_pattern", default=family.window_period)
         slides = config.values.get("use_sliding_window", True) and (index + 1) % (period or 1 << 30)
-    return config.first("sliding_window", default=0) if slides else 0
+    return config.spelled("sliding_window", default=0) if slides else 0
 
 
 def _mlp(config: _Config, family: _Family, width: int, index: int) -> Mlp:
@@ -147,21 +149,21 @@ def _mlp(config: _Config, family: _Family, width: int, index: int) -> Mlp:
         up = tuple((name, inner * (2 if name == "gate_up_proj" else 1)) for name in family.up)
         return (Matrix(width, up, "outputs"), _back(inner, family.down, width)) if inner else ()
 
-    usual = config.first("expansion_ratio", default=4) * width
+    usual = config.spelled("expansion_ratio", default=4) * width
     keys = "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"
-    inner = config.first(*keys, default=None if family.up == _Family.up else usual)
-    experts = config.first("num_local_experts", "num_experts", "n_routed_experts", default=0)
+    inner = config.spelled(*keys, default=None if family.up == _Family.up else usual)
+    experts = config.spelled("num_local_experts", "num_experts", "n_routed_experts", default=0)
     if (
         experts < 2
-        or index < config.first("first_k_dense_replace", default=0)
+        or index < config.spelled("first_k_dense_replace", default=0)
         or index in config.listed("mlp_only_layers")
-        or (index + 1) % config.first("decoder_sparse_step", default=1)
+        or (index + 1) % config.spelled("decoder_sparse_step", default=1)
     ):
         return Mlp(matrices(inner))
-    each = config.first("moe_intermediate_size", default=inner)
-    shared = each * config.first("n_shared_experts", default=0)
-    shared = config.first("shared_expert_intermediate_size", default=shared)
-    active = config.first("num_experts_per_tok", most=experts)
+    each = config.spelled("moe_intermediate_size", default=inner)
+    shared = each * config.spelled("n_shared_experts", default=0)
+    shared = config.spelled("shared_expert_intermediate_size", default=shared)
+    active = config.spelled("num_experts_per_tok", most=experts)
     return Mlp(matrices(shared), matrices(each), experts, active)
 
 

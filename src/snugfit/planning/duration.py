@@ -66,7 +66,7 @@ def _measure(plan: Plan, size: Size) -> tuple[int, list[Measurement]]:
     """The blocks of one tensor-parallel slice, and how many such slices make the model."""
     info, folder = plan.info, plan.source.folder
     _, adapter = choose_adapter("auto", folder)
-    table = info.vocabulary * info.width
+    table = info.vocab_size * info.hidden_size
     layer = (info.parameters - (2 - info.tied) * table) / info.layers
     fewest = math.ceil(max(table, layer) / _MOST_WEIGHTS)
     bits = 4 if plan.start.prequantized and plan.base_bits != 8 else plan.base_bits

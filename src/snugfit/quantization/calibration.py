@@ -5,7 +5,7 @@ to give the original's output from the quantized model's input, so it also makes
 of the layers before it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 
 import torch
@@ -13,10 +13,11 @@ from torch import Tensor
 
 from snugfit import ops
 from snugfit.model.batch import Batch
-from snugfit.model.decoder import Block, Stage
+from snugfit.model.decoder import Block
 from snugfit.model.streamed import Stream, StreamedDecoder
+from snugfit.model.sublayers import BoundSublayer, FusedLinear
 from snugfit.ops.formats.grouped import Grouped, pack
-from snugfit.ops.specs import Norm, Projection
+from snugfit.ops.specs import Projection
 from snugfit.options.scheme import Scheme
 from snugfit.quantization.gptq import Curvature, compensate, kept_together
 from snugfit.quantization.moments import Moments
@@ -43,29 +44,19 @@ class Calibration:
         """The next block's packed layers. The text moves on past it."""
         self._packed = {}
         with self._decoder.loaded(block):
-            qkv, output, gate_up, down = block.stages()
-            layer = block.layer(self._precision)
-
-            def attend(y: Tensor, stream: Stream) -> Tensor:
-                return layer.mix(y, stream.rotations[block.rope], stream.spans)
-
-            self._branch(qkv, attend, output, layer.after_attention)
-            self._branch(gate_up, lambda y, _: ops.prologue(y, down.before), down, layer.after_mlp)
+            for sublayer in block.sublayers(self._precision):
+                self._quantize_sublayer(sublayer)
         return self._packed
 
-    def _branch(
-        self,
-        first: Stage,
-        between: Callable[[Tensor, Stream], Tensor],
-        last: Stage,
-        after: Norm | None,
-    ) -> None:
-        """Attention or the MLP: `x += after(last(between(first(x))))`."""
-        project, device = self._project, self._decoder.device
+    def _quantize_sublayer(self, sublayer: BoundSublayer) -> None:
+        def between(y: Tensor, stream: Stream) -> Tensor:
+            return ops.prologue(sublayer.mix(y, stream.rotations, stream.spans), last.before)
+
+        project, device, (first, last) = self._project, self._decoder.device, sublayer.fused
         moments = Moments(first.linears[0].shape[1], device)
         for stream, original in self._streams:
             x = ops.prologue(stream.x, first.before)
-            moments.add(x, ops.prologue(original, first.before).sub_(x))
+            moments.add(x, ops.prologue(original, first.before) - x)
         packed = self._fit(first, moments, misses_are_inputs=True)
 
         moments, inputs = Moments(last.linears[0].shape[1], device), []
@@ -73,12 +64,12 @@ class Calibration:
         for stream, original in self._streams:
             x = between(project(stream.x, packed, before=first.before), stream)
             exact = between(project(original, dense_first, before=first.before), stream)
-            if after is None:  # then this layer can also undo the residual stream's drift
+            if sublayer.adds_directly:  # then this layer can also undo the residual stream's drift
                 original.copy_(project(exact, dense_last, residual=original))
                 miss = original - project(x, dense_last, residual=stream.x)
             else:
                 wanted = project(exact, dense_last).float()
-                original += ops.rms_norm(wanted, after)
+                original += sublayer.finish(wanted)
                 miss = wanted - project(x, dense_last)
             # Later layers see a token divided by its size, and a few are thousands of times larger.
             weights = (
@@ -89,14 +80,14 @@ class Calibration:
         packed = self._fit(last, moments, misses_are_inputs=False)
 
         for (stream, _), x in zip(self._streams, inputs, strict=True):
-            stream.x.add_(
-                ops.prologue(project(x, packed, residual=torch.zeros_like(stream.x)), after)
-            )
+            stream.x.add_(sublayer.finish(project(x, packed, residual=torch.zeros_like(stream.x))))
 
-    def _fit(self, stage: Stage, moments: Moments, misses_are_inputs: bool) -> list[Projection]:
+    def _fit(
+        self, fused: FusedLinear, moments: Moments, misses_are_inputs: bool
+    ) -> list[Projection]:
         curvature_for = cache(partial(Curvature.of, moments.inputs(), tokens=moments.rows))
         projections = []
-        for linear in stage.linears:
+        for linear in fused.linears:
             name, projection = self._decoder.weight_name(linear), linear.projection()
             if scheme := self._schemes.get(name):
                 assert moments.misses is not None

@@ -15,7 +15,7 @@ def divergences(student: LanguageModel, teacher: LanguageModel, batch: Batch) ->
     with torch.no_grad():
         wanted = teacher.hidden(batch)[batch.loss_rows]
     hidden = student.hidden(batch).index_select(0, batch.loss_rows)
-    step, losses = max(1, _LOGITS_AT_ONCE // student.info.vocabulary), []
+    step, losses = max(1, _LOGITS_AT_ONCE // student.info.vocab_size), []
     for rows, targets in zip(hidden.split(step), wanted.split(step), strict=True):
         free = rows.detach().requires_grad_()
         with torch.enable_grad():

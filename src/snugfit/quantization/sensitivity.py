@@ -14,8 +14,8 @@ from torch import Tensor
 from snugfit import ops
 from snugfit.model.base import LanguageModel
 from snugfit.model.batch import Batch
-from snugfit.model.decoder import Stage
 from snugfit.model.streamed import StreamedDecoder
+from snugfit.model.sublayers import FusedLinear
 from snugfit.ops.specs import Projector
 from snugfit.options.scheme import Scheme
 from snugfit.progress import progress
@@ -73,7 +73,7 @@ def _cost(weight: Tensor, scheme: Scheme, rows: Tensor, columns: Tensor) -> floa
 def drawn_losses(model: LanguageModel, hidden: Tensor, generator: torch.Generator) -> Tensor:
     """The loss of each row on a token drawn from the model's own prediction."""
     draws = torch.rand(len(hidden), 1, generator=generator).to(hidden.device)
-    step, tokens = max(1, _LOGITS_AT_ONCE // model.info.vocabulary), []
+    step, tokens = max(1, _LOGITS_AT_ONCE // model.info.vocab_size), []
     with torch.no_grad():
         for rows, draw in zip(hidden.split(step), draws.split(step), strict=True):
             totals = model.head_logits(rows).softmax(1).cumsum_(1)
@@ -98,32 +98,36 @@ def decoder_costs(
             with decoder.loaded(block), torch.no_grad():
                 for x, rotations, spans in streams:
                     file.write(x.bfloat16().cpu().view(torch.uint8).numpy().data)
-                    x.copy_(block(x, model.precision, rotations[block.rope], spans))
+                    x.copy_(block(x, model.precision, rotations, spans))
             bar()
         generator = torch.Generator().manual_seed(seed)
         gradients: list[Tensor] = []
         with decoder.loaded(model.model.norm, model.lm_head or model.model.embed_tokens):
             for x, *_ in streams:
-                hidden = ops.rms_norm(x.requires_grad_(), model.model.norm.norm())
+                hidden = model.final_norm(x.requires_grad_())
                 gradients += torch.autograd.grad(drawn_losses(model, hidden, generator).sum(), x)
         for index, block in reversed(list(enumerate(blocks))):
             file.seek(2 * size * index)
             with decoder.loaded(block):
-                stages, layer = block.stages(), block.layer(model.precision)
-                seen = [Sensitivity(each.linears[0].shape[1], decoder.device) for each in stages]
-                projectors = layer.qkv, layer.output, layer.gate_up, layer.down
-                qkv, output, gate_up, down = map(_watched, projectors, stages, seen)
-                layer = layer._replace(qkv=qkv, output=output, gate_up=gate_up, down=down)
+                sublayers, seen = block.sublayers(model.precision), []
+                for sublayer in sublayers:
+                    for place, fused in enumerate(sublayer.fused):
+                        sensitivity = Sensitivity(fused.linears[0].shape[1], decoder.device)
+                        sublayer.matmuls[place] = _watched(
+                            sublayer.matmuls[place], fused, sensitivity
+                        )
+                        seen.append((fused, sensitivity))
                 for at, (x, rotations, spans) in enumerate(streams):
                     stored = torch.frombuffer(
                         bytearray(file.read(2 * x.numel())), dtype=torch.bfloat16
                     )
-                    x = stored.view_as(x).to(x).requires_grad_()
-                    y = layer.run(x, rotations[block.rope], spans)
+                    y = x = stored.view_as(x).to(x).requires_grad_()
+                    for sublayer in sublayers:
+                        y = sublayer(y, rotations, spans)
                     [gradients[at]] = torch.autograd.grad(y, x, gradients[at])
-                for stage, sensitivity in zip(stages, seen, strict=True):
-                    names = [decoder.weight_name(linear) for linear in stage.linears]
-                    weights = [linear.get_parameter("weight") for linear in stage.linears]
+                for fused, sensitivity in seen:
+                    names = [decoder.weight_name(linear) for linear in fused.linears]
+                    weights = [linear.get_parameter("weight") for linear in fused.linears]
                     open_choices = [choices.get(name, ()) for name in names]
                     found = sensitivity.costs(weights, open_choices, compensated)
                     costs.update(zip(names, found, strict=True))
@@ -131,10 +135,10 @@ def decoder_costs(
     return costs
 
 
-def _watched(projector: Projector, stage: Stage, sensitivity: Sensitivity) -> Projector:
+def _watched(projector: Projector, fused: FusedLinear, sensitivity: Sensitivity) -> Projector:
     def project(x: Tensor, *, residual: Tensor | None = None) -> Tensor:
         y = projector(x)
-        y.register_hook(partial(sensitivity.observe, ops.prologue(x.detach(), stage.before)))
+        y.register_hook(partial(sensitivity.observe, ops.prologue(x.detach(), fused.before)))
         return y if residual is None else residual + y
 
     return project

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from snugfit import ops
 from snugfit.checkpoints.quantization_config import PackedTensor
+from snugfit.families import read_spec
 from snugfit.model.base import LanguageModel
 from snugfit.model.batch import Batch
-from snugfit.model.config import read_config
 from snugfit.model.layers import Matrix, Table
 from snugfit.model.merging import Merged
 from snugfit.model.opening import StoredModel
@@ -96,8 +96,8 @@ class Calibrated:
 class _Decoder(Source):
     def __init__(self, stored: StoredModel, device: torch.device) -> None:
         self._merged = Merged(stored)
-        config = read_config(self._merged.config, stored.name)
-        self._decoder = StreamedDecoder(config, self._merged.read, device)
+        spec = read_spec(self._merged.config, stored.name)
+        self._decoder = StreamedDecoder(spec, self._merged.read, device)
         self._decoder.model.precision = ops.choose_precision("auto", device, quantized=True)
         self.config, self.layout = self._merged.config, self._merged.layout
         modules = self._decoder.model.named_modules()

@@ -37,8 +37,8 @@ def estimate_memory(
         architecture=info.architecture,
         native=info.native,
         layers=info.layers,
-        width=info.width,
-        vocabulary=info.vocabulary,
+        width=info.hidden_size,
+        vocabulary=info.vocab_size,
         parameters=info.parameters,
         stored_bytes=info.stored_dtype.itemsize,
         linears=list(info.linears.values()),
@@ -74,5 +74,5 @@ def weight_bytes(info: ModelInfo, base_bits: int) -> int:
     linear = info.expert_parameters + sum(m * n for m, n in info.linears.values())
     rest = info.parameters - linear
     if info.native and not info.tied:
-        rest -= info.vocabulary * info.width  # the embedding stays in its file
+        rest -= info.vocab_size * info.hidden_size  # the embedding stays in its file
     return int(linear * PACKED_BYTES.get(base_bits, stored)) + rest * stored

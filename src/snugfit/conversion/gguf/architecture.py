@@ -1,102 +1,82 @@
-"""Our families as llama.cpp's architectures. What it would compute otherwise is refused."""
+"""A spec in llama.cpp's terms. What it would compute otherwise is refused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import gguf
-from gguf import MODEL_ARCH
+import torch
 from torch import Tensor
 
 from snugfit.checkpoints.gguf_file import Value
 from snugfit.conversion.gguf.rope import describe_rope
 from snugfit.errors import SnugfitError
-from snugfit.model.config import read_config
+from snugfit.families import read_spec
 from snugfit.model.merging import Merged
 
-_ARCHITECTURES = {
-    "llama": MODEL_ARCH.LLAMA,
-    "mistral": MODEL_ARCH.LLAMA,
-    "smollm3": MODEL_ARCH.SMOLLM3,
-    "qwen2": MODEL_ARCH.QWEN2,
-    "qwen3": MODEL_ARCH.QWEN3,
-    "gemma2": MODEL_ARCH.GEMMA2,
-    "gemma3_text": MODEL_ARCH.GEMMA3,
-    "phi3": MODEL_ARCH.PHI3,
-}
-# Fixed in llama.cpp: every so many layers of Gemma see everything, and of SmolLM3 have no RoPE.
-_PERIODS = {"gemma2": 2, "gemma3": 6, "smollm3": 4}
-_LAYERS_OF_GEMMA_27B = {"gemma2": 46, "gemma3": 62}  # by which llama.cpp picks a scale
 
-
-class Architecture:
+class GgufArchitecture:
     def __init__(self, merged: Merged, note: Callable[[str], None]) -> None:
-        self.config = config = read_config(merged.config, merged.stored.name)
-        kind, layers = _ARCHITECTURES[config.architecture], len(config.attention)
-        self.name = gguf.MODEL_ARCH_NAMES[kind]
-        self._names = gguf.get_tensor_name_map(kind, layers)
-        self._heads = heads = config.attention[0][0]
-        self._refuse_differences()
-        self.metadata: dict[str, Value] = {
-            "{arch}.vocab_size": config.vocabulary,
-            "{arch}.context_length": config.context_length,
-            "{arch}.embedding_length": config.width,
-            "{arch}.block_count": layers,
-            "{arch}.feed_forward_length": config.mlp_width,
-            "{arch}.attention.head_count": heads.query,
-            "{arch}.attention.head_count_kv": heads.key_value,
-            "{arch}.attention.key_length": heads.size,
-            "{arch}.attention.value_length": heads.size,
-            "{arch}.attention.layer_norm_rms_epsilon": float(config.eps),
+        self.spec = spec = read_spec(merged.config, merged.stored.name)
+        self._family = family = spec.family
+        self._attention = attention = spec.attentions[0]
+        assert family.gguf
+        self.name = family.gguf
+        if faults := [what for what, found in family.gguf_limits(spec).items() if found]:
+            raise SnugfitError(
+                f"llama.cpp cannot run {family.model_type} with {faults[0]}; use --format hf."
+            )
+        kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+        self._names = gguf.get_tensor_name_map(kinds[self.name], len(spec.layers))
+        assert spec.context_length
+        own: dict[str, Value] = {
+            "vocab_size": spec.vocab_size,
+            "context_length": spec.context_length,
+            "embedding_length": spec.hidden_size,
+            "block_count": len(spec.layers),
+            "feed_forward_length": spec.layers[0][-1].matmuls[-1].in_features,
+            "attention.head_count": attention.num_heads,
+            "attention.head_count_kv": attention.num_kv_heads,
+            "attention.key_length": attention.head_dim,
+            "attention.value_length": attention.v_head_dim,
+            "attention.layer_norm_rms_epsilon": float(spec.final_norm.eps),
         }
-        rope, self.tensors = describe_rope(self.name, merged.config, config, note)
-        self.metadata |= rope
-        caps = {"attn": heads.softcap, "final": config.logit_softcap}
-        self.metadata |= {f"{{arch}}.{k}_logit_softcapping": float(v) for k, v in caps.items() if v}
-        window = max(each.window for each, _ in config.attention)
-        if config.family.gemma and window:
-            self.metadata["{arch}.attention.sliding_window"] = window
-        elif 0 < window < config.context_length:
+        rope, self.tensors = describe_rope(spec, note)
+        own |= rope | family.gguf_metadata(spec)
+        self.metadata = {f"{{arch}}.{key}": value for key, value in own.items()}
+        window = max(each.window for each in spec.attentions)
+        if 0 < window < spec.context_length and "attention.sliding_window" not in own:
             note(
-                f"llama.cpp has no sliding window for {config.architecture}, so past {window:,} "
+                f"llama.cpp has no sliding window for {family.model_type}, so past {window:,} "
                 "tokens it computes something else."
             )
 
-    def name_of(self, name: str) -> str:
+    def names_of(self, name: str) -> Sequence[str]:
+        """One name, or several for a fused matrix that llama.cpp holds in parts."""
+        match name.split("."):
+            case ["model", "layers", layer, *module, kind]:
+                if parts := self._family.gguf_names.get(".".join(module)):
+                    return [f"blk.{layer}.{part}.{kind}" for part in parts]
         found = self._names.get_name(name, try_suffixes=(".weight", ".bias"))
         assert found, name
-        return found
+        return [found]
 
-    def reordered(self, name: str, rows: Tensor, back: bool = False) -> Tensor:
-        """Llama's RoPE turns neighbouring channels in llama.cpp, and the two halves in ours."""
-        if self.name not in ("llama", "smollm3") or name.split(".")[-2] not in ("q_proj", "k_proj"):
-            return rows
-        pairs = self._heads.size // 2
-        by_head = rows.unflatten(0, (-1, pairs, 2) if back else (-1, 2, pairs))
-        return by_head.transpose(1, 2).flatten(0, 2)
+    def split(self, name: str, rows: Tensor) -> dict[str, Tensor]:
+        """A tensor's rows under llama.cpp's names, and in its order."""
+        names = self.names_of(name)
+        return dict(zip(names, self._reordered(name, rows).chunk(len(names)), strict=True))
+
+    def joined(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
+        """The reverse of `split`."""
+        parts = list(map(read, self.names_of(name)))
+        return self._reordered(name, torch.cat(parts) if parts[1:] else parts[0], back=True)
 
     def offset_of(self, name: str) -> float:
-        """Gemma's norms multiply by one plus their weight, and llama.cpp's by the weight."""
-        return float(self.config.family.gemma and name.endswith("norm.weight"))
+        """llama.cpp's norms multiply by their weight alone."""
+        return self._family.norm_offset if name.endswith("norm.weight") else 0.0
 
-    def _refuse_differences(self) -> None:
-        config, heads, name = self.config, self._heads, self.name
-        gemma, layers = config.family.gemma, len(config.attention)
-        usual = [(index + 1) % _PERIODS.get(name, layers + 1) > 0 for index in range(layers)]
-        slides = [each.window > 0 for each, _ in config.attention]
-        turns = [bool(rope.speeds.any()) for _, rope in config.attention]
-        is_27b = _LAYERS_OF_GEMMA_27B.get(name) == layers
-        scale = (config.width // heads.query if is_27b else heads.size) ** -0.5
-        faults = {
-            "this activation": (config.gate == "gelu_tanh") != gemma,
-            "this query_pre_attn_scalar": abs(heads.scale / scale - 1) > 1e-6,
-            "this pattern of sliding layers": gemma and slides != usual,
-            "this pattern of layers without RoPE": name == "smollm3" and turns != usual,
-            "these biases": (config.attention_bias or config.mlp_bias) and name != "llama",
-            "this head_dim": name in ("qwen2", "phi3") and heads.query * heads.size != config.width,
-            "an untied head": name == "gemma2" and not config.tied,
-            "no soft caps": name == "gemma2" and not (heads.softcap and config.logit_softcap),
-        }
-        for what, found in faults.items():
-            if found:
-                raise SnugfitError(
-                    f"llama.cpp cannot run {config.architecture} with {what}; use --format hf."
-                )
+    def _reordered(self, name: str, rows: Tensor, back: bool = False) -> Tensor:
+        is_rotated = name.split(".")[-2] in ("q_proj", "k_proj")
+        if not (is_rotated and self._family.gguf_interleaves_rope):
+            return rows
+        pairs = self._attention.head_dim // 2
+        by_head = rows.unflatten(0, (-1, pairs, 2) if back else (-1, 2, pairs))
+        return by_head.transpose(1, 2).flatten(0, 2)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snugfit.checkpoints.adapter import Adapter, LoraSettings
 from snugfit.checkpoints.gguf_file import FLOATS, Entry, GgufFile, Value, write_gguf
-from snugfit.conversion.gguf.architecture import Architecture
+from snugfit.conversion.gguf.architecture import GgufArchitecture
 from snugfit.conversion.gguf.model import TYPES, written
 from snugfit.conversion.gguf.ollama import modelfile
 from snugfit.conversion.target import Source, Target, Written
@@ -34,17 +34,19 @@ class GgufLora(Target):
             )
         self._merged = Merged(stored.on_base(16))  # the base that llama.cpp will be given
         self.is_faithful = not stored.rounds_base
-        self._architecture = Architecture(self._merged, lambda _: None)  # its notes are the base's
+        self._architecture = GgufArchitecture(
+            self._merged, lambda _: None
+        )  # its notes are the base's
         kind, settings = TYPES.get(source.options.dtype, TYPES["fp32"]), adapter.settings
         # llama.cpp scales by one alpha over each module's rank. B makes up any difference.
         self._alpha = settings.scale * settings.rank or 1.0
         self._tensors = {}
         for module, (a, b) in adapter.matrices.items():
             name, rest = f"{module}.weight", settings.scale_of(module) * len(a) / self._alpha
-            for letter, matrix in (("a", a), ("b", self._architecture.reordered(name, b * rest))):
-                like = matrix.to("meta", FLOATS[kind])
-                key = f"{self._architecture.name_of(name)}.lora_{letter}"
-                self._tensors[key] = narrowed(iter([matrix]), like, name)
+            for key, rows in self._architecture.split(name, b * rest).items():
+                for letter, matrix in (("a", a), ("b", rows)):
+                    like = matrix.to("meta", FLOATS[kind])
+                    self._tensors[f"{key}.lora_{letter}"] = narrowed(iter([matrix]), like, name)
         self._entries = {key: Entry(kind, tuple(each.shape)) for key, each in self._tensors.items()}
 
         self._template = portable_template(source.tokenizer, for_llama_cpp=True)
@@ -81,9 +83,9 @@ class GgufLora(Target):
         file, architecture = GgufFile(path / _FILE if path.is_dir() else path), self._architecture
         matrices = {}
         for name, module in self._merged.modules.items():
-            if f"{(key := architecture.name_of(name))}.lora_a" in file.entries:
-                a, b = (file.read(f"{key}.lora_{letter}").float() for letter in "ab")
-                b = architecture.reordered(name, b, back=True)
+            if (key := f"{architecture.names_of(name)[0]}.lora_a") in file.entries:
+                a = file.read(key).float()
+                b = architecture.joined(name, lambda part: file.read(f"{part}.lora_b")).float()
                 matrices[module] = a, b * file.metadata[_ALPHA] / len(a)
         adapter = Adapter(LoraSettings(rank=1, alpha=1), matrices)
         base = self._merged

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from snugfit.checkpoints.gguf_file import FLOATS, Entry, GgufFile, write_gguf
-from snugfit.conversion.gguf.architecture import Architecture
+from snugfit.conversion.gguf.architecture import GgufArchitecture
 from snugfit.conversion.gguf.blocks import BLOCK, SCHEMES, exact_type, in_blocks
 from snugfit.conversion.gguf.ollama import modelfile
 from snugfit.conversion.gguf.vocabulary import describe_vocabulary
@@ -35,19 +35,19 @@ class GgufModel(Target):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self._merged = merged = source.merged(None)
-        self._architecture = architecture = Architecture(merged, self.note)
+        self._architecture = architecture = GgufArchitecture(merged, self.note)
         self._kept: set[str] = set()  # tensors whose codes go in as they are
-        self._sources = {architecture.name_of(name): name for name in merged.layout}
+        self._types = {name: self._choose_type(name) for name in merged.layout}
+        self._sources = {key: name for name in merged.layout for key in architecture.names_of(name)}
         self._entries = {
-            key: Entry(self._choose_type(name), tuple(merged.layout[name].shape))
-            for key, name in self._sources.items()
+            key: Entry(self._types[name], tuple(part.shape))
+            for name, like in merged.layout.items()
+            for key, part in architecture.split(name, like).items()
         } | {key: Entry(Type.F32, tuple(each.shape)) for key, each in architecture.tensors.items()}
-
         coarse = {
             name: scheme
-            for key, name in self._sources.items()
-            if (scheme := SCHEMES.get(self._entries[key].type)) and scheme.bits < 8
-            if name not in self._kept
+            for name, kind in self._types.items()
+            if (scheme := SCHEMES.get(kind)) and scheme.bits < 8 and name not in self._kept
         }
 
         name = Path(source.options.output).resolve().name.removesuffix(".gguf")
@@ -58,9 +58,7 @@ class GgufModel(Target):
             "general.file_type": int(main),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
             **architecture.metadata,
-            **describe_vocabulary(
-                source.tokenizer, architecture.config.vocabulary, name, self.note
-            ),
+            **describe_vocabulary(source.tokenizer, architecture.spec.vocab_size, name, self.note),
         }
         if not source.options.is_one_file:
             self._modelfile = modelfile(source.tokenizer, {"FROM": _FILE}, self.note)
@@ -74,14 +72,15 @@ class GgufModel(Target):
         if path.is_dir():
             (path / "Modelfile").write_text(self._modelfile, encoding="utf-8", newline="")
             path /= _FILE
+        ready = dict(self._architecture.tensors)
         with progress("Writing", len(self._entries), "tensor") as advance:
 
             def read(key: str) -> Tensor:
                 advance()
-                if key not in self._sources:
-                    return self._architecture.tensors[key]
-                name = self._sources[key]
-                return self._architecture.reordered(name, self._encode(name, self._entries[key]))
+                if key not in ready:
+                    name = self._sources[key]
+                    ready.update(self._architecture.split(name, self._encode(name)))
+                return ready.pop(key)
 
             write_gguf(path, self._architecture.name, self._metadata, self._entries, read)
 
@@ -89,10 +88,10 @@ class GgufModel(Target):
         file, architecture = GgufFile(path / _FILE if path.is_dir() else path), self._architecture
 
         def read(name: str) -> Tensor:
-            tensor = architecture.reordered(name, file.read(architecture.name_of(name)), back=True)
+            tensor = architecture.joined(name, file.read)
             return tensor - offset if (offset := architecture.offset_of(name)) else tensor
 
-        tensors = Tensors(read, lambda name: file.panels(architecture.name_of(name)))
+        tensors = Tensors(read, lambda name: file.panels(architecture.names_of(name)[0]))
         return logits_from(self._merged, tensors, None, batch)
 
     def usage(self) -> Iterator[str]:
@@ -138,8 +137,9 @@ class GgufModel(Target):
             return None
         return checkpoint.packed[name].scheme if name in checkpoint.packed else Scheme("nf4", 64)
 
-    def _encode(self, name: str, entry: Entry) -> Tensor:
+    def _encode(self, name: str) -> Tensor:
         """A row for each of the tensor's."""
+        entry = Entry(self._types[name], tuple(self._merged.layout[name].shape))
         if entry.type in FLOATS:
             like = torch.empty(entry.shape, dtype=FLOATS[entry.type], device="meta")
             tensor = narrowed(self._merged.panels(name), like, name)

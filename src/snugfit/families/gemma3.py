@@ -1,0 +1,44 @@
+"""Gemma 3's text model: QK-norm for Gemma 2's soft cap, and a RoPE for each type of layer."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from snugfit.families.family import FULL, SLIDING
+from snugfit.families.gemma2 import Gemma2
+from snugfit.families.sublayers import (
+    Attention,
+    RopeSpec,
+)
+
+
+class Gemma3(Gemma2, model_type="gemma3_text"):
+    defaults = Gemma2.defaults | {
+        "max_position_embeddings": 131072,
+        "sliding_window_pattern": 6,
+        "final_logit_softcapping": None,
+        "rope_theta": 1e6,
+    }
+    gguf, layers_of_27b = "gemma3", 62
+
+    def attention(self, layer: int) -> Attention:
+        plain = super().attention(layer)
+        norms = (self.norm(f"self_attn.{each}_norm", plain.head_dim) for each in "qk")
+        rope = self.rope if self.layer_type(layer) == FULL else self.local_rope
+        return replace(plain, inner_norms=tuple(norms), softcap=0.0, rope=rope)
+
+    @cached_property
+    def rope(self) -> RopeSpec:
+        scaling = self.config.part("rope_scaling").values
+        return self.rope_from({**self._rope_parameters(FULL), **scaling}, "rope_theta")
+
+    @cached_property
+    def local_rope(self) -> RopeSpec:
+        return self.rope_from(self._rope_parameters(SLIDING), "rope_local_base_freq")
+
+    def _rope_parameters(self, layer_type: str) -> Mapping[str, Any]:
+        every = self.config.part("rope_parameters").values
+        if not all(key in (FULL, SLIDING) and type(x) is dict for key, x in every.items()):
+            raise self.config.refusal("rope_parameters", "it should hold an object per layer type")
+        return every.get(layer_type, {})

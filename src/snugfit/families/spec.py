@@ -1,0 +1,57 @@
+"""The one description of a model, which the decoder, the planner and every converter read."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from snugfit.families.sublayers import Attention, NormSpec, Shapes, Sublayer
+
+if TYPE_CHECKING:
+    from snugfit.families.family import Family
+
+Layer = tuple[Sublayer, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModelSpec:
+    """An embedding, layers of residual sublayers, a final norm and a head."""
+
+    family: "Family"
+    vocab_size: int
+    hidden_size: int
+    context_length: int | None
+    layers: tuple[Layer, ...]
+    final_norm: NormSpec
+    tied: bool
+    dtype: str  # of the checkpoint, as PyTorch names it
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_softcap: float = 0.0
+    learned_positions: int = 0  # rows of a table that is added to the embedding
+
+    @cached_property
+    def distinct_layers(self) -> Counter[Layer]:
+        return Counter(self.layers)
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [each for layer in self.layers for each in layer if isinstance(each, Attention)]
+
+    @cached_property
+    def parameters(self) -> int:
+        rows = (1 if self.tied else 2) * self.vocab_size + self.learned_positions
+        rows += len(self.final_norm.tensors())
+        layers = self.distinct_layers.items()
+        return rows * self.hidden_size + sum(n * x.parameters for own, n in layers for x in own)
+
+    def tensors(self) -> Shapes:
+        """All that a checkpoint holds, for a family with Llama's names around its layers."""
+        table = self.vocab_size, self.hidden_size
+        shapes: Shapes = {"model.embed_tokens.weight": table}
+        for index, layer in enumerate(self.layers):
+            own = {name: shape for each in layer for name, shape in each.tensors().items()}
+            # In Transformers' order, which has the norms around the sublayers last.
+            for name in sorted(own, key=lambda name: name.count(".") == 1):
+                shapes[f"model.layers.{index}.{name}"] = own[name]
+        return shapes | self.final_norm.tensors() | ({} if self.tied else {"lm_head.weight": table})

@@ -1,0 +1,110 @@
+"""How each type of sublayer runs: its spec, bound to the weights that its block holds now."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from snugfit import ops
+from snugfit.families.sublayers import Attention, Mlp, NormSpec, RopeSpec, Sublayer
+from snugfit.model.layers import Linear
+from snugfit.ops.specs import Gate, Heads, Norm, Precision, Rotation, Span
+
+Rotations = Mapping[RopeSpec | None, Rotation]
+
+GATES: dict[str, Gate] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+class FusedLinear(NamedTuple):
+    """Linear layers that share an input, and what their kernel does to it first."""
+
+    linears: list[Linear]
+    before: Norm | Gate | None
+
+
+class BoundSublayer:
+    """Two matmuls, with `mix` between them. Decoding binds once, not once a token."""
+
+    def __init__(
+        self, spec: Sublayer, block: nn.Module, precision: Precision, decoding: bool
+    ) -> None:
+        def norm(declared: NormSpec) -> Norm:
+            return Norm(module(declared.name).weight, declared.eps, declared.offset)
+
+        module: Any = block.get_submodule
+        self.spec, self.inner_norms = spec, list(map(norm, spec.inner_norms))
+        self.post_norm = norm(spec.post_norm) if spec.post_norm else None
+        prologues = norm(spec.pre_norm) if spec.pre_norm else None, self.gate()
+        self.fused = [
+            FusedLinear([module(linear.name) for linear in matmul.linears], before)
+            for matmul, before in zip(spec.matmuls, prologues, strict=True)
+        ]
+        self.matmuls = [
+            ops.projector([each.projection() for each in linears], precision, before, decoding)
+            for linears, before in self.fused
+        ]
+        # Then the second matmul's kernel adds its result to the residual stream by itself.
+        self.adds_directly = self.post_norm is None and spec.residual_scale == 1
+
+    def __call__(
+        self, x: Tensor, rotations: Rotations, spans: Sequence[Span], cache: Tensor | None = None
+    ) -> Tensor:
+        first, second = self.matmuls
+        y = self.mix(first(x), rotations, spans, cache)
+        return second(y, residual=x) if self.adds_directly else x + self.finish(second(y).float())
+
+    def gate(self) -> Gate | None:
+        return None
+
+    def mix(
+        self, y: Tensor, rotations: Rotations, spans: Sequence[Span], cache: Tensor | None = None
+    ) -> Tensor:
+        return y
+
+    def finish(self, y: Tensor) -> Tensor:
+        """What is added to the residual stream, from the second matmul's output."""
+        y = y if self.post_norm is None else ops.rms_norm(y, self.post_norm)
+        return y if self.spec.residual_scale == 1 else y * self.spec.residual_scale
+
+    def new_cache(self, tokens: int, device: torch.device) -> Tensor | None:
+        """Its state while decoding."""
+        return None
+
+
+class BoundMlp(BoundSublayer):
+    spec: Mlp
+
+    def gate(self) -> Gate:
+        return GATES[self.spec.activation]
+
+
+class BoundAttention(BoundSublayer):
+    spec: Attention
+
+    def mix(
+        self, y: Tensor, rotations: Rotations, spans: Sequence[Span], cache: Tensor | None = None
+    ) -> Tensor:
+        spec = self.spec
+        counts = spec.num_heads, spec.num_kv_heads
+        if self.inner_norms:
+            *parts, values = y.split([n * spec.head_dim for n in (*counts, counts[1])], dim=1)
+            normed = (
+                ops.rms_norm(part.unflatten(1, (-1, len(norm.weight))), norm).flatten(1)
+                for part, norm in zip(parts, self.inner_norms, strict=True)
+            )
+            y = torch.cat([*normed, values], dim=1)
+        heads = Heads(*counts, spec.head_dim, spec.scale, spec.window, spec.softcap)
+        return ops.attention(y, heads, rotations[spec.rope], spans, cache)
+
+    def new_cache(self, tokens: int, device: torch.device) -> Tensor:
+        shape = 2, self.spec.num_kv_heads, tokens, self.spec.head_dim
+        return torch.empty(shape, dtype=torch.float32, device=device)
+
+
+BOUND: dict[type[Sublayer], type[BoundSublayer]] = {Attention: BoundAttention, Mlp: BoundMlp}
