@@ -1,14 +1,20 @@
 """Small JSON files: other tools' configs, and our own records, which carry a version."""
 
+import dataclasses
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from snugfit.errors import SnugfitError, unreadable
 
 _LARGEST_DOCUMENT_BYTES = 64 << 20  # so that a wrong file, of weights, is not read
 _ABSOLUTE_PATH = re.compile(r"([A-Za-z]:)?[/\\]")
+
+Record = TypeVar("Record")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -41,21 +47,54 @@ def without_paths(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """A record within one of our folders."""
+def parse_record(
+    kind: type[Record],
+    stored: Any,
+    where: Path | str,
+    version: int,
+    upgrade: Callable[[dict[str, Any]], Any] | None = None,
+    complete: bool = False,
+) -> Record:
+    """Check parsed JSON against the annotations of `kind`, usually a dataclass, and build one.
+
+    `version` is the newest that can be read, and `where` names the record in errors. `upgrade`
+    turns a record of any readable version into the fields of `kind`. Unknown keys are ignored. A
+    missing field takes its default, unless the record must be `complete`. Further checks go in
+    `msgspec.Meta` annotations, or in a `__post_init__` that raises ValueError.
+    """
+    if not isinstance(stored, dict) or type(stored.get("version")) is not int:
+        raise SnugfitError(f"{where} is damaged: it has no version.")
+    if stored["version"] > version:
+        raise SnugfitError(
+            f"{where} has format version {stored['version']}, and this Snugfit reads up to "
+            f"{version}; upgrade Snugfit."
+        )
+    try:  # `upgrade` sees unchecked values, so it can fail in any of these ways
+        values = upgrade(stored) if upgrade else stored
+        if complete and dataclasses.is_dataclass(kind):
+            values = {each.name: values[each.name] for each in dataclasses.fields(kind)}
+        return msgspec.convert(values, kind)
+    except (msgspec.ValidationError, LookupError, TypeError, ValueError, AttributeError) as error:
+        raise SnugfitError(f"{where} is damaged: a field is missing or wrong ({error}).") from None
+
+
+def read_stored(path: Path) -> Any:
+    """The JSON of a record in one of our folders, for `parse_record`."""
     stored = _parsed(path)
     if stored is None:
         raise SnugfitError(f"{path} is damaged: it is not JSON.")
-    check_version(stored, version, path)
     return stored
 
 
-def read_document(path: Path, kind: str, version: int, writer: str) -> dict[str, Any]:
-    """A file that the user names, whose `format` is `kind`. `writer` is what makes one."""
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    return parse_record(dict[str, Any], read_stored(path), path, version)
+
+
+def read_document(path: Path, kind: str, writer: str) -> dict[str, Any]:
+    """The JSON of a file that the user names, whose `format` is `kind`. `writer` makes one."""
     stored = _parsed(path, _LARGEST_DOCUMENT_BYTES)
     if not isinstance(stored, dict) or stored.get("format") != kind:
         raise SnugfitError(f"{path} is not a file that `{writer}` wrote.")
-    check_version(stored, version, path)
     return stored
 
 
@@ -63,16 +102,6 @@ def is_document(kind: str, path: Path) -> bool:
     """Whether `read_document` would know it as one of this kind."""
     stored = _parsed(path, _LARGEST_DOCUMENT_BYTES) if path.is_file() else None
     return isinstance(stored, dict) and stored.get("format") == kind
-
-
-def check_version(stored: Any, newest: int, path: Path) -> None:
-    if not isinstance(stored, dict) or type(stored.get("version")) is not int:
-        raise SnugfitError(f"{path} is damaged: it has no version.")
-    if stored["version"] > newest:
-        raise SnugfitError(
-            f"{path} has format version {stored['version']}, and this Snugfit reads up to "
-            f"{newest}; upgrade Snugfit."
-        )
 
 
 def _parsed(path: Path, most_bytes: int = -1) -> Any:

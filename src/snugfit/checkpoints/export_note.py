@@ -2,10 +2,9 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
-from snugfit.checkpoints.documents import read_versioned, write_config
-from snugfit.errors import SnugfitError
+from snugfit.checkpoints.documents import parse_record, read_stored, write_config
 from snugfit.options import PrecisionName
 
 NOTE = "snugfit_export.json"
@@ -20,6 +19,10 @@ class AdapterBase:
     bits: int
     precision: str
 
+    def __post_init__(self) -> None:
+        if self.precision not in get_args(PrecisionName):
+            raise ValueError(f"{self.precision} is not a precision")
+
 
 @dataclass(frozen=True)
 class ExportNote:
@@ -33,19 +36,12 @@ class ExportNote:
 
 
 def read_export_note(folder: Path) -> ExportNote | None:
-    if not (folder / NOTE).is_file():
+    path = folder / NOTE
+    if not path.is_file():
         return None
-    stored = read_versioned(folder / NOTE, VERSION)
-    if stored["version"] == 1:
-        stored |= {"fine_tuned": True, "base": None}  # it does not say, and calibrating is safe
-    match stored:
-        case {"format": str(kind), "files": list(files), "fine_tuned": bool(tuned), "base": base}:
-            match base:
-                case None:
-                    return ExportNote(kind, list(map(str, files)), tuned)
-                case {"identity": str(identity), "bits": int(bits), "precision": precision} if (
-                    precision in get_args(PrecisionName)
-                ):
-                    base = AdapterBase(identity, bits, precision)
-                    return ExportNote(kind, list(map(str, files)), tuned, base)
-    raise SnugfitError(f"{folder / NOTE} is damaged: a field is missing or wrong.")
+    return parse_record(ExportNote, read_stored(path), path, VERSION, _upgrade, complete=True)
+
+
+def _upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+    # Version 1 does not say whether the model is fine-tuned. Assuming so only adds calibration.
+    return stored | {"fine_tuned": True, "base": None} if stored["version"] == 1 else stored

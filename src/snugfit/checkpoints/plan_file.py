@@ -1,43 +1,40 @@
-"""The plan file: what `snugfit plan -o` writes: what `--json` prints, but for absolute paths."""
+"""The file that `snugfit plan -o` writes: what `--json` prints, without absolute paths."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from snugfit.checkpoints.documents import read_document
-from snugfit.errors import SnugfitError
+from msgspec import Meta
+
+from snugfit.checkpoints.documents import parse_record, read_document
 
 FORMAT = "snugfit-plan"
 VERSION = 1
+
+_Size = Annotated[int, Meta(ge=1)]
 
 
 @dataclass(frozen=True)
 class PlannedLayout:
     """How a plan's first strategy splits the weights."""
 
-    tp: int
-    pp: int
-    vpp: int
-    ep: int  # each expert is also cut `tp` ways
+    tp: _Size
+    pp: _Size
+    vpp: _Size
+    ep: _Size  # each expert is also cut `tp` ways
     # Layers in each of the `pp * vpp` chunks, in the model's order. Chunk c is on stage c % pp.
-    layers_per_chunk: tuple[int, ...]
+    layers_per_chunk: tuple[_Size, ...]
+    layers_per_stage: list[int]
     fits: bool
+
+    def __post_init__(self) -> None:
+        chunks = self.layers_per_chunk
+        if len(chunks) != self.pp * self.vpp or self.layers_per_stage != [
+            sum(chunks[stage :: self.pp]) for stage in range(self.pp)
+        ]:
+            raise ValueError("pp, vpp, layers_per_stage and layers_per_chunk disagree")
 
 
 def read_plan(path: Path) -> PlannedLayout:
-    stored = read_document(path, FORMAT, VERSION, "snugfit plan -o")
-    try:
-        best = stored["strategies"][0]
-        sizes = {key: best[key] for key in ("tp", "pp", "vpp", "ep")}
-        chunks, fits = tuple(best["layers_per_chunk"]), best["fits"]
-    except (LookupError, TypeError):
-        raise SnugfitError(f"{path} is damaged: it holds no whole strategy.") from None
-    if not all(type(n) is int and n > 0 for n in (*sizes.values(), *chunks)):
-        raise SnugfitError(f"{path} is damaged: its sizes must be whole numbers above 0.")
-    pp = sizes["pp"]
-    if len(chunks) != pp * sizes["vpp"] or best.get("layers_per_stage") != [
-        sum(chunks[stage::pp]) for stage in range(pp)
-    ]:
-        raise SnugfitError(
-            f"{path} is damaged: pp, vpp, layers_per_stage and layers_per_chunk disagree."
-        )
-    return PlannedLayout(**sizes, layers_per_chunk=chunks, fits=bool(fits))
+    stored = read_document(path, FORMAT, "snugfit plan -o")
+    return parse_record(PlannedLayout, stored, path, VERSION, lambda plan: plan["strategies"][0])

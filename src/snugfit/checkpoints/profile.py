@@ -1,12 +1,12 @@
 """The profile file: what `snugfit profile -o` writes, which is also what `--json` prints."""
 
-import dataclasses
-import typing
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal
 
-from snugfit.checkpoints.documents import read_document
+from msgspec import Meta
+
+from snugfit.checkpoints.documents import parse_record, read_document
 from snugfit.errors import SnugfitError
 from snugfit.options.method import BASE_BITS, Method
 
@@ -16,7 +16,9 @@ VERSION = 2
 # `layer` is attention and MLP together, for a model that cannot be cut between them.
 Kind = Literal["embedding", "attention", "mlp", "experts", "layer", "norm", "head"]
 Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
-Record = TypeVar("Record")
+_Count = Annotated[int, Meta(ge=0, le=2**62)]
+_Size = Annotated[int, Meta(ge=1, le=2**62)]
+_Amount = Annotated[float, Meta(ge=0, lt=1e30)]
 
 
 @dataclass(frozen=True)
@@ -25,30 +27,30 @@ class Measurement:
 
     block: str
     kind: Kind
-    layers: list[int]  # all those whose block is the same as this one
-    micro_batch: int
-    length: int
-    tp: int
+    layers: list[_Count]  # all those whose block is the same as this one
+    micro_batch: _Size
+    length: _Size
+    tp: _Size
     precision: str
     fits: bool
-    trained_bytes: int
-    frozen_bytes: int
-    forward_seconds: float | None = None
-    backward_seconds: float | None = None
-    recompute_seconds: float | None = None  # what running the forward a second time adds
-    optimizer_seconds: float | None = None
-    spread: float | None = None  # of forward plus backward: interquartile range / median
-    saved_bytes: int | None = None
-    transient_bytes: int | None = None
+    trained_bytes: _Count
+    frozen_bytes: _Count
+    forward_seconds: _Amount | None = None
+    backward_seconds: _Amount | None = None
+    recompute_seconds: _Amount | None = None  # what running the forward a second time adds
+    optimizer_seconds: _Amount | None = None
+    spread: _Amount | None = None  # of forward plus backward: interquartile range / median
+    saved_bytes: _Count | None = None
+    transient_bytes: _Count | None = None
 
 
 @dataclass(frozen=True)
 class Collective:
     operation: Operation
-    processes: int
-    bytes: int  # of the whole tensor
-    seconds: float
-    spread: float
+    processes: Annotated[int, Meta(ge=2, le=2**62)]
+    bytes: _Size  # of the whole tensor
+    seconds: _Amount
+    spread: _Amount
 
 
 @dataclass(frozen=True)
@@ -56,25 +58,25 @@ class Machine:
     device: str  # its name
     is_cpu: bool
     kernels: str
-    threads: int
-    memory_bytes: int  # that each process could use
-    processes: int
-    processes_per_node: int
+    threads: _Count
+    memory_bytes: _Count  # that each process could use
+    processes: _Size
+    processes_per_node: _Size
     torch: str
 
 
 @dataclass(frozen=True)
 class Profile:
     format: str
-    version: int
+    version: _Count
     model: str
     fingerprint: str  # of the sizes of the model's blocks; the number of layers may differ
     adapter: str
     method: Method
-    base_bits: int
-    rank: int
+    base_bits: _Count
+    rank: _Size
     targets: list[str]
-    repeats: int
+    repeats: _Count
     machine: Machine
     blocks: list[Measurement]
     collectives: list[Collective]
@@ -85,43 +87,13 @@ class Profile:
 
 
 def read_profile(path: Path) -> Profile:
-    stored = read_document(path, FORMAT, VERSION, "snugfit profile")
-    if stored["version"] == 1:
-        stored["base_bits"] = BASE_BITS.get(cast(Method, str(stored.get("method"))))
-    try:
-        profile = _built(Profile, stored)
-    except ValueError as error:
-        raise SnugfitError(f"{path} is damaged: {error} is missing or wrong.") from None
-    sizes = [n for each in profile.blocks for n in (each.micro_batch, each.length, each.tp)]
-    sizes += [n for each in profile.collectives for n in (each.processes - 1, each.bytes)]
-    sizes += [profile.machine.processes, profile.machine.processes_per_node, profile.rank]
-    blank = any(each.fits and None in dataclasses.astuple(each) for each in profile.blocks)
-    blank = blank or any(each.fits and not each.forward_seconds for each in profile.blocks)
-    if blank or min(sizes) < 1:
-        raise SnugfitError(f"{path} is damaged: a size is 0, or a measurement is empty.")
+    stored = read_document(path, FORMAT, "snugfit profile")
+    profile = parse_record(Profile, stored, path, VERSION, _upgrade)
+    for block in profile.blocks:
+        if block.fits and (None in astuple(block) or not block.forward_seconds):
+            raise SnugfitError(f"{path} is damaged: the measurement of {block.block} is empty.")
     return profile
 
 
-def _built(record: type[Record], stored: Any, name: str = "") -> Record:
-    """Raises ValueError with the name of the field that is not of its declared type."""
-    if not isinstance(stored, dict):
-        raise ValueError(name)
-    hints = typing.get_type_hints(record)
-    return record(**{key: _checked(hint, stored.get(key), key) for key, hint in hints.items()})
-
-
-def _checked(hint: Any, value: Any, name: str) -> Any:
-    origin, members = typing.get_origin(hint), typing.get_args(hint)
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return _built(hint, value, name)
-    if origin is list and isinstance(value, list):
-        return [_checked(members[0], item, name) for item in value]
-    if origin is Literal and value in members:
-        return value
-    if type(None) in members:
-        return None if value is None else _checked(members[0], value, name)
-    if hint in (int, float) and type(value) in (int, hint) and 0 <= value < 1e30:
-        return value
-    if hint in (str, bool) and type(value) is hint:
-        return value
-    raise ValueError(name)
+def _upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+    return stored | {"base_bits": BASE_BITS[stored["method"]]} if stored["version"] == 1 else stored

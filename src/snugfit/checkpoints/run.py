@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.checkpoints import atomic
-from snugfit.checkpoints.documents import read_versioned
+from snugfit.checkpoints.documents import parse_record, read_stored
 from snugfit.errors import SnugfitError
 from snugfit.options.method import BASE_BITS, Method
 
@@ -34,7 +34,7 @@ class RunRecord:
     max_length: int | None  # None keeps conversations whole
     settings: dict[str, Any] = field(default_factory=dict)  # every option that shapes the weights
     data: dict[str, Any] = field(default_factory=dict)  # sources, counts and fingerprints
-    execution: dict[str, Any] = field(default_factory=dict)  # device, kernels, threads, passes
+    execution: dict[str, Any] = field(default_factory=dict)  # device, kernels, threads, batching
     files: list[str] = field(default_factory=list)  # the outputs that the run wrote in its folder
     results: dict[str, Any] | None = None  # None until the run has finished
 
@@ -54,21 +54,14 @@ def write_record(folder: Path, record: RunRecord) -> None:
 def read_record(folder: Path) -> RunRecord:
     """The record of a run, finished or not."""
     path = folder / RECORD
-    stored = read_versioned(path, VERSION)
-    try:
-        if stored["version"] == 1:
-            stored = _from_version_1(stored)
-        known = {f.name: stored[f.name] for f in dataclasses.fields(RunRecord)}
-        if type(known["base_bits"]) is not int:
-            raise KeyError("base_bits")
-        return RunRecord(**{**known, "base": Base(**known["base"])})
-    except (KeyError, TypeError) as error:
-        raise SnugfitError(f"{path} is damaged: a field is missing or wrong ({error}).") from None
+    return parse_record(RunRecord, read_stored(path), path, VERSION, _upgrade, complete=True)
 
 
-def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+def _upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+    if stored["version"] != 1:
+        return stored
     bits = {"base_bits": BASE_BITS[stored["method"]]}
-    # A record that does not say is of one process, which recomputed all layers or none.
+    # Without these keys, the run had one process and recomputed either all layers or none.
     execution = {"processes": 1, "shard": False, "recompute_layers": None} | stored["execution"]
     data = stored["data"] | {"files_from_run": []}
     results = stored["results"] and stored["results"] | bits
