@@ -6,6 +6,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from snugfit.families.config import Config
 from snugfit.families.family import REGISTRY, Family
 from snugfit.families.others import Unknown
 from snugfit.families.spec import ModelSpec
@@ -21,7 +22,7 @@ def families() -> Mapping[str, type[Family]]:
 
 def find_family(values: Mapping[str, Any]) -> type[Family]:
     family = families().get(str(values.get("model_type")), Unknown)
-    return family if family.describes(values) else Unknown
+    return family if family.describes(Config(values, "config.json")) else Unknown
 
 
 def read_spec(values: Mapping[str, Any], where: str = "config.json") -> ModelSpec:

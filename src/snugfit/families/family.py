@@ -53,7 +53,7 @@ class Family:
         REGISTRY.update(dict.fromkeys(model_type.split(), cls))
 
     @classmethod
-    def describes(cls, values: Mapping[str, Any]) -> bool:
+    def describes(cls, config: Config) -> bool:
         """A `model_type` may also cover models of another design."""
         return True
 
