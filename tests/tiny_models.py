@@ -22,6 +22,30 @@ _SHAPE = {
     "eos_token_id": 0,
     "pad_token_id": None,
 }
+# Without these, Transformers would make a model of another design.
+_NEEDED = {
+    "granitemoehybrid": lambda layers: {
+        "layer_types": ["attention"] * layers,
+        "num_local_experts": 0,
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": 96,
+    }
+}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.5,
+}
+# Settings in which a family differs from its defaults, and which llama.cpp can run too.
+USUAL = {
+    "gemma2": {"head_dim": 16, "query_pre_attn_scalar": 16},
+    "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 16, "num_hidden_layers": 6},
+    "granite": _MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
+    "granitemoehybrid": _MULTIPLIERS | {"tie_word_embeddings": True},
+    "llama": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 32},
+}
 
 
 def save_tokenizer(folder, chat_template=None):
@@ -52,7 +76,10 @@ def save_tiny_model(
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(family, **(_SHAPE | settings))
+    settings = _SHAPE | settings
+    if family in _NEEDED:
+        settings = _NEEDED[family](settings["num_hidden_layers"]) | settings
+    config = AutoConfig.for_model(family, **settings)
     with torch.random.fork_rng():
         model = AutoModelForCausalLM.from_config(config)
         torch.manual_seed(seed)

@@ -6,7 +6,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_models import edit_json, load_peer, peer_logits, random_examples, save_tiny_model
+from tiny_models import (
+    NATIVE_FAMILIES,
+    USUAL,
+    edit_json,
+    load_peer,
+    peer_logits,
+    random_examples,
+    save_tiny_model,
+)
 
 from snugfit.checkpoints.hub import find_model
 from snugfit.data import Tokenizer
@@ -15,7 +23,7 @@ from snugfit.model import Batch, load_model, read_model_info, save_model
 
 SHORT, LONG = [1.0 + i / 10 for i in range(8)], [2.0 + i for i in range(8)]
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 5}
-FAMILIES = {
+UNUSUAL = USUAL | {
     "llama": {"attention_bias": True, "mlp_bias": True, "head_dim": 24},
     "smollm3": {"no_rope_layer_interval": 2},
     "mistral": {"sliding_window": 7},
@@ -44,16 +52,18 @@ ROPES = [
 ]
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=NATIVE_FAMILIES)
 def folder(request, tmp_path_factory):
-    family = request.param
-    return save_tiny_model(tmp_path_factory.mktemp(family), family, shard=True, **FAMILIES[family])
+    family, settings = request.param, UNUSUAL.get(request.param, {})
+    return save_tiny_model(tmp_path_factory.mktemp(family), family, shard=True, **settings)
 
 
 def assert_same_logits(folder, lengths=(9, 70, 20)):
     examples = random_examples(lengths)
     with torch.no_grad():
-        ours = load_model(folder).logits(Batch.pack(examples))
+        model = load_model(folder)
+        assert model.info.native
+        ours = model.logits(Batch.pack(examples))
         theirs = peer_logits(load_peer(folder), examples)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
@@ -121,13 +131,22 @@ def test_rope_scaling_in_both_layouts(tmp_path, rope, layout):
     assert_same_logits(tmp_path)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", NATIVE_FAMILIES)
 def test_a_config_of_sizes_alone_takes_the_familys_defaults(tmp_path, family):
     config = save_tiny_model(tmp_path, family, num_hidden_layers=6) / "config.json"
     sizes = ("model_type", "_size", "_layers", "_heads", "_token_id")
+    if family == "granitemoehybrid":  # its defaults make a model of another design
+        sizes += ("layer_types", "_experts", "position_embedding_type")
     keys = json.loads(config.read_text())
     edit_json(config, drop=[k for k in keys if not k.endswith(sizes) or k == "no_rope_layers"])
     assert_same_logits(tmp_path, [20])
+
+
+@pytest.mark.parametrize(
+    "other", [{"num_local_experts": 2}, {"layer_types": ["mamba", "attention"]}]
+)
+def test_granite_4_with_experts_or_mamba_is_left_to_transformers(tmp_path, other):
+    assert not read_model_info(save_tiny_model(tmp_path, "granitemoehybrid", **other)).native
 
 
 def test_gemma3_in_the_older_layout(tmp_path):

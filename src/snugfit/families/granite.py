@@ -1,0 +1,69 @@
+"""Dense Granite: a Llama with multipliers on its embedding, scores, sublayers and logits."""
+
+from dataclasses import replace
+
+from snugfit.families.config import Config
+from snugfit.families.family import FULL, Family
+from snugfit.families.spec import ModelSpec
+from snugfit.families.sublayers import Attention, Sublayer
+
+
+class Granite(Family, model_type="granite"):
+    defaults = {"attention_bias": False, "mlp_bias": False}
+    gguf, gguf_interleaves_rope = "granite", True
+
+    def spec(self) -> ModelSpec:
+        return replace(
+            super().spec(),
+            embedding_scale=self.multiplier("embedding_multiplier"),
+            logit_scale=1 / self.multiplier("logits_scaling"),
+        )
+
+    def attention(self, layer: int) -> Attention:
+        return replace(
+            super().attention(layer),
+            scale=self.multiplier("attention_multiplier"),
+            residual_scale=self.multiplier("residual_multiplier"),
+        )
+
+    def feed_forward(self, layer: int) -> Sublayer:
+        scale = self.multiplier("residual_multiplier")
+        return replace(super().feed_forward(layer), residual_scale=scale)
+
+    def multiplier(self, key: str) -> float:
+        return float(self.config.number(key, 1))
+
+    def gguf_metadata(self, spec: ModelSpec) -> dict[str, float]:
+        return {
+            "embedding_scale": spec.embedding_scale,
+            "attention.scale": self.multiplier("attention_multiplier"),
+            "residual_scale": self.multiplier("residual_multiplier"),
+            "logit_scale": self.multiplier("logits_scaling"),
+        }
+
+    def gguf_limits(self, spec: ModelSpec) -> dict[str, bool]:
+        return super().gguf_limits(spec) | {"these biases": False}
+
+
+class Granite4(Granite, model_type="granitemoehybrid"):
+    """Those models of Granite 4 that have RoPE, and neither experts nor Mamba layers."""
+
+    defaults = {"attention_bias": False, "shared_intermediate_size": 1024}
+    up_names, down_name = ("shared_mlp.input_linear",), "shared_mlp.output_linear"
+    gguf_names = {up_names[0]: ("ffn_gate", "ffn_up"), down_name: ("ffn_down",)}
+
+    @classmethod
+    def describes(cls, config: Config) -> bool:
+        types = config.listed("layer_types") or ["mamba"]
+        return (
+            all(each in ("attention", FULL) for each in types)
+            and config.get("position_embedding_type") == "rope"
+            and config.get("num_local_experts") == 0
+        )
+
+    def key(self, key: str) -> str:
+        """Here `intermediate_size` is that of the experts."""
+        return "shared_intermediate_size" if key == "intermediate_size" else key
+
+    def window(self, layer: int) -> int:
+        return 0

@@ -1,0 +1,70 @@
+"""Each family of our decoder goes all the way, with nothing but its file under families/."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from exporting import assert_same_logits, llama_logits, our_logits
+from safetensors import safe_open
+from tiny_models import NATIVE_FAMILIES, USUAL, load_peer, save_tiny_model
+
+import snugfit
+from snugfit.families import read_spec
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+TICKETS = Path(__file__).parents[2] / "examples/tickets.csv"
+TEXT = "Pack my box with five dozen liquor jugs; 0123456789."
+
+
+@pytest.fixture(scope="module", params=NATIVE_FAMILIES)
+def base(request, tmp_path_factory):
+    family = request.param
+    return save_tiny_model(tmp_path_factory.mktemp(family), family, **USUAL.get(family, {}))
+
+
+@pytest.fixture(scope="module")
+def run(base, tmp_path_factory):
+    run = tmp_path_factory.mktemp("tuned") / "run"
+    options = {"steps": 4, "batch_size": 2, "limit": 20, "lr": 1e-2, "samples": 0}
+    result = snugfit.finetune(base, TICKETS, run, base_bits=16, **options)
+    assert result.eval_loss_after < result.eval_loss_before
+    return run
+
+
+def assert_llama_cpp_agrees(source, file, *options):
+    ids, theirs = llama_logits(file, TEXT, *options)
+    ours = our_logits(source, [SimpleNamespace(ids=ids, trained=ids < 0)])[-1]
+    torch.testing.assert_close(theirs, ours, atol=0.02, rtol=0)
+
+
+def test_the_spec_declares_the_tensors_that_transformers_saves(base):
+    spec = read_spec(load_peer(base).config.to_dict())
+    with safe_open(base / "model.safetensors", "pt") as file:
+        saved = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    assert spec.tensors() == saved
+    assert snugfit.plan(base).parameters == load_peer(base).num_parameters()
+
+
+def test_a_merged_export_runs_in_transformers(run, tmp_path):
+    snugfit.export(run, tmp_path / "merged")
+    assert_same_logits(run, load_peer(tmp_path / "merged"))
+
+
+def test_a_gguf_runs_in_llama_cpp_merged_and_as_a_lora(base, run, tmp_path):
+    files = {name: tmp_path / f"{name}.gguf" for name in ("base", "merged", "lora")}
+    snugfit.export(base, files["base"], dtype="f32")
+    snugfit.export(run, files["merged"], dtype="f32")
+    snugfit.export(run, files["lora"], adapter_only=True)
+    assert_llama_cpp_agrees(run, files["merged"])
+    assert_llama_cpp_agrees(run, files["base"], "--lora", files["lora"])
+
+
+def test_gptq_beats_plain_rounding_and_its_codes_go_into_a_gguf(base, tmp_path):
+    plain, calibrated = tmp_path / "rtn", tmp_path / "gptq"
+    snugfit.quantize(base, plain)
+    snugfit.quantize(base, calibrated, data=TICKETS, calibration_tokens=2048)
+    scores = snugfit.eval([base, plain, calibrated], TICKETS, limit=16, precision="fp32").models
+    assert 0 < scores[2].kl < 0.75 * scores[1].kl
+    assert snugfit.export(calibrated, tmp_path / "m.gguf").check.kl < 1e-3
