@@ -45,7 +45,7 @@ class Family:
 
     gguf: str | None = None  # llama.cpp's name for the architecture
     gguf_interleaves_rope = False  # there, RoPE pairs neighbouring channels, not the two halves
-    gguf_has_yarn = True
+    gguf_has_yarn, gguf_reads_head_dim, gguf_reads_biases = True, True, False
     # Modules that the `gguf` package misnames. Several names split a fused matrix evenly.
     gguf_names: Mapping[str, Sequence[str]] = {}
 
@@ -208,7 +208,10 @@ class Family:
 
     def gguf_limits(self, spec: ModelSpec) -> dict[str, bool]:
         """What llama.cpp would compute otherwise, and whether this model has it."""
+        has_biases = self.optional("attention_bias") or self.optional("mlp_bias")
+        is_square = self.num_heads * spec.attentions[0].head_dim == self.hidden_size
         return {
             "this activation": self.activation() not in ("silu", "swish"),
-            "these biases": self.optional("attention_bias") or self.optional("mlp_bias"),
+            "these biases": has_biases and not self.gguf_reads_biases,
+            "this head_dim": not (is_square or self.gguf_reads_head_dim),
         }

@@ -10,7 +10,7 @@ from snugfit.families.sublayers import Attention, Sublayer
 
 class Granite(Family, model_type="granite"):
     defaults = {"attention_bias": False, "mlp_bias": False}
-    gguf, gguf_interleaves_rope = "granite", True
+    gguf, gguf_interleaves_rope, gguf_reads_biases = "granite", True, True
 
     def spec(self) -> ModelSpec:
         return replace(
@@ -40,9 +40,6 @@ class Granite(Family, model_type="granite"):
             "residual_scale": self.multiplier("residual_multiplier"),
             "logit_scale": self.multiplier("logits_scaling"),
         }
-
-    def gguf_limits(self, spec: ModelSpec) -> dict[str, bool]:
-        return super().gguf_limits(spec) | {"these biases": False}
 
 
 class Granite4(Granite, model_type="granitemoehybrid"):

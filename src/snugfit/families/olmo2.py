@@ -9,7 +9,7 @@ from snugfit.families.sublayers import Attention, Sublayer
 
 class Olmo2(Family, model_type="olmo2"):
     defaults = {"attention_bias": False, "rms_norm_eps": 1e-5}
-    gguf = "olmo2"
+    gguf, gguf_reads_head_dim = "olmo2", False
 
     def attention(self, layer: int) -> Attention:
         plain = super().attention(layer)
@@ -23,5 +23,4 @@ class Olmo2(Family, model_type="olmo2"):
         return replace(super().feed_forward(layer), pre_norm=None, post_norm=after)
 
     def gguf_limits(self, spec: ModelSpec) -> dict[str, bool]:
-        is_odd = self.num_heads * spec.attentions[0].head_dim != self.hidden_size
-        return super().gguf_limits(spec) | {"this head_dim": is_odd, "a tied head": spec.tied}
+        return super().gguf_limits(spec) | {"a tied head": spec.tied}

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from snugfit.families.family import Family
-from snugfit.families.spec import ModelSpec
 from snugfit.families.sublayers import (
     RopeSpec,
 )
@@ -19,13 +18,9 @@ class Phi3(Family, model_type="phi3"):
         "partial_rotary_factor": 1.0,
     }
     qkv_names, up_names = ("self_attn.qkv_proj",), ("mlp.gate_up_proj",)
-    gguf = "phi3"
+    gguf, gguf_reads_head_dim = "phi3", False
 
     def rope_from(self, parameters: Mapping[str, Any], theta_key: str) -> RopeSpec:
         if parameters.get("rope_type", parameters.get("type")) in ("su", "yarn"):
             parameters = {**parameters, "rope_type": "longrope"}  # Phi-3's earlier names for it
         return super().rope_from(parameters, theta_key)
-
-    def gguf_limits(self, spec: ModelSpec) -> dict[str, bool]:
-        is_odd = self.num_heads * spec.attentions[0].head_dim != self.hidden_size
-        return super().gguf_limits(spec) | {"this head_dim": is_odd}

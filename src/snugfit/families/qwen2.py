@@ -1,7 +1,6 @@
 """Qwen2 and 2.5: biases on the queries, keys and values, and a window for later layers only."""
 
 from snugfit.families.family import Family
-from snugfit.families.spec import ModelSpec
 
 
 class Qwen2(Family, model_type="qwen2"):
@@ -12,7 +11,7 @@ class Qwen2(Family, model_type="qwen2"):
         "max_window_layers": 28,
     }
     megatron = True
-    gguf = "qwen2"
+    gguf, gguf_reads_head_dim = "qwen2", False
 
     def attention_biases(self) -> tuple[bool, bool]:
         return True, False
@@ -22,7 +21,3 @@ class Qwen2(Family, model_type="qwen2"):
 
     def slides(self, layer: int) -> bool:
         return layer >= self.config.count("max_window_layers", 0)
-
-    def gguf_limits(self, spec: ModelSpec) -> dict[str, bool]:
-        is_odd = self.num_heads * spec.attentions[0].head_dim != self.hidden_size
-        return super().gguf_limits(spec) | {"this head_dim": is_odd}

@@ -11,8 +11,8 @@ from snugfit.families.sublayers import (
 
 class Qwen3(Qwen2, model_type="qwen3"):
     defaults = Qwen2.defaults | {"attention_bias": False, "head_dim": 128}
-    gguf = "qwen3"
-    attention_biases, gguf_limits = Family.attention_biases, Family.gguf_limits
+    gguf, gguf_reads_head_dim = "qwen3", True
+    attention_biases = Family.attention_biases
 
     def attention(self, layer: int) -> Attention:
         plain = super().attention(layer)

@@ -13,7 +13,7 @@ from snugfit.ops import send
 from snugfit.ops.specs import Span
 
 
-class Example(Protocol):
+class Tokenized(Protocol):
     @property
     def ids(self) -> NDArray[Any]: ...
 
@@ -30,7 +30,7 @@ class Batch:
     targets: Tensor  # [trained tokens]: those next tokens
 
     @classmethod
-    def pack(cls, examples: Iterable[Example], device: torch.device | str = "cpu") -> Self:
+    def pack(cls, examples: Iterable[Tokenized], device: torch.device | str = "cpu") -> Self:
         examples = list(examples)
         ids = np.concatenate([example.ids for example in examples], dtype=np.int64)
         # An example's last row predicts nothing, so no target crosses into the next example.

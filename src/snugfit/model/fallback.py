@@ -1,7 +1,7 @@
 """Any other causal language model, run by Transformers. No other module imports Transformers.
 
-Each example gets a pass of its own. That is the one way to keep examples apart that holds for
-every architecture, recurrent ones included, and it needs no padding.
+Each example gets a forward pass of its own. That is the one way to keep examples apart that holds
+for every architecture, recurrent ones included, and it needs no padding.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ from snugfit.checkpoints.quantization_config import KEY
 from snugfit.checkpoints.weights import Whole, check_finite, refuse_mismatch
 from snugfit.errors import SnugfitError
 from snugfit.families.config import stored_dtype
-from snugfit.model.base import DecodeInput, DecodeStep, LanguageModel, ModelInfo
+from snugfit.model.base import DecodeStep, LanguageModel, ModelInfo
 from snugfit.model.batch import Batch
 from snugfit.model.layers import Linear
 from snugfit.model.swapped import SwappedExperts, SwappedLinear, are_plain_experts
@@ -72,7 +72,7 @@ class TransformersModel(LanguageModel):
         caches: list[dict[str, Any]] = [{} for _ in range(slots)]
         seen: list[list[int]] = [[] for _ in range(slots)]
 
-        def read_one(slot: int, ids: Sequence[int], past: int) -> Tensor:
+        def step_one(slot: int, ids: Sequence[int], past: int) -> Tensor:
             seen[slot][past:] = ids
             cache = caches[slot] if past else {}
             new = torch.tensor(ids if cache else seen[slot], device=self.device)
@@ -81,10 +81,7 @@ class TransformersModel(LanguageModel):
             caches[slot] = {name: output[name] for name in found[:1]}
             return hidden[-1]
 
-        def read(inputs: Sequence[DecodeInput]) -> Tensor:
-            return torch.stack([read_one(*feed) for feed in inputs])
-
-        return read
+        return lambda inputs: torch.stack([step_one(*each) for each in inputs])
 
     def head(self) -> Projection:
         head = self.inner.get_output_embeddings()
@@ -222,7 +219,7 @@ def read_model_info(folder: Path) -> ModelInfo:
 
 def load(folder: Path, base_bits: int, checkpoint: Checkpoint) -> TransformersModel:
     info = read_model_info(folder)
-    tensors = {name: checkpoint.read(name) for name in checkpoint.packed and checkpoint.shapes}
+    tensors = {name: checkpoint.read(name) for name in checkpoint.shapes if checkpoint.packed}
     packed = {name: each for name, each in tensors.items() if isinstance(each, Grouped)}
     # Transformers is given a stand-in of no memory for each packed tensor, which is swapped out.
     zero = torch.zeros((), dtype=info.stored_dtype)
@@ -246,7 +243,8 @@ def load_inner(folder: Path, dtype: torch.dtype | str, tensors: Mapping[str, Any
                 folder, use_safetensors=True, trust_remote_code=False, **options
             )
         refuse_mismatch(folder, report["missing_keys"], report["unexpected_keys"])
-        for name, found, wanted in sorted(report["mismatched_keys"]):
+        if report["mismatched_keys"]:
+            name, found, wanted = min(report["mismatched_keys"])
             raise SnugfitError(
                 f"{folder}: tensor {name!r} has shape {list(found)}, "
                 f"but {CONFIG} implies {list(wanted)}."
@@ -261,7 +259,7 @@ def _config(folder: Path, **changes: Any) -> Any:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    # A subclass may compute something else. Falcon's is the same product, written out.
+    # A subclass may compute something else. Falcon's is the same matmul, written out.
     return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
 
 
