@@ -8,7 +8,7 @@ import torch
 
 from snugfit import ops
 from snugfit.ops.backends import reference
-from snugfit.ops.formats.grouped import Unpacked, levels, pack, split_rows, unpack, unpack_rows
+from snugfit.ops.formats.grouped import Unpacked, levels, pack, split_rows, unpack
 from snugfit.ops.specs import Projection
 from snugfit.options.scheme import Grid, Offset, Scheme
 
@@ -47,9 +47,9 @@ def cases():
 def test_packing_loses_nothing_and_takes_the_bytes_that_the_scheme_says():
     for weight, values in cases():
         assert torch.equal(unpack(weight).values(), values)
-        assert sum(part.nbytes for part in weight[:3] if part is not None) == weight.nbytes
+        assert weight.nbytes == weight.scheme.nbytes(weight.shape)
         rows = torch.randint(len(values), (5,))
-        assert torch.equal(unpack_rows(weight, rows).values(), values[rows])
+        assert torch.equal(weight.dequantize_rows(rows), values[rows])
         assert torch.equal(torch.cat([unpack(p).values() for p in split_rows(weight, 3)]), values)
         assert Scheme.parse(str(weight.scheme)) == weight.scheme
 

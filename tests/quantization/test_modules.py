@@ -152,7 +152,7 @@ class TwoHeads(nn.Module):
 
 def test_a_layer_whose_sensitivity_is_unknown_is_not_starved(inputs, caplog):
     small = snugfit.quantize_module(TwoHeads(), data=[inputs[0]], bits_per_weight=4.5)
-    assert small.second.linear.scheme.bits >= 4 and "such as second" in caplog.text
+    assert small.second.scheme.bits >= 4 and "such as second" in caplog.text
     with pytest.raises(SnugfitError, match="No gradient flows"):
         snugfit.quantize_module(TwoHeads(detached=True), data=[inputs[0]], bits_per_weight=4.5)
 

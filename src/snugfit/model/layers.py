@@ -1,16 +1,13 @@
 """Modules that hold weights. The arithmetic is left to `snugfit.ops`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from snugfit import ops
-from snugfit.ops.formats.grouped import Grouped, unpack_rows
-from snugfit.ops.formats.nf4 import NF4
+from snugfit.ops.formats.grouped import Grouped
 from snugfit.ops.specs import Lora, Packed, Projection
-from snugfit.options.scheme import Scheme
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -31,22 +28,19 @@ class Matrix(nn.Module):
         super().__init__()
         self.shape = rows, width
         self.weight = placeholder(rows, width)
-        self.scheme: Scheme | None = None
+        self.format: Packed | None = None  # on the meta device; the parts are parameters
 
     def hold(self, packed: Packed, device: torch.device | None = None) -> None:
-        self.weight = None
-        self.scheme = packed.scheme if isinstance(packed, Grouped) else None
+        self.weight, self.format, parts = None, packed.to("meta"), packed.to(device).parts
         # Parameters rather than buffers, because only parameters can be sharded.
-        for name, part in zip(packed._fields[:3], packed[:3], strict=True):
-            self.register_parameter(name, None if part is None else frozen(part.to(device)))
+        for name in packed.PARTS:
+            self.register_parameter(name, frozen(parts[name]) if name in parts else None)
 
     def base_weight(self) -> Tensor | Packed:
         if (weight := self.weight) is not None:
             return weight
-        parts: Any = self
-        if self.scheme:
-            return Grouped(parts.codes, parts.scales, parts.offsets, self.shape, self.scheme)
-        return NF4(parts.codes, parts.scales, parts.scale_groups, self.shape)
+        assert self.format is not None
+        return self.format.with_parts({name: getattr(self, name) for name in self.format.PARTS})
 
 
 class Linear(Matrix):
@@ -79,7 +73,7 @@ class Linear(Matrix):
     def merged_weight(self) -> Tensor:
         """The one fp32 matrix that this layer amounts to."""
         weight, _, lora = self.projection()
-        dense = ops.dequantize(weight) if isinstance(weight, Packed) else weight.float()
+        dense = ops.dequantize(weight)
         return dense if lora is None else dense + lora.scale * lora.b @ lora.a
 
 
@@ -94,7 +88,7 @@ class Table(Matrix):
         """In fp32 on `device`, wherever the table and the ids are."""
         weight = self.base_weight()
         if isinstance(weight, Grouped):
-            return unpack_rows(weight, ops.send(ids, weight.codes.device)).values()
+            return weight.dequantize_rows(ops.send(ids, weight.device))
         assert isinstance(weight, Tensor)
         rows = nn.functional.embedding(ops.send(ids, weight.device), weight)
         rows = ops.send(rows, device).float()

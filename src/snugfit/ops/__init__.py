@@ -1,6 +1,6 @@
 """The operations that a model is made of. Each runs on the best backend for its device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -38,6 +38,7 @@ __all__ = [
     "attention",
     "choose_precision",
     "dequantize",
+    "dequantize_panels",
     "describe_kernels",
     "int8_drops_a_bit",
     "kernels",
@@ -79,8 +80,19 @@ def _check_scales(scales: Tensor, name: str) -> None:
         )
 
 
-def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
+def dequantize(weight: Tensor | Packed, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The weight as a dense matrix. One that is dense already is only cast, so it may be shared."""
+    if isinstance(weight, Tensor):
+        return weight.to(dtype)
     return backend(weight.codes).dequantize(weight, 0, weight.shape[0], dtype)
+
+
+def dequantize_panels(weight: Packed, rows: int) -> Iterator[Tensor]:
+    """The fp32 values, `rows` rows at a time."""
+    total = weight.shape[0]
+    for first in range(0, total, rows):
+        last = min(first + rows, total)
+        yield backend(weight.codes).dequantize(weight, first, last, torch.float32)
 
 
 def round_in_turn(

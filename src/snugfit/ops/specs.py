@@ -5,10 +5,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from snugfit.ops.formats.grouped import Grouped
-from snugfit.ops.formats.nf4 import NF4
+from snugfit.ops.formats.packed import Packed as Packed
 
-Packed = NF4 | Grouped
 Precision = Literal["fp32", "bf16", "fp16", "int8"]
 
 # How values between operations are stored. The residual stream is always fp32.

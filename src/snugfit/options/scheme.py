@@ -45,6 +45,19 @@ class Scheme:
     def is_uniform(self) -> bool:
         return self.grid.startswith("int")
 
+    @property
+    def gguf_type(self) -> str | None:
+        """The smallest GGML type that holds every value exactly, if there is one."""
+        if not self.is_uniform:
+            return next((name for name, own in GGUF_TYPES.items() if own.grid == self.grid), None)
+        # Subtracting a zero point from each code leaves a signed number of one more bit.
+        bits = self.bits + 1 if self.offset == "zero_point" else self.bits
+        offset = "minimum" if self.offset == "minimum" else "none"
+        for name, own in GGUF_TYPES.items():
+            if own.is_uniform and own.offset == offset and own.bits >= bits:
+                return name
+        return None
+
     def fits(self, shape: tuple[int, int]) -> bool:
         return isinstance(self.group, str) or shape[1] % self.group == 0
 
@@ -64,3 +77,14 @@ class Scheme:
 
     def __str__(self) -> str:
         return f"{self.grid}/{self.group}" + ("" if self.offset == "none" else f"/{self.offset}")
+
+
+# GGML's block types, smallest first. A larger group is stored by repeating its scale.
+GGUF_TYPES = {
+    "Q4_0": Scheme("int4"),
+    "Q4_1": Scheme("int4", offset="minimum"),
+    "IQ4_NL": Scheme("iq4_nl"),
+    "Q5_0": Scheme("int5"),
+    "Q5_1": Scheme("int5", offset="minimum"),
+    "Q8_0": Scheme("int8"),
+}

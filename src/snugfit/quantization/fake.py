@@ -36,8 +36,8 @@ class FakeQuantized(nn.Module):
         self.scheme, self.shape, (rows, width) = start.scheme, start.shape, start.shape
         self.transposed = False
         # Buffers, so that a checkpoint holds them.
-        for name, part in zip(start._fields[:3], start[:3], strict=True):
-            self.register_buffer(name, part)
+        for name in start.PARTS:
+            self.register_buffer(name, start.parts.get(name))
         plain = unpack(start)
         # Parameters count for less on a finer grid, so one rate suits every layer of a mixture.
         self.gain = 2.0 ** min(0, 4 - self.scheme.bits)

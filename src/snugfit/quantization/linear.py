@@ -37,6 +37,11 @@ class QuantizedLinear(SwappedLinear):
         self.register_buffer("lora_scale", self._text(repr(scale)))
 
     @property
+    def scheme(self) -> Scheme:
+        assert self.linear.format is not None
+        return self.linear.format.scheme
+
+    @property
     def weight(self) -> Tensor:
         return self.linear.merged_weight().to(self.like.dtype)
 
@@ -51,7 +56,7 @@ class QuantizedLinear(SwappedLinear):
 
     def extra_repr(self) -> str:
         lora = "" if self.linear.lora_A is None else f", LoRA of rank {len(self.linear.lora_A)}"
-        return f"{self.in_features} -> {self.out_features}, {self.linear.scheme}{lora}"
+        return f"{self.in_features} -> {self.out_features}, {self.scheme}{lora}"
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         try:
@@ -73,7 +78,7 @@ class QuantizedLinear(SwappedLinear):
         if version != _VERSION or not (scheme := Scheme.parse(name)).fits(self.linear.shape):
             raise ValueError(text)
         self.format = self._text(text)
-        if scheme != self.linear.scheme:
+        if scheme != self.scheme:
             self.linear.hold(blank(self.linear.shape, scheme), self.like.device)
 
     def _text(self, text: str) -> Tensor:

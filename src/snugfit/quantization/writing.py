@@ -18,7 +18,7 @@ from snugfit.checkpoints.quantization_config import KEY, QuantizationConfig, rea
 from snugfit.checkpoints.weights import safetensors_writer
 from snugfit.errors import SnugfitError
 from snugfit.model.opening import StoredModel
-from snugfit.ops.formats.grouped import Grouped, split_rows
+from snugfit.ops.formats.grouped import Grouped
 from snugfit.progress import progress
 from snugfit.quantization.sources import Source
 
@@ -87,7 +87,7 @@ def write_quantization(folder: Path, source: Source, quantization: QuantizationC
 
 def _error(packed: Grouped, original: Tensor) -> float:
     rows, lost, size = max(1, _VALUES_AT_ONCE // original.shape[1]), 0.0, 0.0
-    for ours, theirs in zip(split_rows(packed, rows), original.split(rows), strict=True):
-        lost += float((ops.dequantize(ours).cpu() - theirs).square_().sum())
+    for ours, theirs in zip(ops.dequantize_panels(packed, rows), original.split(rows), strict=True):
+        lost += float((ours.cpu() - theirs).square_().sum())
         size += float(theirs.float().square().sum())
     return round((lost / size) ** 0.5, 6) if size else 0.0

@@ -5,30 +5,14 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from snugfit.ops.formats.grouped import Unpacked
-from snugfit.options.scheme import Scheme
+from snugfit.options.scheme import GGUF_TYPES, Scheme
 
 BLOCK = 32
-SCHEMES = {
-    Type.Q4_0: Scheme("int4"),
-    Type.Q4_1: Scheme("int4", offset="minimum"),
-    Type.IQ4_NL: Scheme("iq4_nl"),
-    Type.Q5_0: Scheme("int5"),
-    Type.Q5_1: Scheme("int5", offset="minimum"),
-    Type.Q8_0: Scheme("int8"),
-}
+SCHEMES = {Type[name]: scheme for name, scheme in GGUF_TYPES.items()}
 
 
 def exact_type(scheme: Scheme) -> Type | None:
-    """The smallest type that holds every value of a scheme. A larger group repeats its scale."""
-    if not scheme.is_uniform:
-        return Type.IQ4_NL if scheme.grid == "iq4_nl" else None
-    # A zero point, taken from each code, leaves a signed number of one more bit.
-    bits = scheme.bits + (scheme.offset == "zero_point")
-    offset = "minimum" if scheme.offset == "minimum" else "none"
-    for kind, own in SCHEMES.items():
-        if own.is_uniform and own.offset == offset and own.bits >= bits:
-            return kind
-    return None
+    return Type[scheme.gguf_type] if scheme.gguf_type else None
 
 
 def in_blocks(weight: Unpacked, kind: Type) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from snugfit.ops.formats import grouped, nf4
+from snugfit.ops.formats import nf4
 from snugfit.ops.recompute import recompute
 from snugfit.ops.specs import (
     ACTIVATION_DTYPES,
@@ -56,15 +56,7 @@ def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dequantize(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype) -> Tensor:
-    if isinstance(weight, grouped.Grouped):
-        return grouped.unpack(weight, first_row, last_row).values().to(dtype)
-    width = weight.shape[1]
-    first, skipped = divmod(first_row * width, nf4.BLOCK)
-    last = -(-last_row * width // nf4.BLOCK)
-    codes = weight.codes[first:last]
-    indices = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1).int()
-    values = nf4.VALUES.to(codes.device)[indices] * nf4.unpack_scales(weight, first, last)[:, None]
-    return values.flatten()[skipped:][: (last_row - first_row) * width].view(-1, width).to(dtype)
+    return weight.dequantize_rows(slice(first_row, last_row)).to(dtype)
 
 
 def round_in_turn(

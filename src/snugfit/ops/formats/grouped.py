@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snugfit.ops.formats import nf4
+from snugfit.ops.formats.packed import Packed
 from snugfit.options.scheme import BLOCK, Scheme
 
 # The sixteen values of llama.cpp's IQ4_NL.
@@ -22,22 +23,19 @@ IQ4_NL = torch.tensor(
 )
 
 
-class Grouped(NamedTuple):
-    """A packed matrix. All parts are bytes, so that no cast of a model can spoil them."""
-
+class _Fields(NamedTuple):
     codes: Tensor  # [rows, bytes]
     scales: Tensor  # [rows or 1, 2 * groups], the bytes of fp16
     offsets: Tensor | None  # zero points [rows or 1, groups], or minima as the scales are
     shape: tuple[int, int]
     scheme: Scheme
 
-    @property
-    def nbytes(self) -> int:
-        return self.scheme.nbytes(self.shape)
 
-    def to(self, device: torch.device | str) -> "Grouped":
-        offsets = None if self.offsets is None else self.offsets.to(device)
-        return Grouped(self.codes.to(device), self.scales.to(device), offsets, *self[3:])
+class Grouped(_Fields, Packed):
+    PARTS = ("codes", "scales", "offsets")
+
+    def dequantize_rows(self, rows: slice | Tensor) -> Tensor:
+        return unpack(self, rows).values()
 
 
 class Unpacked(NamedTuple):
@@ -93,11 +91,7 @@ def pack(weight: Unpacked) -> Grouped:
     return Grouped(torch.cat(parts, 2).flatten(1), _bytes(scales), offsets, (rows, width), scheme)
 
 
-def unpack(weight: Grouped, first_row: int = 0, last_row: int | None = None) -> Unpacked:
-    return unpack_rows(weight, slice(first_row, last_row))
-
-
-def unpack_rows(weight: Grouped, rows: slice | Tensor) -> Unpacked:
+def unpack(weight: Grouped, rows: slice | Tensor = slice(None)) -> Unpacked:
     scheme = weight.scheme
     codes = blocks = weight.codes[rows].unflatten(1, (-1, BLOCK * scheme.bits // 8))
     if scheme.bits < 8:

@@ -9,6 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from snugfit.ops.formats.packed import Packed
+from snugfit.options.scheme import Scheme
+
 BLOCK = 64  # weights that share a scale
 GROUP = 256  # scales that share a spread
 
@@ -43,17 +46,25 @@ def _scale_values() -> Tensor:
 SCALE_VALUES = _scale_values()
 
 
-class NF4(NamedTuple):
-    """A packed matrix. All parts are bytes, so that no cast of a model can spoil them."""
-
+class _Fields(NamedTuple):
     codes: Tensor  # [blocks, 32], the first of two weights in the high half of a byte
     scales: Tensor  # [blocks]
     scale_groups: Tensor  # [groups, 8], the bytes of fp32 (spread, mean)
     shape: tuple[int, int]
 
-    @property
-    def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes + self.scale_groups.nbytes
+
+class NF4(_Fields, Packed):
+    PARTS = ("codes", "scales", "scale_groups")
+    scheme = Scheme("nf4", BLOCK)
+
+    def dequantize_rows(self, rows: slice) -> Tensor:
+        (first_row, last_row, _), width = rows.indices(self.shape[0]), self.shape[1]
+        first, skipped = divmod(first_row * width, BLOCK)
+        last = -(-last_row * width // BLOCK)
+        codes = self.codes[first:last]
+        indices = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1).int()
+        values = VALUES.to(self.device)[indices] * unpack_scales(self, first, last)[:, None]
+        return values.flatten()[skipped:][: (last_row - first_row) * width].view(-1, width)
 
 
 def normalized(rows: Tensor) -> tuple[Tensor, Tensor]:

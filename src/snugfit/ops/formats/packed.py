@@ -1,0 +1,46 @@
+"""The interface of every weight format."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from snugfit.options.scheme import Scheme
+
+
+class Packed:
+    """A quantized `[rows, columns]` matrix, made of a few named tensors: its parts.
+
+    Every part is uint8, so that casting a model to another dtype cannot change it.
+    """
+
+    PARTS: ClassVar[tuple[str, ...]]  # also the parameter names of a layer, which checkpoints store
+
+    codes: Tensor
+    shape: tuple[int, int]
+    scheme: Scheme  # the quantization type and the group size; it knows the GGUF type
+
+    def dequantize_rows(self, rows: slice) -> Tensor:
+        """In fp32, in plain PyTorch. `ops.dequantize` does the same on the device's kernels."""
+        raise NotImplementedError
+
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        """By name, leaving out an optional part that this matrix does not have."""
+        return {name: part for name in self.PARTS if (part := getattr(self, name)) is not None}
+
+    def with_parts(self, parts: Mapping[str, Any]) -> Self:
+        """The same format and shape on other tensors. Keys that name no part are ignored."""
+        return self._replace(**{name: parts.get(name) for name in self.PARTS})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def to(self, device: torch.device | str | None) -> Self:
+        return self.with_parts({name: part.to(device) for name, part in self.parts.items()})
