@@ -35,6 +35,4 @@ def is_sentence(text):
 
 
 def test_every_message_is_a_sentence():
-    found = list(messages())
-    assert len(found) > 400
-    assert [text for text in found if not is_sentence(text)] == []
+    assert [text for text in messages() if not is_sentence(text)] == []

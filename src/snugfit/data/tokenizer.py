@@ -15,7 +15,7 @@ import numpy as np
 
 from snugfit.data.backend_tokenizer import BackendTokenizer, TextStream
 from snugfit.data.cells import trimmed
-from snugfit.data.conversation import Conversation, parse_messages
+from snugfit.data.conversation import Conversation, Message, parse_messages
 from snugfit.data.examples import Example, Examples, Summary
 from snugfit.data.readers.records import BadRow
 from snugfit.data.reasoning import CLOSE, OPEN
@@ -126,6 +126,10 @@ class Tokenizer:
             )
         return tokenizer
 
+    def user_turn(self, text: str) -> Message:
+        """Trimmed as the prompts of training data are, unless it is text to be continued."""
+        return {"role": "user", "content": text if self.format.kind == "raw" else trimmed(text)}
+
     def encode_prompt(
         self,
         prompt: str | Sequence[Mapping[str, Any]] | Conversation,
@@ -203,12 +207,11 @@ class Tokenizer:
     def _prompt_thread(
         self, prompt: str | Sequence[Mapping[str, Any]] | Conversation, escaper: Escaper
     ) -> list[Piece]:
-        raw = self.format.kind == "raw"
         if isinstance(prompt, str):
-            prompt = Conversation([{"role": "user", "content": prompt if raw else trimmed(prompt)}])
+            prompt = Conversation([self.user_turn(prompt)])
         elif not isinstance(prompt, Conversation):
             prompt = Conversation(parse_messages(prompt))
-        if raw:
+        if self.format.kind == "raw":
             return [Piece(escaper.text("\n".join(m["content"] for m in prompt.messages)), False)]
         if not prompt.messages:
             raise BadRow("it has no messages")

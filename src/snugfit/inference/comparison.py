@@ -1,7 +1,7 @@
 """How far one model's predictions are from another's, with only one of them in memory.
 
-The reference leaves behind its head, and a file of what went into it. Its logits, which would be
-far larger, are made again from those a few rows at a time.
+Only the reference's head is kept, with a file of its final hidden states. Its logits, which would
+be far larger, are recomputed from those a few rows at a time.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Reference:
     def __init__(self, model: LanguageModel, file: IO[bytes]) -> None:
         self._head, self._precision = model.head(), model.precision
         self._softcap, self._file = model.logit_softcap, file
-        self.vocabulary, self._width = self._head.weight.shape
+        self.vocabulary, self._hidden_size = self._head.weight.shape
 
     def record(self, hidden: Tensor) -> None:
         try:
@@ -42,7 +42,7 @@ class Reference:
         """Over the next recorded rows: the KL(reference ‖ model) of each, and how many agree."""
         divergences, agreed = [], 0
         for rows in hidden.split(max(1, _LOGITS_AT_ONCE // self.vocabulary)):
-            stored = bytearray(self._file.read(4 * len(rows) * self._width))
+            stored = bytearray(self._file.read(4 * len(rows) * self._hidden_size))
             recorded = torch.frombuffer(stored, dtype=torch.float32).view(len(rows), -1)
             theirs = apply_head(
                 recorded.to(rows.device), self._head, self._precision, self._softcap

@@ -1,4 +1,4 @@
-"""How near a rounded copy stays to its source, measured on a short sample of text."""
+"""How near a quantized or exported copy stays to its source, measured on a short sample of text."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -76,7 +76,7 @@ def compare(source: StoredModel, copy: Callable[[Batch], Tensor], batch: Batch) 
         return check
     copied = _chances(found, batch)
     del found
-    # Against nothing, all that the source knows counts: its base may be a fine-tune too.
+    # A baseline of zero counts all that the source knows, since its base may be a fine-tune too.
     tuned, baselines, base_kl = _chances(wanted, batch), [torch.zeros_like(copied)], None
     if source.adapter and source.info == read_model_info(source.base.folder):  # no added tokens
         base = logits_of(dataclasses.replace(source, adapter=None), batch)
@@ -90,7 +90,7 @@ def compare(source: StoredModel, copy: Callable[[Batch], Tensor], batch: Batch) 
 def logits_of(
     stored: StoredModel, batch: Batch, base_bits: int | None = None, precision: Precision = "fp32"
 ) -> Tensor:
-    """Those that predict the batch's trained tokens, with any adapter unmerged.
+    """The logits that predict the batch's trained tokens, with any adapter unmerged.
 
     Without `base_bits`, the base is the one that the adapter belongs to.
     """
@@ -113,12 +113,12 @@ def logits_of(
 
 
 def logits_from(merged: Merged, tensors: Tensors, adapter: Adapter | None, batch: Batch) -> Tensor:
-    """Of a model of the shape of `merged`, with other tensors."""
+    """The logits of a model that has the shape of `merged`, and these tensors."""
     return streamed_logits(read_spec(merged.config, merged.stored.name), tensors, adapter, batch)
 
 
 def log_probabilities(logits: Tensor, batch: Batch) -> Tensor:
-    """Of the batch's trained tokens."""
+    """The log-probability of each of the batch's trained tokens."""
     return (logits.gather(1, batch.targets[:, None])[:, 0] - logits.logsumexp(1)).cpu().double()
 
 
@@ -131,7 +131,7 @@ def divergence(wanted: Tensor, found: Tensor) -> float:
 
 
 def _chances(logits: Tensor, batch: Batch) -> Tensor:
-    """`[2, trained tokens]`: that each is written when sampling, and when decoding greedily."""
+    """`[2, trained tokens]`: the probability of each under sampling and under greedy decoding."""
     greedy = (logits.argmax(1) == batch.targets).cpu().double()
     return torch.stack([log_probabilities(logits, batch).exp(), greedy])
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 import torch
 
 from snugfit import hardware, ops
+from snugfit.inference.engine import Engine, Sampling
 from snugfit.model import Batch, LanguageModel
-from snugfit.model.base import DecodeInput
 from snugfit.model.layers import Linear
 
 _PROMPT_TOKENS, _NEW_TOKENS = 8, 16
@@ -29,20 +29,19 @@ def bits_per_weight(model: LanguageModel) -> float | None:
 def generation_speed(model: LanguageModel, batch: Batch) -> float | None:
     """Tokens a second for one answer to a short prompt."""
     prompt = batch.ids[:_PROMPT_TOKENS].tolist()
-    count = min(_NEW_TOKENS, (model.info.context_length or math.inf) - len(prompt))
-    if count < 1:
+    if len(prompt) >= (model.info.context_length or math.inf):
         return None
-    read = model.decode_step(1, len(prompt) + int(count))
-    hidden = read([DecodeInput(0, prompt, 0)])
-    started = time.perf_counter()
-    for past in range(len(prompt), len(prompt) + int(count)):
-        token = int(model.head_logits(hidden).cpu().numpy().argmax())
-        hidden = read([DecodeInput(0, [token], past)])
-    return count / (time.perf_counter() - started)
+    engine = Engine(model, (), slots=1, capacity=len(prompt) + 1 + _NEW_TOKENS)
+    engine.add(prompt, Sampling(1 + _NEW_TOKENS))
+    engine.step()  # the prefill is not timed
+    steps, started = 0, time.perf_counter()
+    while engine.step():
+        steps += 1
+    return steps / (time.perf_counter() - started) if steps else None
 
 
 def memory_in_use(device: torch.device) -> int:
-    """Once what earlier models left behind is given back."""
+    """Measured after freeing what earlier models left behind."""
     with ops.releasing_buffers():
         gc.collect()  # a Transformers model refers to itself
     if device.type == "cuda":
@@ -54,7 +53,7 @@ def memory_in_use(device: torch.device) -> int:
 
 
 def memory_at_work(model: LanguageModel, batch: Batch) -> int:
-    """The most that is in use to score `batch`. On a CPU the buffers of a pass outlive it."""
+    """Peak memory to score `batch`. CPU buffers are kept for reuse, so they are still resident."""
     model.token_losses(batch)
     if model.device.type == "cuda":
         return torch.cuda.max_memory_allocated(model.device)

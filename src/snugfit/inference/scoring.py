@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +15,18 @@ from snugfit.errors import SnugfitError
 from snugfit.inference.comparison import Reference
 from snugfit.model import Batch, LanguageModel
 from snugfit.progress import progress
-from snugfit.training.distributed.process_group import ProcessGroup
 
 _TOKENS_AT_ONCE = 1024
+
+
+class Ranks(Protocol):
+    """The part of a process group that scoring needs."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def all_gather(self, value: Any) -> list[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -56,9 +66,9 @@ def score(
     examples: Examples,
     reference: Reference | None,
     first: bool,
-    group: ProcessGroup,
+    group: Ranks,
 ) -> Scored:
-    """Processes take turns with the batches, each against its own part of the reference."""
+    """The ranks share the batches. The `first` model records the reference; later ones read it."""
     losses, divergences = np.zeros((2, len(examples)))
     total, count, agreed, seconds = 0.0, 0, 0, 0.0
     if reference:
@@ -98,13 +108,14 @@ def batches(examples: Examples) -> Iterator[slice]:
             start, tokens = end, 0
 
 
-def scored_bytes(tokenizer: Tokenizer, examples: Examples) -> int:
-    """Of the scored text in UTF-8. A stop token is scored, but is no text."""
+def bits_per_byte(loss: float, tokenizer: Tokenizer, examples: Examples) -> float | None:
+    """The loss per byte of the scored text in UTF-8. A stop token is scored, but has no bytes."""
     ids = (each.ids[each.trained].tolist() for each in examples)
     texts = (
         tokenizer.decode(token for token in own if token not in tokenizer.stop_ids) for own in ids
     )
-    return sum(len(text.encode(errors="replace")) for text in texts)
+    size = sum(len(text.encode(errors="replace")) for text in texts)
+    return loss * examples.trained_tokens / math.log(2) / size if size else None
 
 
 def _by_example(values: Tensor, examples: Examples) -> list[float]:

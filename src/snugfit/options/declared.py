@@ -131,15 +131,17 @@ class Options:
         }
         return dataclasses.replace(self, **lists)
 
+    def paths(self, name: str) -> list[str]:
+        """The names or paths that one option holds. Rows given from Python are not among them."""
+        value = getattr(self, name)
+        values = value if isinstance(value, tuple) else [value]
+        return [each for each in values if isinstance(each, str)]
+
     @property
     def inputs(self) -> list[str]:
         """Every name or path that is given to be read."""
-        found: list[object] = []
-        for field in declared(type(self)):
-            value = getattr(self, field.name)
-            if field.kind in ("path", "paths", "data") and field.name not in ("output", "report"):
-                found += value if isinstance(value, tuple) else [value]
-        return [each for each in found if isinstance(each, str)]
+        names = [f.name for f in declared(type(self)) if f.kind in ("path", "paths", "data")]
+        return [p for name in names if name not in ("output", "report") for p in self.paths(name)]
 
     def refuse_together(self, first: str, second: str) -> None:
         values = getattr(self, first), getattr(self, second)

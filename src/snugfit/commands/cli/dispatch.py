@@ -5,17 +5,14 @@ import gc
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 
 from snugfit.commands.cli.arguments import Request
-from snugfit.commands.cli.terminal import printable
-from snugfit.errors import SnugfitError
 from snugfit.options.evaluate import EvalOptions
 from snugfit.options.finetune import FinetuneOptions
 from snugfit.options.generate import GenerateOptions
 from snugfit.options.profile import ProfileOptions
-from snugfit.progress import log
 from snugfit.training.distributed.place import place
 
 
@@ -29,12 +26,12 @@ def run(request: Request) -> int:
     with uncollected():
         command = import_module(f"snugfit.commands.{name}")
     if isinstance(options, GenerateOptions) and options.prompts is None and not request.json:
-        (_chat if options.prompt is None else _stream)(options)
+        command.stream(options)
         return 0
     with redirect_stdout(sys.stderr):  # whatever a dependency prints is not part of the result
         result = getattr(command, name)(options)
     if here.rank and (isinstance(options, ProfileOptions) or getattr(options, "processes", 1) > 1):
-        return 0  # the first of torchrun's processes speaks for all
+        return 0  # under torchrun, only rank 0 prints the result
     if request.json:
         print(json.dumps(dataclasses.asdict(result), allow_nan=False))
     else:
@@ -44,7 +41,7 @@ def run(request: Request) -> int:
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """PyTorch's objects live to the end: sparing them the collector speeds start and exit."""
+    """Import PyTorch without garbage collection. Its objects are never freed anyway."""
     if "torch" in sys.modules:
         yield
         return
@@ -54,50 +51,3 @@ def uncollected() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def _stream(options: GenerateOptions) -> None:
-    from snugfit.commands.generate import generate
-
-    [output] = generate(options, _write).outputs
-    _end_answer(output.stopped, output.tokens)
-
-
-def _chat(options: GenerateOptions) -> None:
-    """Each line of stdin is a turn."""
-    from snugfit.commands.generate import Chat
-
-    chat = Chat(options)
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401 (gives input() line editing and history)
-        log.info("Type a message. /new starts afresh, Ctrl-C cuts an answer short, Ctrl-D leaves.")
-    while True:
-        try:
-            text = input("> " if interactive and sys.stdout.isatty() else "").strip()
-        except EOFError:
-            return
-        except UnicodeDecodeError:
-            raise SnugfitError(f"The input is not {sys.stdin.encoding} text.") from None
-        if text == "/new":
-            chat.history.clear()
-        elif text:
-            try:
-                output = chat.reply(text, _write)
-                _end_answer(output.stopped, output.tokens)
-            except (KeyboardInterrupt, SnugfitError) as problem:
-                if not interactive:
-                    raise
-                print()
-                log.warning("%s", str(problem) or "That turn was dropped.")
-
-
-def _write(text: str) -> None:
-    print(printable(text), end="", flush=True)
-
-
-def _end_answer(stopped: bool, tokens: int) -> None:
-    print(flush=True)
-    if not stopped:
-        log.info("The answer was cut off after %d tokens; see --max-new-tokens.", tokens)

@@ -15,11 +15,12 @@ import snugfit
 from snugfit.checkpoints.run import read_record, write_record
 from snugfit.commands.evaluate import evaluate
 from snugfit.commands.finetune import finetune
-from snugfit.commands.generate import Chat, generate
+from snugfit.commands.generate import generate
 from snugfit.commands.info import info
 from snugfit.data import Tokenizer, load_examples
 from snugfit.errors import SnugfitError
 from snugfit.inference import comparison, scoring
+from snugfit.inference.generation import Chat
 from snugfit.model import Batch
 from snugfit.model.opening import open_model
 from snugfit.options.evaluate import EvalOptions
