@@ -20,10 +20,10 @@ import numpy as np
 from harness import row, table
 
 from snugfit.errors import SnugfitError
+from snugfit.families import read_spec
 from snugfit.options.method import BASE_BITS
 from snugfit.planning.cluster import Cluster, Efficiency, find_gpu
-from snugfit.planning.configs import read_shape
-from snugfit.planning.job import Job
+from snugfit.planning.job import PlanJob
 from snugfit.planning.search import Planner
 from snugfit.planning.space import Pins
 
@@ -41,7 +41,7 @@ LATENT = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
 }
-# Type, layers, width, MLP width, heads, key/value heads, vocabulary, tied.
+# Type, layers, hidden size, intermediate size, heads, key/value heads, vocabulary, tied.
 FINETUNED = {
     "Llama 3.1 8B": ("llama", 32, 4096, 14336, 32, 8, 128256, False),
     "Llama 3.1 70B": ("llama", 80, 8192, 28672, 64, 8, 128256, False),
@@ -56,18 +56,18 @@ FINETUNED = {
 
 
 @cache
-def shape_of(kind, layers, width, inner, heads, groups, vocabulary, tied, **more):
+def spec_of(kind, layers, hidden, intermediate, heads, kv_heads, vocabulary, tied, **more):
     config = {
         "model_type": kind,
         "num_hidden_layers": layers,
-        "hidden_size": width,
-        "intermediate_size": inner,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
         "num_attention_heads": heads,
-        "num_key_value_heads": groups,
+        "num_key_value_heads": kv_heads,
         "vocab_size": vocabulary,
         "tie_word_embeddings": tied,
     }
-    return read_shape(config | more, "the table")
+    return read_spec(config | more, "the table")
 
 
 def number(run, key, default=1):
@@ -86,18 +86,19 @@ def model_of(run):
     keys = "layers", "hidden", "ffn", "heads", "kv_heads", "vocab"
     tied = not gated or run["model"] in ("llama-1.34b", "llama-3.57b")
     sizes = (number(run, key, 0) for key in keys)
-    return shape_of("llama" if gated else "gpt_neox", *sizes, tied, **more)
+    # An unknown family is read as Llama with whatever experts its config names.
+    return spec_of("unknown" if gated else "gpt_neox", *sizes, tied, **more)
 
 
 def predict(run, efficiency, told=True):
     """Unless `told`, the planner gets the strategy and the GPU's name, and assumes the rest."""
     name = run["gpu"] + (f"-{run['gpu_mem_gib']}gb" if run["gpu"] == "A100" else "")
-    gpu, shape, gpus = find_gpu(name), model_of(run), number(run, "gpus")
+    gpu, spec, gpus = find_gpu(name), model_of(run), number(run, "gpus")
     if told and "4 Omni-Path" in run["interconnect"]:
         gpu = dataclasses.replace(gpu, network=4 * 12.5e9 / 8)
     flash = not told or run["flash_attention"] == "1" or run["source"] == "simumax_b200"
-    job = Job(
-        shape,
+    job = PlanJob(
+        spec,
         Cluster(gpu, gpus, 8, efficiency),
         number(run, "global_batch"),
         number(run, "seq"),
@@ -105,7 +106,7 @@ def predict(run, efficiency, told=True):
         tight=told and run["source"].startswith(("megatron", "simumax")),
     )
     tp = number(run, "tp", 8)  # three rows give only tp * pp, and their paper uses 8 throughout
-    pp, layers = gpus // (tp * number(run, "dp") * number(run, "cp")), len(shape.layers)
+    pp, layers = gpus // (tp * number(run, "dp") * number(run, "cp")), len(spec.layers)
     even = told and layers % pp == 0 and run["source"] != "nanotron_ultrascale"
     pins = Pins(
         tp=tp,
@@ -238,13 +239,13 @@ def report_memory(scored):
 def predict_finetune(run):
     """litgpt adapts queries and values at rank 8; torchtune's recipes recompute unless noted."""
     lit, gpus = run["source"].startswith("litgpt"), number(run, "gpus")
-    shape = shape_of(*FINETUNED[run["model"]])
-    names = {name for matrix in shape.matrices for name, _ in matrix.layers}
+    spec = spec_of(*FINETUNED[run["model"]])
+    names = {linear.short_name for linear in spec.linears}
     targets = tuple(names & {"q_proj", "v_proj", "query_key_value"}) if lit else ()
     size = number(run, "micro_batch")
     cluster = Cluster(find_gpu(run["gpu"]), gpus)
     bits = BASE_BITS[run["method"]]
-    job = Job(shape, cluster, size * gpus, number(run, "seq"), bits, rank=8, targets=targets)
+    job = PlanJob(spec, cluster, size * gpus, number(run, "seq"), bits, rank=8, targets=targets)
     recomputes = "checkpointing" in run["notes"] or "not stated" in run["notes"]
     recomputes = recomputes or (lit and gpus > 1)  # its FSDP strategy does
     pins = Pins(1, 1, 1, gpus, 1, 1, 3 * (gpus > 1), size, False, "full" if recomputes else "none")

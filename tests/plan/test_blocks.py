@@ -1,10 +1,12 @@
 import pytest
 import torch
-from tiny_models import VOCABULARY, load_peer, save_tiny_model
+from tiny_models import NATIVE_FAMILIES, VOCABULARY, load_peer, save_tiny_model
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from snugfit.blocks import chain
 from snugfit.blocks.choosing import choose_adapter
-from snugfit.blocks.fallback import HALVES
+from snugfit.families import families
+from snugfit.families.others import Unknown
 from snugfit.model import load_model
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -21,6 +23,8 @@ LATENT = {
 }
 MODELS = {
     "llama": {},
+    "olmo2": {},
+    "granite": {"residual_multiplier": 0.3, "logits_scaling": 4, "embedding_multiplier": 3},
     "qwen3": {"tie_word_embeddings": True},
     "gemma2": {"sliding_window": 4, "head_dim": 16},
     "gpt2": {},
@@ -32,7 +36,8 @@ MODELS = {
     "olmoe": EXPERTS,
     "deepseek_v2": LATENT,
     "deepseek_v3": LATENT,
-    # These stay whole.
+}
+WHOLE = {
     "gpt_neox": {},
     "cohere": {"logit_scale": 0.5},
     "bloom": {},
@@ -40,17 +45,24 @@ MODELS = {
 }
 
 
-def test_every_architecture_that_is_cut_in_halves_is_tested():
-    assert HALVES.keys() <= MODELS.keys()
+def test_every_family_that_transformers_runs_in_halves_is_tested():
+    halved = {
+        name
+        for name, family in families().items()
+        if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and (not issubclass(family, Unknown) or family.sequential)
+    }
+    assert halved - set(NATIVE_FAMILIES) <= MODELS.keys()
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", MODELS | WHOLE)
 def test_chained_blocks_give_the_loss_of_transformers_with_the_weights_they_name(tmp_path, family):
-    folder = save_tiny_model(tmp_path, family, **MODELS[family])
+    folder = save_tiny_model(tmp_path, family, **(MODELS | WHOLE)[family])
     ids = torch.randint(VOCABULARY, (2, 11), generator=torch.Generator().manual_seed(0))
     targets = torch.cat([ids[:, 1:], torch.full((2, 1), -100)], dim=1)
     model, (_, adapter) = load_model(folder, "full"), choose_adapter("auto", folder)
     blocks = adapter.blocks(model)
+    assert any(block.kind == "layer" for block in blocks) == (family in WHOLE)
     values = chain(model, blocks, adapter.batch(model, ids, targets))
     expected = load_peer(folder)(ids, labels=ids).loss
     assert values["head.loss"].item() == pytest.approx(expected.item(), rel=1e-5)

@@ -50,6 +50,7 @@ def test_each_setting_is_measured_from_a_config_alone(config):
     ("family", "settings", "kinds"),
     [
         ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"]}, "attention " * 2),
+        ("olmo2", {}, "attention mlp"),
         ("gpt2", {}, "attention mlp"),
         ("mixtral", {"num_local_experts": 4}, "attention experts"),
         ("phi", {}, "layer"),
@@ -58,7 +59,7 @@ def test_each_setting_is_measured_from_a_config_alone(config):
 def test_other_families_are_profiled_and_planned(tmp_path, method, family, settings, kinds):
     model, path = save_tiny_model(tmp_path / "model", family, **settings), tmp_path / "p.json"
     (model / "model.safetensors").unlink()
-    tp = "1,2" if family == "mixtral" else 1
+    tp = "1,2" if family in ("mixtral", "olmo2") else 1
     profile = snugfit.profile(model, path, method=method, tp=tp, **QUICK)
     found = [block.kind for block in profile.blocks if block.tp == 1]
     assert all(found.count(kind) == kinds.split().count(kind) for kind in kinds.split())
@@ -125,7 +126,7 @@ def test_the_adapter_in_the_manual_works(config, tmp_path, pytestconfig):
         ({"precision": "fp8"}, "--precision must be among"),
         ({"targets": "query"}, "No layer matches"),
         ({"adapter": "nope"}, "auto, megatron or a Python file"),
-        ({"max_length": 1 << 20, "micro_batch": 1 << 20}, "tokens in a pass"),
+        ({"max_length": 1 << 20, "micro_batch": 1 << 20}, "tokens in a micro-batch"),
     ],
 )
 def test_a_bad_request_is_explained(config, options, message):

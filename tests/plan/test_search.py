@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from snugfit.families import read_spec
 from snugfit.planning.cluster import Cluster, find_gpu
-from snugfit.planning.configs import read_shape
-from snugfit.planning.job import Job
+from snugfit.planning.job import PlanJob
 from snugfit.planning.schedule import simulate, warm_up
 from snugfit.planning.search import Planner
 from snugfit.planning.space import Pins, layouts, variants
@@ -17,7 +17,7 @@ def random_job(seed):
     """Small enough to enumerate, with dense and expert layers, and memory that binds."""
     draw = random.Random(seed)
     config = {
-        "model_type": "deepseek_v2" if seed % 3 == 0 else "llama",
+        "model_type": "glm4_moe" if seed % 3 == 0 else "llama",
         "num_hidden_layers": draw.randint(4, 8),
         "hidden_size": 2048,
         "intermediate_size": 8192,
@@ -28,8 +28,8 @@ def random_job(seed):
     }
     if seed % 3 == 0:
         config |= {"n_routed_experts": 2, "num_experts_per_tok": 1, "first_k_dense_replace": 2}
-    job = Job(
-        read_shape(config, "config"),
+    job = PlanJob(
+        read_spec(config),
         Cluster(find_gpu("a100"), draw.choice([2, 3, 4]), per_node=2),
         batch_size=draw.choice([4, 6]),
         length=draw.choice([1024, 4096]),
@@ -44,7 +44,7 @@ def random_job(seed):
 
 
 def every_strategy(job, layout):
-    planner, layers = Planner(job, Pins()), len(job.shape.layers)
+    planner, layers = Planner(job, Pins()), len(job.spec.layers)
     chunks = layout.pp * layout.vpp
     for variant in variants(job, layout, Pins()):
         partial = variant.recompute == "partial"
@@ -100,8 +100,8 @@ def test_step_time_is_near_that_of_the_simulated_schedule():
 
 def gpt3(**pins):
     config = {"model_type": "gpt2", "n_layer": 96, "n_embd": 12288, "n_head": 96}
-    shape = read_shape(config | {"vocab_size": 51200, "resid_pdrop": 0.1}, "config")
-    job = Job(shape, Cluster(find_gpu("a100"), 64), 64, 2048, flash_attention=False)
+    spec = read_spec(config | {"vocab_size": 51200, "resid_pdrop": 0.1})
+    job = PlanJob(spec, Cluster(find_gpu("a100"), 64), 64, 2048, flash_attention=False)
     pins = {"tp": 8, "pp": 8, "vpp": 1, "micro_batch": 1, "layers_per_stage": (12,) * 8} | pins
     return Planner(job, Pins(**pins)).closest(1)[0]
 
@@ -123,7 +123,7 @@ def test_activations_are_those_of_korthikanti_table_2(split, recompute, factor):
 @pytest.mark.parametrize(("zero", "size"), [(0, 18), (1, 6 + 12 / 64), (2, 2 + 16 / 64), (3, 0.25)])
 def test_zero_shards_the_bytes_of_a_parameter(zero, size):
     config = {"model_type": "gpt2", "n_layer": 4, "n_embd": 1024, "n_head": 8, "vocab_size": 999}
-    job = Job(read_shape(config, "config"), Cluster(find_gpu("a100"), 64), 64, 512)
+    job = PlanJob(read_spec(config), Cluster(find_gpu("a100"), 64), 64, 512)
     memory = Planner(job, Pins(dp=64, zero=zero)).fastest(1)[0].stages[0].memory
     held = memory.weights + memory.gradients + memory.optimizer
-    assert held == pytest.approx(size * job.shape.parameters, rel=1e-4)
+    assert held == pytest.approx(size * job.spec.parameters, rel=1e-4)

@@ -16,7 +16,7 @@ from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Linear
 from snugfit.model.loading import decoder_spec
 from snugfit.model.lora import choose_targets
-from snugfit.model.sublayers import BOUND
+from snugfit.model.sublayers import BOUND, Rotations
 from snugfit.ops.specs import Span
 
 
@@ -35,7 +35,7 @@ def _shard(sublayer: Sublayer, tp: int) -> Sublayer:
     if isinstance(sublayer, Attention):
         heads, kv_heads = shard_heads(sublayer.num_heads, sublayer.num_kv_heads, tp)
         sizes = [count * sublayer.head_dim for count in (heads, kv_heads, kv_heads)]
-        norms = (
+        norms = (  # a norm over all heads shrinks with them
             norm if norm.size == sublayer.head_dim else norm._replace(size=size)
             for norm, size in zip(sublayer.inner_norms, sizes, strict=False)
         )
@@ -44,7 +44,8 @@ def _shard(sublayer: Sublayer, tp: int) -> Sublayer:
         )
     else:
         sizes = [-(-second.in_features // tp)] * 2
-    named = zip(first.linears, sizes if len(first.linears) > 1 else [sum(sizes)], strict=True)
+    is_fused = len(first.linears) == 1
+    named = zip(first.linears, [sum(sizes)] if is_fused else sizes, strict=True)
     first = first._replace(linears=tuple(x._replace(out_features=size) for x, size in named))
     second = second._replace(linears=(second.linears[0]._replace(in_features=sizes[0]),))
     return dataclasses.replace(sublayer, matmuls=(first, second))
@@ -64,14 +65,13 @@ def blocks(model: Decoder) -> list[Block]:
     inputs = {"ids": "batch.ids", **spans}
     found = [Block("embedding", "embedding", "embed", inputs, ("hidden", "rotations"), (table,))]
     for index, layer in enumerate(model.spec.layers):
-        for place, sublayer in enumerate(layer):
-            kind: Any = "attention" if isinstance(sublayer, Attention) else "mlp"
-            own = dict.fromkeys(
-                f"model.layers.{index}.{x.split('.')[0]}" for x in sublayer.tensors()
-            )
+        for sublayer in layer:
+            # Its top-level modules, such as `self_attn` and `input_layernorm`.
+            modules = dict.fromkeys(name.split(".")[0] for name in sublayer.tensors())
+            weights = tuple(f"model.layers.{index}.{name}" for name in modules)
             inputs = {"x": f"{found[-1].name}.hidden", "rotations": "embedding.rotations", **spans}
-            name, call = f"{kind}.{index}", partial(_sublayer, index, place)
-            found.append(Block(name, kind, "", inputs, ("hidden",), tuple(own), index, call))
+            name, call = f"{sublayer.kind}.{index}", partial(_run, index, sublayer)
+            found.append(Block(name, sublayer.kind, "", inputs, ("hidden",), weights, index, call))
     inputs = {"x": f"{found[-1].name}.hidden"}
     norm = Block("norm", "norm", "final_norm", inputs, ("hidden",), ("model.norm",))
     inputs = {"hidden": "norm.hidden", "rows": "batch.loss_rows", "targets": "batch.targets"}
@@ -119,11 +119,11 @@ def named_modules(model: nn.Module, paths: Iterable[str]) -> list[tuple[str, nn.
     return [pair for path in paths for pair in model.get_submodule(path).named_modules(prefix=path)]
 
 
-def _sublayer(
-    index: int, place: int, model: Decoder, x: Tensor, rotations: Any, spans: Any
+def _run(
+    index: int, spec: Sublayer, model: Decoder, x: Tensor, rotations: Rotations, spans: list[Span]
 ) -> Tensor:
-    block, spec = model.model.blocks[index], model.spec.layers[index][place]
-    return BOUND[type(spec)](spec, block, model.precision, False)(x, rotations, spans)
+    bound = BOUND[type(spec)](spec, model.model.blocks[index], model.precision, decoding=False)
+    return bound(x, rotations, spans)
 
 
 def _loss(model: Decoder, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:

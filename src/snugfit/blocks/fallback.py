@@ -1,7 +1,7 @@
 """The adapter for any model that Transformers runs.
 
-A layer is cut between attention and MLP where the architecture is known to be a plain sequence of
-the two. Any other stays whole, as a block of the kind `layer`.
+A layer is cut between attention and MLP where its family is known to be a plain sequence of the
+two. Any other stays whole, as a block of the kind `layer`.
 """
 
 import inspect
@@ -18,17 +18,17 @@ from snugfit.blocks.adapter import Adapter, Block, Setting, Values
 from snugfit.blocks.decoder import adapt, named_modules, shard_heads
 from snugfit.blocks.decoder import batch as packed_batch
 from snugfit.errors import SnugfitError
+from snugfit.families import find_family
+from snugfit.families.others import Unknown
 from snugfit.model import fallback
 from snugfit.model.base import LanguageModel
 from snugfit.model.fallback import TransformersModel
 from snugfit.model.swapped import SwappedExperts, SwappedLinear, are_plain_experts
 from snugfit.ops.specs import ACTIVATION_DTYPES
 
-_LIKE_LLAMA = "mixtral qwen2_moe qwen3_moe olmoe deepseek_v2 deepseek_v3 gemma starcoder2"
 # The norm before attention, attention, the norm before the MLP, and the MLP.
-HALVES = {"gpt2": ("ln_1", "attn", "ln_2", "mlp")} | dict.fromkeys(
-    _LIKE_LLAMA.split(), ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
-)
+_LLAMA_MODULES = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
+_GPT2_MODULES = ("ln_1", "attn", "ln_2", "mlp")
 _FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layernorm", "final_layer_norm")
 _CUT = ("vocab_size", "intermediate_size", "moe_intermediate_size")
 
@@ -55,7 +55,7 @@ def build(folder: Path, setting: Setting) -> TransformersModel:
         if buffers := dict(module.named_buffers(recurse=False)):
             for name, buffer in buffers.items():
                 setattr(module, name, torch.zeros_like(buffer, device=setting.device))
-            inner._init_weights(module)  # which is also where RoPE's speeds and masks are made
+            inner._init_weights(module)  # which is also where RoPE's inv_freq and masks are made
     model = _Unloaded(inner, folder, setting)
     dtype = torch.float32 if setting.method == "full" else model.info.stored_dtype
     for parameter in model.parameters():
@@ -63,9 +63,18 @@ def build(folder: Path, setting: Setting) -> TransformersModel:
     return model
 
 
+def _halves(inner: Any) -> tuple[str, ...] | None:
+    """The names of a layer's four modules, or None if it cannot be cut in two."""
+    family, layers = find_family(inner.config.to_dict()), fallback.decoder_layers(inner)
+    if not layers or (issubclass(family, Unknown) and not family.sequential):
+        return None
+    children = {name for name, _ in layers[0].named_children()}
+    return next((each for each in (_LLAMA_MODULES, _GPT2_MODULES) if set(each) == children), None)
+
+
 def _shard(whole: Any, tp: int) -> Any:
     config = whole.config
-    if config.model_type not in _LIKE_LLAMA.split():
+    if _halves(whole) != _LLAMA_MODULES or config.get_text_config() is not config:
         raise SnugfitError(
             f"A tensor-parallel shard of {config.model_type} cannot be built; profile with --tp 1, "
             "and `plan` will scale the figures."
@@ -91,7 +100,8 @@ def blocks(model: TransformersModel) -> list[Block]:
     parent = paths[layers[0]].rsplit(".", 2)[0]
     beside = dict(model.get_submodule(parent).named_children())
     norms = [f"{parent}.{name}" for name in _FINAL_NORMS if name in beside][:1]
-    norms += [f"{parent}.project_out"] * ("project_out" in beside)  # OPT-350M's head is narrower
+    if "project_out" in beside:  # OPT-350M's head is narrower
+        norms.append(f"{parent}.project_out")
     head = paths[inner.get_output_embeddings()]
     later = *norms, head, paths[layers[0]].rpartition(".")[0]
     early = tuple(f"{parent}.{name}" for name in beside if f"{parent}.{name}" not in later)
@@ -104,9 +114,10 @@ def blocks(model: TransformersModel) -> list[Block]:
         call = partial(_lowered, call)
         found.append(Block(name, kind, "", inputs, ("hidden",), tuple(weights), index, call))
 
+    names = _halves(inner)
     for index, layer in enumerate(layers):
         path, rest = paths[layer], {"arguments": "embedding.arguments"}
-        if not (names := HALVES.get(model.info.architecture)):
+        if not names:
             add(f"layer.{index}", "layer", [path], partial(_layer, path, index), index, **rest)
             continue
         first, second = ([f"{path}.{name}" for name in half] for half in (names[:2], names[2:]))

@@ -16,9 +16,13 @@ from snugfit.blocks.adapter import Adapter, Block, Setting, Values, weightless
 from snugfit.blocks.decoder import shard_heads
 from snugfit.checkpoints.documents import read_json
 from snugfit.checkpoints.hub import CONFIG
-from snugfit.conversion.megatron.architecture import Architecture, read_architecture
+from snugfit.conversion.megatron.architecture import read_architecture
 from snugfit.conversion.megatron.layout import Layout, check_layout
 from snugfit.errors import SnugfitError
+from snugfit.families import read_spec
+from snugfit.families.others import has_towers
+from snugfit.families.spec import ModelSpec
+from snugfit.families.sublayers import Experts, LatentAttention, Mlp
 from snugfit.ops.specs import ACTIVATION_DTYPES
 from snugfit.training.distributed.rendezvous import rendezvous
 
@@ -46,54 +50,62 @@ def context(setting: Setting) -> Iterator[None]:
 
 
 def build(folder: Path, setting: Setting) -> Any:
-    """A shard is a narrower model on one rank: the same products, and no collectives."""
+    """A shard is a narrower model on one rank: the same matmuls, and no collectives."""
     gpt = import_module("megatron.core.models.gpt")
     specs = import_module("megatron.core.models.gpt.gpt_layer_specs")
-    model, tp = read_architecture(read_json(folder / CONFIG), str(folder / CONFIG)), setting.tp
+    values, where, tp = read_json(folder / CONFIG), str(folder / CONFIG), setting.tp
+    model = read_architecture(values, where)
     check_layout(model, Layout(tp=tp))
-    if model.latent or model.towers:
-        raise SnugfitError(f"--adapter megatron cannot build {model.family}; leave it out.")
+    spec = None if has_towers(values) else read_spec(values, where)
+    if not spec or isinstance(spec.attentions[0], LatentAttention):
+        raise SnugfitError(f"--adapter megatron cannot build {values['model_type']}; leave it out.")
     fused = setting.device.type == "cuda" and find_spec("transformer_engine") is not None
-    config = _config(model, setting, fused)
+    config = _config(spec, setting, fused)
     with weightless():
         built = gpt.GPTModel(
             config,
             specs.get_gpt_decoder_block_spec(config, fused, normalization=config.normalization),
             Layout(tp=tp).padded_vocabulary(model) // tp,
-            model.context,
-            share_embeddings_and_output_weights=model.tied,
-            position_embedding_type="rope" if model.gated else "learned_absolute",
+            spec.context_length,
+            share_embeddings_and_output_weights=spec.tied,
+            position_embedding_type="learned_absolute" if spec.learned_positions else "rope",
         )
     return built.to(config.params_dtype)
 
 
-def _config(model: Architecture, setting: Setting, fused: bool) -> Any:
-    tp, dtype = setting.tp, ACTIVATION_DTYPES[setting.precision]
-    heads, groups = shard_heads(model.heads, model.groups, tp)
+def _config(spec: ModelSpec, setting: Setting, fused: bool) -> Any:
+    tp, dtype, attention = setting.tp, ACTIVATION_DTYPES[setting.precision], spec.attentions[0]
+    heads, kv_heads = shard_heads(attention.num_heads, attention.num_kv_heads, tp)
+    dense = [each for each in spec.sublayers if isinstance(each, Mlp)]
+    sparse = [each for each in spec.sublayers if isinstance(each, Experts)]
+    mlp = dense[0] if dense else sparse[0].expert
     routing: dict[str, Any] = {}
-    if experts := model.experts:
+    if sparse:
+        experts = sparse[0]
+        shared_size = experts.matmuls[-1].in_features // tp if experts.matmuls else None
         routing = {
-            "num_moe_experts": experts.count,
-            "moe_ffn_hidden_size": experts.width // tp,
-            "moe_shared_expert_intermediate_size": experts.shared_width // tp or None,
-            "moe_layer_freq": [int(each) for each in experts.layers],
-            "moe_router_topk": model.config.count("num_experts_per_tok"),
+            "num_moe_experts": experts.num_experts,
+            "moe_ffn_hidden_size": experts.expert.intermediate_size // tp,
+            "moe_shared_expert_intermediate_size": shared_size,
+            "moe_layer_freq": [int(experts in layer) for layer in spec.layers],
+            "moe_router_topk": experts.top_k,
             "moe_router_pre_softmax": True,
             "moe_grouped_gemm": fused,
         }
     return import_module("megatron.core.transformer").TransformerConfig(
-        num_layers=model.layers,
-        hidden_size=model.width,
-        ffn_hidden_size=model.mlp_width // tp,
+        num_layers=len(spec.layers),
+        hidden_size=spec.hidden_size,
+        ffn_hidden_size=mlp.intermediate_size // tp,
         num_attention_heads=heads,
-        num_query_groups=groups,
-        kv_channels=model.head_size,
-        normalization="RMSNorm" if model.gated else "LayerNorm",
-        gated_linear_unit=model.gated,
-        activation_func=F.silu if model.gated else F.gelu,
-        add_bias_linear=model.all_biases,
-        add_qkv_bias=model.qkv_bias,
-        qk_layernorm=model.qk_norm,
+        num_query_groups=kv_heads,
+        kv_channels=attention.head_dim,
+        normalization="LayerNorm" if spec.final_norm.bias else "RMSNorm",
+        gated_linear_unit=mlp.gated,
+        activation_func=F.silu if mlp.gated else F.gelu,
+        # Apart from QKV, Megatron gives a bias to every linear layer or to none.
+        add_bias_linear=attention.linears[-1].bias or mlp.linears[-1].bias,
+        add_qkv_bias=attention.linears[0].bias,
+        qk_layernorm=bool(attention.inner_norms),
         hidden_dropout=0.0,
         attention_dropout=0.0,
         params_dtype=dtype,

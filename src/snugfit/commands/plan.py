@@ -77,7 +77,7 @@ def plan(options: PlanOptions) -> PlanResult:
         format=FORMAT,
         version=VERSION,
         model=str(options.model),
-        parameters=job.shape.parameters,
+        parameters=job.spec.parameters,
         method=job.method,
         base_bits=int(8 * job.packed_bytes) if job.packed_bytes else job.base_bits,
         precision=job.precision,
@@ -151,7 +151,7 @@ def _row(strategy: Strategy) -> list[str]:
         *(str(getattr(strategy, name)) for name in _SIZES),
         "yes" if strategy.sequence_parallel else "no",
         str(strategy.micro_batch),
-        f"{layers} layer{'s' * (layers > 1)}" if layers else strategy.recompute,
+        f"{layers} layer{'s' if layers > 1 else ''}" if layers else strategy.recompute,
         f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s",
         f"{strategy.tokens_per_second:,.{0 if strategy.tokens_per_second >= 10 else 1}f}",
         f"{strategy.utilization:.0%}",
@@ -161,7 +161,7 @@ def _row(strategy: Strategy) -> list[str]:
 
 
 def _stage_rows(stages: list[Stage]) -> Iterator[list[str]]:
-    """Of neighbours with as many layers, the first holds the most, and stands for them all."""
+    """Neighbouring stages with as many layers share a row: that of the first, which holds most."""
     last = len(stages) - 1
     runs = groupby(enumerate(stages), lambda pair: (pair[1].layers, pair[0] in (0, last) and pair))
     for _, run in runs:

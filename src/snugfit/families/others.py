@@ -1,14 +1,25 @@
-"""Families that only `plan` reads: it needs the sizes of matrices and their last names, no more."""
+"""Families that train through Transformers and that only `plan` and `profile` read.
 
+Their specs are approximate: the matrices have the right sizes and short names, but biases and
+extra norms are left out. They are under a thousandth of any real model.
+"""
+
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from snugfit.families.deepseek import latent_attention
 from snugfit.families.family import FULL, SLIDING, Family
 from snugfit.families.spec import ModelSpec
-from snugfit.families.sublayers import (
-    Attention,
-    Sublayer,
-)
+from snugfit.families.sublayers import Attention, RopeSpec, Sublayer
+
+# The `model_type`s whose checkpoints store matrices as [inputs, outputs].
+TRANSPOSED = ("gpt2", "openai-gpt")
+
+
+def has_towers(values: Mapping[str, Any]) -> bool:
+    """Whether a config has encoders for images or sound beside its language model."""
+    return any(values.get(key) for key in ("text_config", "vision_config", "thinker_config"))
 
 
 class Unknown(Family):
@@ -26,6 +37,12 @@ class Unknown(Family):
     }
     native = False
     learns_positions = False
+    # A layer is known to be two plain residual sublayers, and so can be profiled in halves.
+    sequential = False
+
+    def __init__(self, values: Mapping[str, Any], where: str) -> None:
+        # Some configs write 0 for a size that is not set.
+        super().__init__({key: x for key, x in values.items() if x != 0 or x is False}, where)
 
     def spec(self) -> ModelSpec:
         plain = super().spec()
@@ -52,6 +69,9 @@ class Unknown(Family):
         slides = self.config.get("use_sliding_window", True) and (layer + 1) % period
         return SLIDING if slides else FULL
 
+    def rope_from(self, parameters: Mapping[str, Any], theta_key: str) -> RopeSpec:
+        return RopeSpec(self.config)  # unchecked, since no cost depends on it
+
     def feed_forward(self, layer: int) -> Sublayer:
         usual = self.size("expansion_ratio", 4) * self.hidden_size
         size = self.size("intermediate_size", None if self.gated else usual)
@@ -69,12 +89,17 @@ class Unknown(Family):
         return self.experts(size, shared, names=[*self.up_names, self.down_name])
 
 
-class LikeLlama(Unknown, model_type="glm4_moe olmo olmoe qwen2_moe stablelm"):
+class LikeLlama(Unknown, model_type="glm4_moe olmo stablelm"):
     pass
+
+
+class LikeMixtral(Unknown, model_type="olmoe qwen2_moe"):
+    sequential = True
 
 
 class Gemma(Unknown, model_type="gemma"):
     defaults = {"tie_word_embeddings": True, "head_dim": 256}
+    sequential = True
 
 
 class Nemotron(Unknown, model_type="nemotron"):
@@ -97,10 +122,12 @@ class Opt(Phi, model_type="opt"):
 class StarCoder2(Unknown, model_type="starcoder2"):
     defaults = Unknown.defaults | {"tie_word_embeddings": True}
     gated, up_names, down_name = False, ("c_fc",), "c_proj"
+    sequential = True
 
 
 class GptBigCode(StarCoder2, model_type="gpt_bigcode"):
     qkv_names, output_name, learns_positions = ("c_attn",), "attn.c_proj", True
+    sequential = False
 
 
 class GptNeoX(Unknown, model_type="gpt_neox"):

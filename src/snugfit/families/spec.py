@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from snugfit.families.sublayers import Attention, NormSpec, Shapes, Sublayer
+from snugfit.families.sublayers import Attention, Experts, LinearSpec, NormSpec, Shapes, Sublayer
 
 if TYPE_CHECKING:
     from snugfit.families.family import Family
@@ -35,8 +35,31 @@ class ModelSpec:
         return Counter(self.layers)
 
     @property
+    def sublayers(self) -> list[Sublayer]:
+        return [each for layer in self.layers for each in layer]
+
+    @property
     def attentions(self) -> list[Attention]:
-        return [each for layer in self.layers for each in layer if isinstance(each, Attention)]
+        return [each for each in self.sublayers if isinstance(each, Attention)]
+
+    @property
+    def linears(self) -> list[LinearSpec]:
+        """Those that LoRA can adapt, in all layers. Routed experts are not among them."""
+        return [linear for each in self.sublayers for linear in each.linears]
+
+    @cached_property
+    def num_experts(self) -> int:
+        """In a layer that has them; 0 in a dense model."""
+        return max(each.num_experts if isinstance(each, Experts) else 0 for each in self.sublayers)
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of one weight in the checkpoint."""
+        return 4 if self.dtype == "float32" else 2
+
+    @cached_property
+    def has_dropout(self) -> bool:
+        return any(map(self.family.config.flag, ("resid_pdrop", "hidden_dropout", "dropout")))
 
     @cached_property
     def parameters(self) -> int:
@@ -44,6 +67,13 @@ class ModelSpec:
         rows += len(self.final_norm.tensors())
         layers = self.distinct_layers.items()
         return rows * self.hidden_size + sum(n * x.parameters for own, n in layers for x in own)
+
+    def training_flops(self, length: int, trains_base: bool) -> float:
+        """The useful FLOPs of one token, forward and backward: nothing masked or recomputed."""
+        head = self.vocab_size * self.hidden_size
+        weights = head + sum(each.active_weights for each in self.sublayers)
+        mixing = sum(each.mixing_flops(length) for each in self.sublayers)
+        return (6 if trains_base else 4) * weights + 3 * mixing
 
     def tensors(self) -> Shapes:
         """All that a checkpoint holds, for a family with Llama's names around its layers."""

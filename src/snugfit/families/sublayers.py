@@ -1,4 +1,4 @@
-"""The residual sublayers that a model's layers are made of, and the tensors that each declares.
+"""The residual sublayers that layers are made of. Each declares its tensors and what it costs.
 
 A name is that of a module in a Hugging Face checkpoint, within its layer.
 """
@@ -6,7 +6,8 @@ A name is that of a module in a Hugging Face checkpoint, within its layer.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import ClassVar, Literal, NamedTuple
 
 from snugfit.families.config import Config
 
@@ -20,6 +21,11 @@ class LinearSpec(NamedTuple):
     in_features: int
     out_features: int
     bias: bool = False
+
+    @property
+    def short_name(self) -> str:
+        """As LoRA's targets name it, such as `q_proj`."""
+        return self.name.rpartition(".")[2]
 
     def tensors(self) -> Shapes:
         return _module(self.name, (self.out_features, self.in_features), self.bias)
@@ -67,6 +73,8 @@ class RopeSpec:
 class Sublayer:
     """`x + residual_scale * post_norm(f(pre_norm(x)))`, where a subclass says what `f` is."""
 
+    kind: ClassVar[Literal["attention", "mlp", "experts"]]  # as a profile names its block
+
     matmuls: tuple[Matmul, ...]  # in the order in which they run
     pre_norm: NormSpec | None = None
     inner_norms: tuple[NormSpec, ...] = ()
@@ -85,6 +93,25 @@ class Sublayer:
     def parameters(self) -> int:
         return sum(map(math.prod, self.tensors().values()))
 
+    @cached_property
+    def vector_parameters(self) -> int:
+        """Those of its norms and biases."""
+        return sum(shape[0] for shape in self.tensors().values() if len(shape) == 1)
+
+    @property
+    def active_weights(self) -> int:
+        """The weights that one token is multiplied by, at two FLOPs each."""
+        return sum(matmul.size for matmul in self.matmuls)
+
+    def mixing_flops(self, length: int) -> float:
+        """The forward FLOPs of a token besides those, in a sequence of `length` tokens."""
+        return 0.0
+
+    @property
+    def saved_values(self) -> int:
+        """The activations that a token must keep for the backward pass: the matmuls' outputs."""
+        return sum(matmul.out_features for matmul in self.matmuls)
+
     def tensors(self) -> Shapes:
         return _tensors([*self.linears, *self.inner_norms, *self.outer_norms])
 
@@ -92,6 +119,8 @@ class Sublayer:
 @dataclass(frozen=True, kw_only=True)
 class Attention(Sublayer):
     """`inner_norms`, if any, are those of the queries and the keys: of a head, or of all heads."""
+
+    kind = "attention"
 
     num_heads: int
     num_kv_heads: int
@@ -101,6 +130,11 @@ class Attention(Sublayer):
     window: int = 0  # 0 sees every earlier token
     softcap: float = 0.0
     rope: RopeSpec | None = field(default=None, compare=False)  # it changes no size or cost
+
+    def mixing_flops(self, length: int) -> float:
+        window = min(self.window or length, length)
+        keys = window - window * (window - 1) / (2 * length)  # that the average token sees
+        return 2 * self.num_heads * (self.head_dim + self.v_head_dim) * keys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +148,8 @@ class LatentAttention(Attention):
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(Sublayer):
+    kind = "mlp"
+
     activation: str  # as Transformers names it
 
     @property
@@ -129,6 +165,8 @@ class Mlp(Sublayer):
 class Experts(Sublayer):
     """Each token goes through `top_k` experts, and through `matmuls`, the shared expert."""
 
+    kind = "experts"
+
     router: LinearSpec
     router_bias: str | None = None  # the name of a tensor that only steers the choice
     expert: Mlp  # its names have `{expert}` for the index
@@ -137,6 +175,15 @@ class Experts(Sublayer):
     @property
     def num_experts(self) -> int:
         return self.router.out_features
+
+    @property
+    def active_weights(self) -> int:
+        router = self.router.in_features * self.num_experts
+        return super().active_weights + router + self.top_k * self.expert.active_weights
+
+    @property
+    def saved_values(self) -> int:
+        return super().saved_values + self.top_k * self.expert.saved_values
 
     def tensors(self) -> Shapes:
         shapes = super().tensors() | self.router.tensors()

@@ -94,13 +94,13 @@ class PlanOptions(Options):
     cp: Annotated[int | None, _size("context-parallel size")] = None
     ep: Annotated[int | None, _size("expert-parallel size")] = None
     zero: Annotated[int | None, Option("ZeRO stage", at_least=0, at_most=3)] = None
-    micro_batch: Annotated[int | None, _size("examples in one pass")] = None
+    micro_batch: Annotated[int | None, _size("examples in a micro-batch")] = None
     sequence_parallel: Annotated[bool | None, Option("cut the norms' tokens over tp too")] = None
     recompute: Annotated[
         Literal["none", "selective", "partial", "full"] | bool | None,
         Option("nothing, attention's scores, some layers, or all", switch=("none", "full")),
     ] = None
-    recompute_layers: Annotated[int | None, _size("partial: so many of each chunk")] = None
+    recompute_layers: Annotated[int | None, _size("partial: this many of each chunk")] = None
     layers_per_stage: Annotated[
         Sequence[int] | str | None, Option("as in 7,9,9,7", kind="names")
     ] = None

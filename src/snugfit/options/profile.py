@@ -31,7 +31,9 @@ class ProfileOptions(Options):
 
     micro_batch: Annotated[
         Counts,
-        Option("examples in a pass (default: 1)", kind="names", section="lists, as in 1,2,4"),
+        Option(
+            "examples in a micro-batch (default: 1)", kind="names", section="lists, as in 1,2,4"
+        ),
     ] = None
     max_length: Annotated[
         Counts, Option(f"tokens in an example (default: {DEFAULT_MAX_LENGTH})", kind="names")
@@ -66,7 +68,7 @@ class ProfileOptions(Options):
         read_counts(self, "micro_batch", "max_length", "tp", check=super().__post_init__)
         given = self.micro_batch, self.max_length
         if math.prod(max(each) for each in given if isinstance(each, tuple)) > MOST_TOKENS:
-            raise SnugfitError(f"There can be at most {MOST_TOKENS:,} tokens in a pass.")
+            raise SnugfitError(f"There can be at most {MOST_TOKENS:,} tokens in a micro-batch.")
         for name in self.precision or ():
             if name not in PRECISIONS:
                 raise SnugfitError(

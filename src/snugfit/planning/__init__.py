@@ -1,11 +1,14 @@
-"""What training will cost, and the search for the cheapest way. Nothing here imports PyTorch.
+"""What training will cost, and the search for the cheapest way. `plan` imports no PyTorch.
 
-shape, configs       a model as the sizes of its matrices
-cluster, network     devices and links, and what a collective takes on them
+request, start       the options and the model's files, read into a job
 job                  what is asked, and one way to do it
-costs, profiled      the time and memory of one block: calculated, or scaled from a profile
-footprint            the memory of Snugfit's own trainer
+cluster, network     devices and links, and what a collective takes on them
+hardware, machine    the cluster that the options describe, or this machine
+costs, native        the time and memory of one block, in Megatron-LM or in our own trainer
+profiled             the same, scaled from a profile
 loads, stages        blocks with their communication, summed into pipeline stages
-partition, search    the best split of the layers, and the best strategies
-schedule             the order in which a pipeline runs its micro-batches
+space, search        the strategies that exist, and the best of them
+partition, schedule  a pipeline's split of the layers, and its order of micro-batches
+
+`profile` and `finetune --dry-run` measure with PyTorch, starting in `profiling` and `duration`.
 """

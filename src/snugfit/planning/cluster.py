@@ -12,8 +12,8 @@ _GIB = 1 << 30
 class Device:
     name: str
     memory: int  # bytes
-    peak: float  # operations a second by the data sheet
-    sustained: float  # the same in a long run of large products, once power limits the clock
+    peak: float  # FLOP/s by the data sheet
+    sustained: float  # the same in a long run of large matmuls, once power limits the clock
     bandwidth: float  # bytes a second, to its own memory
     link: float  # bytes a second each way, to the other devices of its node
     network: float  # the same to other nodes, in a usual cluster of these
@@ -44,7 +44,7 @@ class Efficiency:
 
     throttling: float = 0.79  # share of the sustained rate that a power-limited GPU trains at
     attention: float = 0.38  # the same for fused attention
-    idle_outputs: float = 1200000.0  # a product's last wave of tiles leaves cores idle for so many
+    idle_outputs: float = 1200000.0  # outputs' worth of idle cores in a matmul's last wave
     memory: float = 0.88  # share of the memory's bandwidth
     links: float = 0.71  # share of a link's bandwidth
     congestion: float = 0.34  # a job on 2n nodes gets n ** -congestion of that

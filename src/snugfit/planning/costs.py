@@ -1,9 +1,9 @@
-"""The time and memory of one block on one device, from its arithmetic and its memory traffic."""
+"""The time and memory of one block on one device, from its FLOPs and its memory traffic."""
 
 from dataclasses import dataclass
 
-from snugfit.planning.job import Job, Work
-from snugfit.planning.shape import Attention, Matrix, Mlp, Part, keys_seen
+from snugfit.families.sublayers import Attention, Experts, Matmul, Mlp, Sublayer
+from snugfit.planning.job import Part, PlanJob, Work
 
 _FP32 = 4
 _UPDATE_TRAFFIC = 48  # bytes a parameter: AdamW, the gradient's norm and zeroing, the weight's copy
@@ -15,7 +15,7 @@ class Cost:
 
     forward: float = 0.0
     backward: float = 0.0
-    again: float = 0.0  # what running the forward a second time adds
+    recompute: float = 0.0  # what running the forward a second time adds
     saved: float = 0.0  # kept from the forward for the backward
     transient: float = 0.0  # held besides that, while the block runs
     trained: float = 0.0  # parameters
@@ -27,17 +27,19 @@ class Cost:
     update: float = 0.0  # the optimizer's seconds, once a step
 
 
-def block_cost(job: Job, part: Part, work: Work) -> Cost:
+def block_cost(job: PlanJob, part: Part, work: Work) -> Cost:
     tally = _Tally(job, work)
     if isinstance(part, Attention):
         tally.attention(part)
     elif isinstance(part, Mlp):
         tally.mlp(part)
+    elif isinstance(part, Experts):
+        tally.experts(part)
     elif part == "embedding":
         tally.embedding()
     else:
         tally.head()
-    tally.cost.again = tally.cost.forward
+    tally.cost.recompute = tally.cost.forward
     tally.cost.update = tally.cost.trained * _UPDATE_TRAFFIC / tally.bandwidth
     return tally.cost
 
@@ -45,139 +47,142 @@ def block_cost(job: Job, part: Part, work: Work) -> Cost:
 class _Tally:
     """Adds up the kernels of a block as Megatron-LM runs it with Transformer Engine."""
 
-    def __init__(self, job: Job, work: Work) -> None:
+    def __init__(self, job: PlanJob, work: Work) -> None:
         self.job, self.work, self.cost = job, work, Cost()
-        self.value, self.width, self.full = job.value_bytes, job.shape.width, job.method == "full"
+        self.value, self.hidden_size = job.value_bytes, job.spec.hidden_size
+        self.full = job.method == "full"
         # Adapters are mostly trained in plain PyTorch, which keeps what fused kernels do not.
         self.plain = not self.full and not job.tight
         self.device, self.efficiency = job.cluster.device, job.cluster.efficiency
         self.bandwidth = self.device.bandwidth * self.efficiency.memory
-        self.rate = self.device.sustained * self.efficiency.throttling**self.device.is_power_limited
+        self.rate = self.device.sustained
+        if self.device.is_power_limited:
+            self.rate *= self.efficiency.throttling
         self.attention_rate = self.rate * self.efficiency.attention
         self.rate *= self.device.speed(job.precision)
-        if not self.device.is_cpu:  # where attention is in fp32 whatever the precision
+        if not self.device.is_cpu:  # a CPU runs attention in fp32, whatever the precision
             self.attention_rate *= self.device.speed(job.precision)
 
     def embedding(self) -> None:
-        shape = self.job.shape
-        size = (shape.vocabulary / self.work.tp + shape.positions) * self.width
-        self._move(2 * self.work.tokens * self.width * self.value)
+        spec = self.job.spec
+        size = (spec.vocab_size / self.work.tp + spec.learned_positions) * self.hidden_size
+        self._elementwise(2 * self.work.tokens * self.hidden_size * self.value)
         if self.full:  # its gradient is made whole and then added
             self.cost.backward += size * (2 * self.value + 2 * _FP32) / self.bandwidth
         self._hold(size, quantized=False)
 
     def head(self) -> None:
-        tokens, outputs = self.work.tokens, self.job.shape.vocabulary / self.work.tp
+        tokens, outputs = self.work.tokens, self.job.spec.vocab_size / self.work.tp
         self._norm()
-        self._product(tokens, self.width, outputs)
-        self._hold(self.width * outputs, quantized=False)
+        self._hold(len(self.job.spec.final_norm.tensors()) * self.hidden_size, quantized=False)
+        self._matmul(tokens, self.hidden_size, outputs)
+        self._hold(self.hidden_size * outputs, quantized=False)
         logits = tokens * outputs
-        self._move(logits * (self.value + 3 * _FP32))
+        self._elementwise(logits * (self.value + 3 * _FP32))
         self.cost.saved += logits * _FP32
-        self.cost.transient += logits * (self.value + self.plain * _FP32)
+        self.cost.transient += logits * (self.value + (_FP32 if self.plain else 0))
 
     def attention(self, part: Attention) -> None:
         work, cost = self.work, self.cost
-        self._branch(part.matrices)
-        heads, channels = part.heads / work.tp, part.key_size + part.value_size
-        turned = (heads + max(part.key_value_heads / work.tp, 1)) * part.key_size
-        self._move(2 * work.tokens * turned * self.value)
+        self._sublayer(part)
+        heads, channels = part.num_heads / work.tp, part.head_dim + part.v_head_dim
+        rotated = (heads + max(part.num_kv_heads / work.tp, 1)) * part.head_dim
+        self._elementwise(2 * work.tokens * rotated * self.value)
         before = cost.forward
         if self.job.flash_attention:
-            operations = 2 * work.tokens * heads * channels * keys_seen(work.length, part.window)
-            seconds = operations / self.attention_rate
+            seconds = work.tokens * part.mixing_flops(work.length) / work.tp / self.attention_rate
             cost.forward += seconds
-            cost.backward += 2.5 * seconds  # it makes the scores again
+            cost.backward += 2.5 * seconds  # it recomputes the scores
         else:
             scores = work.tokens * heads * work.length
             cost.forward += 2 * scores * channels / self.rate
             cost.backward += 4 * scores * channels / self.rate
-            # Probabilities; with dropout also a mask and a masked copy.
-            cost.core_saved = scores * (self.value + self.job.shape.dropout * (1 + self.value))
-            self._move(2 * (scores * self.value + cost.core_saved))
+            cost.core_saved = scores * self.value  # the probabilities
+            if self.job.spec.has_dropout:  # a mask and a masked copy
+                cost.core_saved += scores * (1 + self.value)
+            self._elementwise(2 * (scores * self.value + cost.core_saved))
             cost.saved += cost.core_saved
             cost.transient += 2 * scores * self.value
         cost.core_forward = cost.forward - before
-        if not self._learns(part.matrices[-1]):  # attention needs its own output all the same
-            cost.saved += work.tokens * heads * part.value_size * self.value
+        if not self._learns(part.matmuls[-1]):  # attention needs its own output all the same
+            cost.saved += work.tokens * heads * part.v_head_dim * self.value
 
     def mlp(self, part: Mlp) -> None:
+        self._sublayer(part)
+        self._activation(part.matmuls, self.work.tokens)
+
+    def experts(self, part: Experts) -> None:
         work, cost = self.work, self.cost
-        self._branch(part.matrices)
-        self._activation(part.matrices, work.tokens)
-        if not part.experts:
-            return
-        tokens, local = work.tokens * part.active, part.experts / work.ep
+        self._sublayer(part)
+        if part.matmuls:  # the shared expert
+            self._activation(part.matmuls, work.tokens)
+        tokens, local = work.tokens * part.top_k, part.num_experts / work.ep
         before = cost.trained if self.full else cost.frozen
-        for matrix in part.routed:
-            inputs, outputs = self._shard(matrix)
-            self._product(tokens, inputs, outputs, copies=local, quantized=True)
+        for matmul in part.expert.matmuls:
+            inputs, outputs = self._shard(matmul)
+            self._matmul(tokens, inputs, outputs, copies=local, quantized=True)
             self._hold(local * inputs * outputs, quantized=True)
             cost.saved += tokens * (inputs + outputs) * self.value
         cost.routed_share = 1 - before / (cost.trained if self.full else cost.frozen)
-        self._activation(part.routed, tokens)
+        self._activation(part.expert.matmuls, tokens)
         # Tokens are sorted by device and then by expert, and sorted back.
-        self._move(8 * tokens * self.width * self.value)
-        cost.transient += 2 * tokens * self.width * self.value
-        self._hold(part.experts * self.width, quantized=False)
+        self._elementwise(8 * tokens * self.hidden_size * self.value)
+        cost.transient += 2 * tokens * self.hidden_size * self.value
+        self._hold(part.num_experts * self.hidden_size, quantized=False)  # the router
 
-    def _branch(self, matrices: tuple[Matrix, ...]) -> None:
-        """A norm, these products, and the sum with the residual stream."""
+    def _sublayer(self, part: Sublayer) -> None:
+        """What all have: one norm, wherever it stands, the matmuls, and the residual add."""
         work, cost = self.work, self.cost
-        stream = work.stream_tokens * self.width
+        stream = work.stream_tokens * self.hidden_size
         self._norm()
-        self._move(3 * stream * self.value)
-        cost.saved += stream * self.job.shape.dropout
-        for matrix in matrices:
-            inputs, outputs = self._shard(matrix)
-            self._product(work.tokens, inputs, outputs, quantized=True)
+        self._hold(part.vector_parameters, quantized=False)
+        self._elementwise(3 * stream * self.value)
+        if self.job.spec.has_dropout:
+            cost.saved += stream  # a mask
+        for matmul in part.matmuls:
+            inputs, outputs = self._shard(matmul)
+            self._matmul(work.tokens, inputs, outputs, quantized=True)
             self._hold(inputs * outputs, quantized=True)
-            self._adapt(matrix)
-            if matrix.cut != "inputs":
+            self._adapt(matmul)
+            if matmul.parallel != "row":
                 cost.saved += work.tokens * outputs * self.value
-            elif self._learns(matrix):
+            elif self._learns(matmul):
                 cost.saved += work.tokens * inputs * self.value
             cost.transient = max(cost.transient, work.tokens * (inputs + outputs) * self.value)
 
     def _norm(self) -> None:
-        stream = self.work.stream_tokens * self.width * self.value
-        self._move(2 * stream)
-        self.cost.saved += stream * (2 + self.plain * 2 * _FP32 / self.value)
-        self._hold(self.width, quantized=False)
+        stream = self.work.stream_tokens * self.hidden_size * self.value
+        self._elementwise(2 * stream)
+        self.cost.saved += stream * (2 + (2 * _FP32 / self.value if self.plain else 0))
 
-    def _activation(self, matrices: tuple[Matrix, ...], tokens: float) -> None:
-        if matrices:
-            up, down = matrices
-            self._move(tokens * (up.outputs + down.inputs) / self.work.tp * self.value)
-            self.cost.saved += self.plain * tokens * down.inputs / self.work.tp * self.value
+    def _activation(self, matmuls: tuple[Matmul, ...], tokens: float) -> None:
+        up, down = matmuls
+        self._elementwise(tokens * (up.out_features + down.in_features) / self.work.tp * self.value)
+        if self.plain:
+            self.cost.saved += tokens * down.in_features / self.work.tp * self.value
 
-    def _adapt(self, matrix: Matrix) -> None:
-        """An adapter's products are thin, so what counts is their traffic."""
-        inputs, outputs = self._shard(matrix)
-        for size in self._adapted(matrix):
-            own = outputs * size / matrix.outputs
+    def _adapt(self, matmul: Matmul) -> None:
+        """LoRA's matmuls are thin, so what counts is their traffic."""
+        inputs, outputs = self._shard(matmul)
+        for linear in filter(self.job.adapts, matmul.linears):
+            own = outputs * linear.out_features / matmul.out_features
             self.cost.trained += self.job.rank * (inputs + own)
-            self._move(self.work.tokens * (inputs + 3 * own) * self.value)
+            self._elementwise(self.work.tokens * (inputs + 3 * own) * self.value)
             seconds = 2 * self.work.tokens * self.job.rank * (inputs + own) / self.rate
             self.cost.forward += seconds
             self.cost.backward += 2 * seconds
 
-    def _adapted(self, matrix: Matrix) -> list[int]:
-        targets = self.job.targets
-        chosen = [size for name, size in matrix.layers if not targets or name in targets]
-        return [] if self.full else chosen
+    def _learns(self, matmul: Matmul) -> bool:
+        return self.full or any(map(self.job.adapts, matmul.linears))
 
-    def _learns(self, matrix: Matrix) -> bool:
-        return self.full or bool(self._adapted(matrix))
-
-    def _shard(self, matrix: Matrix) -> tuple[float, float]:
+    def _shard(self, matmul: Matmul) -> tuple[float, float]:
         tp = self.work.tp
         return (
-            matrix.inputs / (tp if matrix.cut == "inputs" else 1),
-            matrix.outputs / (tp if matrix.cut == "outputs" else 1),
+            matmul.in_features / (tp if matmul.parallel == "row" else 1),
+            matmul.out_features / (tp if matmul.parallel == "column" else 1),
         )
 
-    def _product(
+    def _matmul(
         self, rows: float, inputs: float, outputs: float, copies: float = 1, quantized: bool = False
     ) -> None:
         """`rows` are shared among `copies` matrices, which one kernel multiplies."""
@@ -192,8 +197,8 @@ class _Tally:
             self.cost.backward += 2 * (weights + idle * copies) * rows / copies / self.rate
             self.cost.backward += moving + weights * (2 * _FP32 - self.value) / self.bandwidth
 
-    def _move(self, traffic: float) -> None:
-        """An elementwise kernel. Its backward reads one more operand."""
+    def _elementwise(self, traffic: float) -> None:
+        """`traffic` is the bytes that the forward moves. The backward reads one more operand."""
         self.cost.forward += traffic / self.bandwidth
         self.cost.backward += 1.5 * traffic / self.bandwidth
 
@@ -203,5 +208,5 @@ class _Tally:
         elif quantized and self.job.packed_bytes:
             self.cost.frozen += weights * self.job.packed_bytes
         else:
-            stored = self.job.shape.stored_bytes if self.device.is_cpu else self.value
+            stored = self.job.spec.stored_bytes if self.device.is_cpu else self.value
             self.cost.frozen += weights * stored

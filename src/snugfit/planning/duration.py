@@ -16,7 +16,7 @@ from snugfit.training.distributed.launch import threads_of_each
 from snugfit.training.job import Plan
 
 _REPEATS = 3
-# Past these, a slice of the model is timed on a slice of a pass, so that it takes seconds.
+# Past these, a slice of the model is timed on part of a micro-batch, so that it takes seconds.
 _MOST_WEIGHTS = 64e6  # in a block
 _MOST_TOKENS = 2048
 
@@ -37,7 +37,7 @@ def _step_seconds(plan: Plan) -> float | None:
     work, train = plan.workload, plan.train
     passes = work.sizes(plan.passes)
     lengths = [length for step in work.steps for length in step]
-    # Attention costs a token as much as its own example is long.
+    # A token's attention costs in proportion to its example's length, so weigh lengths by tokens.
     length = round(sum(n * n for n in lengths) / sum(lengths))
     examples = max(round(min(fmean(passes), _MOST_TOKENS) / length), 1)
     size = Size(examples, length, train.trained_tokens / train.tokens)
@@ -56,9 +56,8 @@ def _step_seconds(plan: Plan) -> float | None:
         twice = sum(layer < again for layer in block.layers) * (block.recompute_seconds or 0)
         shared = block.kind == "head" and plan.info.tied
         update = 0 if shared else count * (block.optimizer_seconds or 0)
-        seconds += (scale * (count * each + twice) + update) * (
-            1 if block.kind == "norm" else slices
-        )
+        copies = 1 if block.kind == "norm" else slices
+        seconds += copies * (scale * (count * each + twice) + update)
     return seconds
 
 
@@ -67,7 +66,7 @@ def _measure(plan: Plan, size: Size) -> tuple[int, list[Measurement]]:
     info, folder = plan.info, plan.source.folder
     _, adapter = choose_adapter("auto", folder)
     table = info.vocab_size * info.hidden_size
-    layer = (info.parameters - (2 - info.tied) * table) / info.layers
+    layer = (info.parameters - (1 if info.tied else 2) * table) / info.layers
     fewest = math.ceil(max(table, layer) / _MOST_WEIGHTS)
     bits = 4 if plan.start.prequantized and plan.base_bits != 8 else plan.base_bits
     whole = Setting(plan.method, plan.precision, plan.lora, 1, plan.device, bits)

@@ -1,34 +1,49 @@
 """What is to be trained, and one way to do it."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from snugfit.checkpoints.profile import Profile
+from snugfit.families.spec import ModelSpec
+from snugfit.families.sublayers import LinearSpec, Sublayer
 from snugfit.options.method import BASE_BITS, Method, method_of
 from snugfit.planning.cluster import Cluster
-from snugfit.planning.shape import Shape
 from snugfit.training.footprint import PACKED_BYTES
 
 Recompute = Literal["none", "selective", "partial", "full"]
+Part = Sublayer | Literal["embedding", "head"]  # a block: the unit that is costed
 
 _GIB = 1 << 30
 
 
 @dataclass(frozen=True)
-class Job:
-    shape: Shape
+class PlanJob:
+    spec: ModelSpec
     cluster: Cluster
     batch_size: int
     length: int
     base_bits: int = BASE_BITS["full"]
     precision: str = "bf16"
     rank: int = 16
-    targets: tuple[str, ...] = ()  # none is every linear layer
+    targets: tuple[str, ...] = ()  # short names; empty means every linear layer
     flash_attention: bool = True
-    tight: bool = False  # allow for no trainer less frugal than Megatron-LM
+    tight: bool = False  # keep no reserve for trainers that hold more than Megatron-LM
     shard: bool = False  # the trainer is `finetune --shard`
     profile: Profile | None = None
     stored_packed_bytes: float | None = None  # of one weight, if the base is stored quantized
+
+    @cached_property
+    def running_counts(self) -> list[list[int]]:
+        """For each of the distinct layers, how many of the first n layers are the same as it."""
+        return [
+            [0, *accumulate(int(layer == kind) for layer in self.spec.layers)]
+            for kind in self.spec.distinct_layers
+        ]
+
+    def adapts(self, linear: LinearSpec) -> bool:
+        return self.method != "full" and (not self.targets or linear.short_name in self.targets)
 
     @property
     def method(self) -> Method:
@@ -47,7 +62,7 @@ class Job:
     @property
     def overheads(self) -> tuple[int, float]:
         """Bytes for the driver and NCCL's buffers, and a factor for the allocator's waste."""
-        if self.is_ours:  # which has one group of processes, and counts its own waste
+        if self.is_ours:  # which has one process group, and counts its own waste
             return 0 if self.cluster.device.is_cpu else _GIB, 1.0
         return (4 if self.cluster.devices > 1 else 1) * _GIB, 1.05
 
@@ -68,7 +83,7 @@ class Job:
 
     @property
     def trained_bytes(self) -> int:
-        """Of one trained weight, as products read it."""
+        """Of one trained weight, as matmuls read it."""
         return self.stream_bytes
 
 
@@ -80,12 +95,12 @@ class Choice(NamedTuple):
     vpp: int = 1
     dp: int = 1
     cp: int = 1
-    ep: int = 1  # experts are spread over so many of the cp * dp ranks
+    ep: int = 1  # experts are spread over this many of the cp * dp ranks
     zero: int = 0
     micro_batch: int = 1
     sequence_parallel: bool = False
     recompute: Recompute = "none"
-    recompute_layers: int = 0  # if partial: the first so many of each chunk
+    recompute_layers: int = 0  # if partial: this many at the start of each chunk
 
 
 class Work(NamedTuple):

@@ -4,14 +4,15 @@ import math
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
-from snugfit.conversion.megatron.architecture import Architecture, read_architecture
+from snugfit.conversion.megatron.architecture import read_architecture
 from snugfit.conversion.megatron.arguments import Arguments, megatron_arguments
 from snugfit.conversion.megatron.layout import Layout, fault
 from snugfit.errors import SnugfitError
-from snugfit.planning.job import Job
-from snugfit.planning.native import DECODER_FAMILIES
-from snugfit.planning.request import Request
+from snugfit.families.others import has_towers
+from snugfit.planning.job import PlanJob
+from snugfit.planning.request import PlanRequest
 from snugfit.planning.strategy import Strategy
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
@@ -26,30 +27,30 @@ class Launch:
 
 
 class Launcher:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: PlanRequest) -> None:
         self._request, self._job = request, request.job
-        self._model: Architecture | None = None
-        if self._job.method == "full" and not self._job.is_ours:
+        self._model: Any = None  # as `convert` reads it, if Megatron-LM can train this job
+        if self._job.method == "full" and not (self._job.is_ours or has_towers(request.config)):
             with suppress(SnugfitError):
-                model = read_architecture(request.config)
-                self._model = None if model.towers else model
+                self._model = read_architecture(request.config)
 
     def refusal(self, tp: int, ep: int) -> str | None:
         return fault(self._model, Layout(tp=tp, ep=ep)) if self._model else None
 
     def launch(self, strategy: Strategy) -> Launch:
-        job = self._job
+        job, family = self._job, self._job.spec.family
         if self._model and strategy.micro_batches % 1 == 0:
             return _megatron(job, self._model, strategy)
-        shards = strategy.zero == 3 and job.shape.architecture in DECODER_FAMILIES
+        shards = strategy.zero == 3 and family.native
         is_plain = strategy.dp == job.cluster.devices and strategy.ep == 1
         if job.cluster.devices == 1 or (is_plain and (strategy.zero == 0 or shards)):
             return self._finetune(strategy)
-        reason = f"no Megatron-LM arguments are known for {job.shape.architecture}"
+        reason = f"no Megatron-LM arguments are known for {family.model_type}"
         if job.method != "full" or job.cluster.device.is_cpu:
             reason = "Megatron-LM trains every weight, on GPUs"
         pins = f"--dp {job.cluster.devices} --ep 1 --zero 0"
-        pins += ", or with --shard" * (job.shape.architecture in DECODER_FAMILIES)
+        if family.native:
+            pins += ", or with --shard"
         return Launch(notes=[f"There is no command: {reason}. For `finetune`, plan with {pins}."])
 
     def _finetune(self, strategy: Strategy) -> Launch:
@@ -84,15 +85,15 @@ class Launcher:
             )
         else:
             notes.append(
-                "On a GPU `finetune` chooses its own passes, and may take more time and memory "
-                "than this; its --dry-run says how much."
+                "On a GPU `finetune` chooses its own micro-batches, and may take more time and "
+                "memory than this; its --dry-run says how much."
             )
-        if job.length > (job.shape.context_length or job.length):
+        if job.length > (job.spec.context_length or job.length):
             return Launch(notes=["There is no command: `finetune` keeps to the model's context."])
         return Launch(command=shlex.join(made.words), notes=notes)
 
 
-def _megatron(job: Job, model: Architecture, strategy: Strategy) -> Launch:
+def _megatron(job: PlanJob, model: Any, strategy: Strategy) -> Launch:
     zero, chunks = strategy.zero, tuple(strategy.layers_per_chunk)
     layout = Layout(strategy.tp, strategy.pp, strategy.vpp, strategy.ep, layers=chunks)
     reason = None
@@ -100,7 +101,7 @@ def _megatron(job: Job, model: Architecture, strategy: Strategy) -> Launch:
         reason = f"Megatron-LM does not combine ZeRO {zero} with a pipeline"
     elif strategy.vpp > 1 and strategy.micro_batches % strategy.pp:
         reason = f"interleaving needs micro-batches in multiples of the {strategy.pp} stages"
-    elif model.experts and strategy.tp > 1 and not strategy.sequence_parallel:
+    elif job.spec.num_experts and strategy.tp > 1 and not strategy.sequence_parallel:
         reason = "Megatron-LM trains experts under --tp only with --sequence-parallel"
     elif strategy.cp > 1 and not job.flash_attention:
         reason = "context parallelism needs fused attention"
@@ -108,7 +109,7 @@ def _megatron(job: Job, model: Architecture, strategy: Strategy) -> Launch:
         return Launch(notes=[f"There are no Megatron-LM arguments: {reason}."])
 
     made = megatron_arguments(model, layout, _DTYPES.get(job.precision, "float32"))
-    if job.length > model.context:
+    if job.length > (job.spec.context_length or job.length):
         made.words[made.words.index("--max-position-embeddings") + 1] = str(job.length)
     shards = strategy.dp * strategy.cp > 1 or zero > 0
     made.add(
@@ -118,7 +119,7 @@ def _megatron(job: Job, model: Architecture, strategy: Strategy) -> Launch:
         context_parallel_size=strategy.cp,
         sequence_parallel=strategy.sequence_parallel and "--sequence-parallel" not in made.words,
         attention_backend=None if job.flash_attention else "unfused",
-        moe_token_dispatcher_type="alltoall" if model.experts else None,
+        moe_token_dispatcher_type="alltoall" if job.spec.num_experts else None,
         overlap_grad_reduce=shards and (strategy.pp == 1),
         use_distributed_optimizer=zero > 0,
         use_megatron_fsdp=zero > 1,

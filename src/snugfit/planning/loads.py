@@ -1,33 +1,33 @@
-"""What each piece of a model puts on a device under one strategy, communication included."""
+"""What each block of a model puts on a device under one strategy, communication included."""
 
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
 from typing import NamedTuple
 
 from snugfit.checkpoints.profile import Operation
+from snugfit.families.sublayers import Attention, Experts, Sublayer
 from snugfit.planning.costs import Cost
-from snugfit.planning.job import Choice, Job, Work
+from snugfit.planning.job import Choice, Part, PlanJob, Work
 from snugfit.planning.network import Group, Network
-from snugfit.planning.shape import Attention, Layer, Mlp, Part
 
 BlockCosts = Callable[[Part, Work], Cost]
 
 _FP32 = 4
-_LAG = 0.42  # of the slower of two behind the mean, in interquartile ranges
+_LAG = 0.42  # how far the slower of two ranks is behind their mean, in interquartile ranges
 
 
 class Load(NamedTuple):
-    """Seconds and bytes, which add up over the pieces of a stage."""
+    """Seconds and bytes, which add up over the blocks of a stage."""
 
     # For each micro-batch. Communication counts only where computation does not hide it.
     forward: float = 0.0
     backward: float = 0.0
     communication: float = 0.0  # the part of those two that is spent waiting for links
     saved: float = 0.0
-    # What recomputing the piece adds to the backward, and to its communication.
-    again: float = 0.0
-    again_communication: float = 0.0
+    # What recomputing the block adds to the backward, and to its communication.
+    recompute: float = 0.0
+    recompute_communication: float = 0.0
     # Once a step.
     synchronization: float = 0.0
     update: float = 0.0
@@ -44,7 +44,7 @@ class Load(NamedTuple):
 
 class Loads(NamedTuple):
     first: Load  # the embedding
-    layers: list[Load]  # one for each of the shape's kinds
+    layers: list[Load]  # one for each of the spec's distinct layers
     last: Load  # the final norm, the head and the loss
     boundary: float  # bytes that a recomputed layer keeps
     hop: float  # seconds to pass a micro-batch, or its gradient, to the next stage
@@ -55,7 +55,7 @@ class Loads(NamedTuple):
 class Loader:
     """Remembers what strategies have in common, since a search asks about thousands."""
 
-    def __init__(self, job: Job, costs: BlockCosts, boundary: Callable[[Work], float]) -> None:
+    def __init__(self, job: PlanJob, costs: BlockCosts, boundary: Callable[[Work], float]) -> None:
         self.job, self._costs, self._boundary = job, cache(costs), boundary
         self._network = Network(job.cluster, job.profile.collectives if job.profile else ())
         self._efficiency = job.cluster.efficiency
@@ -72,46 +72,47 @@ class Loader:
         )
 
     def _compute(self, choice: Choice) -> Loads:
-        job, shape = self.job, self.job.shape
+        job, spec = self.job, self.job.spec
         tp, cp = choice.tp, choice.cp
         work = Work(choice.micro_batch, job.length, tp, cp, choice.ep, choice.sequence_parallel)
         first, last = (self._block(part, choice, work) for part in ("embedding", "head"))
         stages = Group(min(choice.pp, 2), tp * cp * choice.dp)
-        if shape.tied and choice.pp == 1:
+        if spec.tied and choice.pp == 1:
             last = Load(last.forward, last.backward, last.communication, last.saved)
-        elif shape.tied:  # the two ends hold a copy each, and sum their gradients
+        elif spec.tied:  # the two ends hold a copy each, and sum their gradients
             gradient = self._costs("head", work).trained * _FP32
             both = Load(synchronization=self._network.seconds("all_reduce", gradient, stages))
             first, last = first.plus(both), last.plus(both)
         # Each tensor-parallel rank sends its share of the stream.
-        stream = work.tokens * shape.width * job.stream_bytes
+        stream = work.tokens * spec.hidden_size * job.stream_bytes
         hop = self._network.seconds("send", stream / tp, stages)
         if choice.pp > 1 and not choice.sequence_parallel:
             hop += self._network.seconds("all_gather", stream, Group(tp, 1))
         return Loads(
             first=first,
             layers=[
-                self._block(attention, choice, work).plus(self._block(mlp, choice, work))
-                for attention, mlp in shape.kinds
+                reduce(Load.plus, (self._block(part, choice, work) for part in layer))
+                for layer in spec.distinct_layers
             ],
             last=last,
             boundary=self._boundary(work),
             hop=hop,
-            transient=max(self._transient(layer, choice, work) for layer in shape.kinds),
+            transient=max(self._transient(layer, choice, work) for layer in spec.distinct_layers),
             last_transient=self._transient(("head",), choice, work),
         )
 
-    def _transient(self, parts: Layer | tuple[Part], choice: Choice, work: Work) -> float:
+    def _transient(self, parts: Sequence[Part], choice: Choice, work: Work) -> float:
         costs = [self._costs(part, work) for part in parts]
         held = max(cost.transient for cost in costs)
         if choice.recompute == "selective":
             held += sum(cost.core_saved for cost in costs)
-        if choice.zero < 2 or choice.dp * choice.cp == 1 or self.job.shard:  # it counts its own
+        # The estimate for `--shard` already counts what it gathers.
+        if choice.zero < 2 or choice.dp * choice.cp == 1 or self.job.shard:
             return held
-        # One piece's whole gradient; under ZeRO 3 also its weights, and those being fetched.
+        # One block's whole gradient; under ZeRO 3 also its weights, and those being fetched.
         trained = sum(cost.trained for cost in costs) * self.job.trained_bytes
         weights = trained + sum(cost.frozen for cost in costs)
-        return held + trained + 2 * weights * (choice.zero == 3)
+        return held + trained + (2 * weights if choice.zero == 3 else 0)
 
     def _block(self, part: Part, choice: Choice, work: Work) -> Load:
         cost = self._costs(part, work)
@@ -121,41 +122,44 @@ class Loader:
         waits_forward, waits_backward = self._exchanges(part, cost, choice, work)
         sharing = self._sharing(cost, choice)
         fetch = self._exposed(sharing.forward, forward + waits_forward)
-        again = cost.again + waits_forward, waits_forward
+        recompute_waits = waits_forward
         waits_forward += fetch
         waits_backward += self._exposed(sharing.backward, backward + waits_backward)
         forward, backward = forward + waits_forward, backward + waits_backward
         # A device that outruns its host waits for the next kernel. The backward issues more.
-        launch = self._efficiency.launch * isinstance(part, Attention | Mlp)
-        reserves = not (self.job.tight or self.job.is_ours)
-        gathered = work.tokens * self.job.shape.width * self.job.value_bytes
+        launch = self._efficiency.launch if isinstance(part, Sublayer) else 0.0
+        # Without a pipeline, gradients are summed during the last backward.
+        summing = self._exposed(sharing.communication, backward if choice.pp == 1 else 0)
+        spare_saved = spare_state = 0.0
+        if not (self.job.tight or self.job.is_ours):
+            # A matmul's gathered input, and a 16-bit gradient beside the fp32 one.
+            gathered = work.tokens * self.job.spec.hidden_size * self.job.value_bytes
+            spare_saved = gathered * (1 - work.stream_tokens / work.tokens)
+            spare_state = sharing.gradients / 2 if choice.zero < 2 else 0.0
         return sharing._replace(
-            # A product's gathered input, and a 16-bit gradient beside the fp32 one.
-            spare_saved=reserves * gathered * (1 - work.stream_tokens / work.tokens),
-            spare_state=reserves * sharing.gradients / 2 * (choice.zero < 2),
             forward=max(forward, launch / 3),
             backward=max(backward, 2 * launch / 3),
             communication=waits_forward + waits_backward,
             saved=saved,
-            again=max(again[0], launch / 3),
-            again_communication=again[1],
-            synchronization=sharing.synchronization
-            # Without a pipeline, gradients are summed during the last backward.
-            + self._exposed(sharing.communication, backward * (choice.pp == 1)),
+            recompute=max(cost.recompute + recompute_waits, launch / 3),
+            recompute_communication=recompute_waits,
+            synchronization=sharing.synchronization + summing,
+            spare_saved=spare_saved,
+            spare_state=spare_state,
         )
 
     def _exchanges(self, part: Part, cost: Cost, choice: Choice, work: Work) -> tuple[float, float]:
         """Seconds that the forward and the backward wait for other ranks' activations."""
         job, seconds, tp = self.job, self._network.seconds, choice.tp
-        stream = work.tokens * job.shape.width * job.stream_bytes
+        stream = work.tokens * job.spec.hidden_size * job.stream_bytes
         summing = seconds("all_reduce", stream, Group(tp, 1))
         if choice.sequence_parallel:
             gather = seconds("all_gather", stream, Group(tp, 1))
             summing = gather + seconds("reduce_scatter", stream, Group(tp, 1))
         forward = summing
         # The input's gradient travels while the weight's is computed.
-        backward = self._exposed(summing, cost.backward / 2 * (job.method == "full"))
-        # Ranks that meet after every block wait for the slowest: a normal law's largest of tp.
+        backward = self._exposed(summing, cost.backward / 2 if job.method == "full" else 0)
+        # Ranks that meet after every block wait for the slowest: the largest of tp normal draws.
         lag = cost.spread * _LAG * math.sqrt(math.log2(tp))
         forward, backward = forward + lag * cost.forward, backward + lag * cost.backward
         if part == "embedding":
@@ -163,22 +167,22 @@ class Loader:
         if part == "head":  # three sums over the vocabulary's shards
             return 3 * seconds("all_reduce", work.tokens * _FP32, Group(tp, 1)), backward
         if isinstance(part, Attention) and choice.cp > 1:
-            channels = max(part.key_value_heads / tp, 1) * (part.key_size + part.value_size)
+            channels = max(part.num_kv_heads / tp, 1) * (part.head_dim + part.v_head_dim)
             keys = work.tokens * choice.cp * channels * job.value_bytes
             ring = seconds("all_gather", keys, Group(choice.cp, tp))
             forward += self._exposed(ring, cost.core_forward)
             backward += self._exposed(2 * ring, 2 * cost.core_forward)
-        if isinstance(part, Mlp) and part.experts:
-            routed = work.stream_tokens * part.active * job.shape.width * job.value_bytes
+        if isinstance(part, Experts):
+            routed = work.stream_tokens * part.top_k * job.spec.hidden_size * job.value_bytes
             there_and_back = 2 * seconds("all_to_all", routed, Group(choice.ep, tp))
-            there_and_back += summing * (part.active - 1)  # every copy of a token is gathered
+            there_and_back += summing * (part.top_k - 1)  # every copy of a token is gathered
             forward, backward = forward + there_and_back, backward + there_and_back
         return forward, backward
 
     def _sharing(self, cost: Cost, choice: Choice) -> Load:
-        """What data parallelism stores and sends. `communication` is the gradients' sum."""
+        """What data parallelism stores and sends. `communication` is the gradients' all-reduce."""
         replicas, routed = choice.dp * choice.cp, cost.routed_share
-        routed_trained = cost.trained * routed * (self.job.method == "full")
+        routed_trained = cost.trained * routed if self.job.method == "full" else 0.0
         dense = cost.trained - routed_trained, cost.frozen * (1 - routed)
         load = self._share(*dense, cost, choice.zero, Group(replicas, choice.tp))
         if not routed:

@@ -11,7 +11,7 @@ from snugfit.planning.stages import Pipeline
 _SLACKS = (1.02, 1.1, 1.5, math.inf)
 
 
-class Split(NamedTuple):
+class LayerSplit(NamedTuple):
     seconds: float
     counts: tuple[int, ...]
 
@@ -25,7 +25,9 @@ class _Prefix(NamedTuple):
     counts: tuple[int, ...]
 
 
-def fastest_split(pipeline: Pipeline, capacity: float, below: float = math.inf) -> Split | None:
+def fastest_split(
+    pipeline: Pipeline, capacity: float, below: float = math.inf
+) -> LayerSplit | None:
     """The exact best among splits that fit `capacity` bytes and take less than `below` seconds.
 
     A limit on the time leaves each stage few choices, so tight limits are tried first. Whatever
@@ -47,7 +49,7 @@ def _under(
     measure: Callable[[int, int, int], tuple[float, float, float]],
     capacity: float,
     limit: float,
-) -> Split | None:
+) -> LayerSplit | None:
     total, slowest, closing = pipeline.floors
 
     def allowed(index: int, start: int, end: int) -> bool:
@@ -76,7 +78,7 @@ def _under(
                 )
         reached = {end: _unbeaten(prefixes) for end, prefixes in following.items()}
     splits = (
-        Split(pipeline.step_seconds(*each[:3]), each.counts)
+        LayerSplit(pipeline.step_seconds(*each[:3]), each.counts)
         for each in reached.get(pipeline.layers, ())
     )
     return min((split for split in splits if split.seconds < limit), default=None)

@@ -1,21 +1,43 @@
 """Block costs from a profile."""
 
 import dataclasses
+import hashlib
 import math
 
 from snugfit.checkpoints.profile import Measurement, Profile
 from snugfit.errors import SnugfitError
+from snugfit.families.spec import ModelSpec
+from snugfit.families.sublayers import Attention, Experts
 from snugfit.planning.costs import Cost
-from snugfit.planning.job import Job, Work
+from snugfit.planning.job import Part, PlanJob, Work
 from snugfit.planning.loads import BlockCosts
 from snugfit.planning.native import calculated_costs
-from snugfit.planning.shape import Attention, Part
+
+
+def fingerprint(spec: ModelSpec) -> str:
+    """Of the distinct layers' sizes, so a profile of a few layers also serves the whole model.
+
+    Stored profiles hold this digest: what goes into it must not change.
+    """
+    sizes = []
+    for layer in spec.distinct_layers:
+        matmuls = [matmul for each in layer for matmul in each.matmuls]
+        heads: tuple[int, ...] = ()
+        experts = 0
+        for each in layer:
+            if isinstance(each, Attention):
+                heads = each.num_heads, each.num_kv_heads, each.window
+            elif isinstance(each, Experts):
+                matmuls += each.expert.matmuls
+                experts = each.num_experts
+        sizes.append(([(x.in_features, x.out_features) for x in matmuls], (*heads, experts)))
+    return hashlib.sha256(repr((spec.vocab_size, sizes)).encode()).hexdigest()[:16]
 
 
 class ProfiledCosts:
-    """The nearest measured setting, carried to the one asked for in the calculated proportion."""
+    """The nearest measured setting, scaled to the one asked for as the cost model would."""
 
-    def __init__(self, job: Job, profile: Profile, calculated: BlockCosts) -> None:
+    def __init__(self, job: PlanJob, profile: Profile, calculated: BlockCosts) -> None:
         self._job, self._calculated = job, calculated
         known = profile.precisions
         precision = job.precision if job.precision in known or not known else known[0]
@@ -48,7 +70,7 @@ class ProfiledCosts:
             cost,
             forward=cost.forward * forward,
             backward=cost.backward * ratio("backward_seconds", "backward"),
-            again=cost.again * ratio("recompute_seconds", "again"),
+            recompute=cost.recompute * ratio("recompute_seconds", "recompute"),
             spread=found[0].spread or 0.0,
             core_forward=cost.core_forward * forward,
             update=cost.update * ratio("optimizer_seconds", "update"),
@@ -63,14 +85,14 @@ class ProfiledCosts:
         if isinstance(part, str):
             found = [each for each in self._measured if each.kind == part]
         else:
-            index, layer = next((i, x) for i, x in enumerate(self._job.shape.layers) if part in x)
+            index, layer = next((i, x) for i, x in enumerate(self._job.spec.layers) if part in x)
             kinds = ("attention",) if isinstance(part, Attention) else ("mlp", "experts")
             holding = [each for each in self._measured if index in each.layers]
             found = [each for each in holding if each.kind in kinds]
             if not found:
                 covered, found = list(layer), [each for each in holding if each.kind == "layer"]
         if not found:
-            name = part if isinstance(part, str) else type(part).__name__.lower()
+            name = part if isinstance(part, str) else part.kind
             raise SnugfitError(
                 f"The profile has no {name} block that fitted; profile again "
                 "with a smaller --micro-batch or --max-length, or a larger --tp."

@@ -49,7 +49,7 @@ class Profiler:
                 if key not in given:
                     twins = (each for each, other in zip(blocks, keys, strict=True) if other == key)
                     layers = [each.layer for each in twins if each.layer is not None]
-                    bench = _Bench(self, model, block, skeletons[block.name], setting, layers)
+                    bench = _BlockBench(self, model, block, skeletons[block.name], setting, layers)
                     found, given[key] = bench.run(sizes, known)
                     yield from found
                 for values, outputs in zip(known, given[key], strict=True):
@@ -69,7 +69,7 @@ class Profiler:
 
 
 @dataclass(frozen=True)
-class _Bench:
+class _BlockBench:
     """One block, for as long as it has weights."""
 
     profiler: Profiler
@@ -124,10 +124,11 @@ class _Bench:
 
     def _try(self, inputs: Values, room: float) -> tuple[Values, Values | None]:
         trial = Trial(self.model, self.block, inputs, self.setting.device)
+        least_seconds = _LAYER_SECONDS if self.layers else 0.0
         try:
             with ops.releasing_buffers():
                 figures = {} if self.profiler.times_only else trial.memory(room)
-                figures |= trial.times(self.profiler.repeats, _LAYER_SECONDS * bool(self.layers))
+                figures |= trial.times(self.profiler.repeats, least_seconds)
                 with torch.no_grad():
                     return figures, trial.forward()
         except (MemoryError, RuntimeError) as error:

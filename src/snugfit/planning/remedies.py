@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from snugfit.errors import SnugfitError
 from snugfit.options.declared import flag
-from snugfit.planning.job import Job
+from snugfit.planning.job import PlanJob
 from snugfit.planning.launch_commands import Launcher
-from snugfit.planning.request import Request, read_request
+from snugfit.planning.request import PlanRequest, read_request
 from snugfit.planning.search import Planner
 from snugfit.planning.space import SHARDING, Pins, Refusal, sharding_fault, sharding_pins
 from snugfit.planning.strategy import Strategy
@@ -18,7 +18,7 @@ _MOST_DOUBLINGS = 10
 _SHORTEST = 64
 
 
-def cpu_remedy(request: Request) -> list[str]:
+def cpu_remedy(request: PlanRequest) -> list[str]:
     """For a job that this machine's own GPU is too small for, if its CPU could do it."""
     options = request.options
     if request.job.cluster.device.is_cpu or options.gpu or options.hardware or options.profile:
@@ -35,7 +35,7 @@ def cpu_remedy(request: Request) -> list[str]:
 def remedies(planner: Planner, closest: Strategy, refusal: Refusal) -> list[str]:
     job, pins, cluster = planner.job, planner.pins, planner.job.cluster
 
-    def first(changes: Iterable[tuple[str, Job, Pins]]) -> Iterator[str]:
+    def first(changes: Iterable[tuple[str, PlanJob, Pins]]) -> Iterator[str]:
         for text, changed, pinned in changes:
             try:
                 if Planner(changed, pinned, refusal).anything_fits():

@@ -9,53 +9,56 @@ from snugfit.checkpoints.base_model import find_config
 from snugfit.checkpoints.documents import read_json
 from snugfit.checkpoints.profile import Profile, read_profile
 from snugfit.errors import SnugfitError
+from snugfit.families import find_family, read_spec
+from snugfit.families.config import stored_dtype
+from snugfit.families.others import Unknown, has_towers
+from snugfit.families.spec import ModelSpec
 from snugfit.options import DEFAULT_MAX_LENGTH, named_targets
 from snugfit.options.method import BASE_BITS, DEFAULT_BASE_BITS, asked_bits
 from snugfit.options.plan import PlanOptions
 from snugfit.planning.cluster import Device
-from snugfit.planning.configs import read_shape
 from snugfit.planning.hardware import read_cluster
-from snugfit.planning.job import Job
+from snugfit.planning.job import PlanJob
 from snugfit.planning.machine import cpu_precision
-from snugfit.planning.shape import Shape
+from snugfit.planning.profiled import fingerprint
 from snugfit.planning.space import Pins, sharding_fault, sharding_pins
 from snugfit.planning.start import Start, read_start
 from snugfit.progress import log
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     options: PlanOptions
     config: dict[str, Any]
     start: Start
-    job: Job
+    job: PlanJob
     fewer_bits: list[int]  # to hold the base in, if nothing fits
     pins: Pins
     files: list[Path]  # that were read
 
 
-def read_request(options: PlanOptions) -> Request:
+def read_request(options: PlanOptions) -> PlanRequest:
     path = find_config(options.model)
     config = read_json(path)
-    shape = read_shape(config, str(path))
+    spec = read_language_model(config, str(path))
     profile = read_profile(Path(options.profile)) if options.profile else None
-    if profile and profile.fingerprint != shape.fingerprint:
+    if profile and profile.fingerprint != fingerprint(spec):
         raise SnugfitError(
             f"{options.profile} is a profile of {profile.model}, whose blocks are not those of "
             f"{options.model}; run `snugfit profile` on this model."
         )
     cluster = read_cluster(options, profile)
-    start = read_start(options.model, path.parent, config, shape)
+    start = read_start(options.model, path.parent, config, spec)
     bits, *fewer_bits = _base_bits(options, start, profile)
-    job = Job(
-        shape=shape,
+    job = PlanJob(
+        spec=spec,
         cluster=cluster,
         batch_size=options.batch_size,
-        length=_length(options, shape),
+        length=_length(options, spec),
         base_bits=bits,
         precision=_precision(options, bits, cluster.device, profile),
-        rank=start.rank or options.rank or (profile.rank if profile else Job.rank),
-        targets=start.targets if start.rank else _targets(options, shape, profile),
+        rank=start.rank or options.rank or (profile.rank if profile else PlanJob.rank),
+        targets=start.targets if start.rank else _targets(options, spec, profile),
         flash_attention=options.flash_attention is not False,
         tight=options.tight,
         shard=options.shard,
@@ -73,11 +76,27 @@ def read_request(options: PlanOptions) -> Request:
     if job.shard and (fault := sharding_fault(job, pins)):
         raise SnugfitError(f"{fault}.")
     pins = sharding_pins(pins) if job.shard else pins
-    return Request(options, config, start, job, fewer_bits, pins, read)
+    return PlanRequest(options, config, start, job, fewer_bits, pins, read)
+
+
+def read_language_model(values: dict[str, Any], where: str) -> ModelSpec:
+    """The spec of any config, with a warning for what it leaves out or guesses."""
+    if has_towers(values):
+        log.warning("Only the language model of %s is planned, not its other towers.", where)
+    if find_family(values) is Unknown and isinstance(values.get("text_config"), dict):
+        values = values["text_config"] | {"dtype": stored_dtype(values)}
+    spec = read_spec(values, where)
+    if type(spec.family) is Unknown:
+        log.warning(
+            f"The planner does not know {spec.family.model_type!r}, and takes its layers for "
+            f"Llama's. That gives {spec.parameters:,} parameters; if the model has more, do not "
+            "trust the plan."
+        )
+    return spec
 
 
 def _base_bits(options: PlanOptions, start: Start, profile: Profile | None) -> tuple[int, ...]:
-    """Those to try, as `finetune` would."""
+    """The bits to try the base in, in the order that `finetune` would."""
     asked = asked_bits(options.method, options.base_bits)
     if start.packed_bytes and asked not in (None, 4):
         raise SnugfitError(f"{options.model} is quantized, so it trains only by --method qlora.")
@@ -96,8 +115,8 @@ def _base_bits(options: PlanOptions, start: Start, profile: Profile | None) -> t
     return (bits,) if bits else DEFAULT_BASE_BITS
 
 
-def _length(options: PlanOptions, shape: Shape) -> int:
-    context = shape.context_length
+def _length(options: PlanOptions, spec: ModelSpec) -> int:
+    context = spec.context_length
     if options.max_length and context and options.max_length > context:
         log.warning(f"--max-length {options.max_length} is past the model's context of {context}.")
     return options.max_length or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
@@ -115,10 +134,10 @@ def _precision(options: PlanOptions, bits: int, device: Device, profile: Profile
     return cpu_precision(bits) if device.is_cpu else "bf16" if device.has_bf16 else "fp16"
 
 
-def _targets(options: PlanOptions, shape: Shape, profile: Profile | None) -> tuple[str, ...]:
+def _targets(options: PlanOptions, spec: ModelSpec, profile: Profile | None) -> tuple[str, ...]:
     asked = options.targets or (profile.targets if profile else ())
     targets = tuple(name.rpartition(".")[2] for name in named_targets(asked))
-    names = shape.linear_names
+    names = list(dict.fromkeys(linear.short_name for linear in spec.linears))
     for target in targets:
         if target not in names:
             raise SnugfitError(

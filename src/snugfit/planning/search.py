@@ -6,10 +6,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 
-from snugfit.planning.job import Choice, Job, Work
+from snugfit.planning.job import Choice, PlanJob, Work
 from snugfit.planning.loads import Loader
 from snugfit.planning.native import NativeCosts, calculated_costs
-from snugfit.planning.partition import Split, fastest_split
+from snugfit.planning.partition import LayerSplit, fastest_split
 from snugfit.planning.profiled import ProfiledCosts
 from snugfit.planning.space import Pins, Refusal, layouts, variants
 from snugfit.planning.stages import Pipeline, Room
@@ -17,7 +17,7 @@ from snugfit.planning.strategy import Strategy, describe
 
 
 class Planner:
-    def __init__(self, job: Job, pins: Pins, refusal: Refusal | None = None) -> None:
+    def __init__(self, job: PlanJob, pins: Pins, refusal: Refusal | None = None) -> None:
         self.job, self.pins, self._refusal = job, pins, refusal
         costs, self.headroom = calculated_costs(job), 1.0
         self.room = Room(job.usable_memory)
@@ -35,7 +35,7 @@ class Planner:
 
     def fastest(self, top: int) -> list[Strategy]:
         """The best that fit, each a different layout in its own best variant."""
-        found: list[tuple[Split, Pipeline]] = []
+        found: list[tuple[LayerSplit, Pipeline]] = []
         floors = [(self._floor(layout), layout) for layout in self._layouts(self.pins)]
         for floor, layout in sorted(floors, key=lambda pair: pair[0]):
             below = found[-1][0].seconds if len(found) == top else math.inf
@@ -50,7 +50,7 @@ class Planner:
 
     def closest(self, top: int) -> list[Strategy]:
         """Those that need the least memory, with their layers split for speed."""
-        layers, strategies = len(self.job.shape.layers), []
+        layers, strategies = len(self.job.spec.layers), []
 
         def evenly(pipeline: Pipeline) -> float:
             pp = pipeline.choice.pp
@@ -64,7 +64,7 @@ class Planner:
         return sorted(strategies, key=lambda strategy: strategy.peak_memory_bytes)
 
     def _stream_bytes(self, work: Work) -> float:
-        return work.stream_tokens * self.job.shape.width * self.job.value_bytes
+        return work.stream_tokens * self.job.spec.hidden_size * self.job.value_bytes
 
     def _layouts(self, pins: Pins) -> list[Choice]:
         return layouts(self.job, pins, self._refusal)
@@ -90,7 +90,7 @@ class Planner:
         first = (self.pipeline(each) for each in choices if each.recompute == choices[0].recompute)
         return min(pipeline.step_seconds(*pipeline.floors) for pipeline in first)
 
-    def _best_variant(self, layout: Choice, below: float) -> tuple[Split, Pipeline] | None:
+    def _best_variant(self, layout: Choice, below: float) -> tuple[LayerSplit, Pipeline] | None:
         best = None
         for variant in variants(self.job, layout, self.pins):
             for choice in self._depths(variant, below):
@@ -116,11 +116,14 @@ class Planner:
             yield choice._replace(recompute_layers=depth)
 
     def _most_recomputed(self, choice: Choice) -> int:
-        """Megatron allows up to an even chunk's layers. All of one stage's is `full`."""
+        """Megatron allows up to an even chunk's layers. All of a lone chunk's is `full`."""
         chunks = choice.pp * choice.vpp
-        return max(len(self.job.shape.layers) // chunks - (chunks == 1), 1)
+        layers = len(self.job.spec.layers)
+        return max(layers // chunks if chunks > 1 else layers - 1, 1)
 
-    def _split(self, pipeline: Pipeline, capacity: float, below: float = math.inf) -> Split | None:
+    def _split(
+        self, pipeline: Pipeline, capacity: float, below: float = math.inf
+    ) -> LayerSplit | None:
         counts = self.pins.layers_per_stage
         if counts is None:
             if capacity < math.inf and not pipeline.could_fit:
@@ -129,4 +132,4 @@ class Planner:
         edges = enumerate(pairwise([0, *accumulate(counts)]))
         busy, closing, held = zip(*(pipeline.measure(i, *edge) for i, edge in edges), strict=True)
         seconds = pipeline.step_seconds(sum(busy), max(busy), max(closing))
-        return Split(seconds, counts) if max(held) <= capacity and seconds < below else None
+        return LayerSplit(seconds, counts) if max(held) <= capacity and seconds < below else None

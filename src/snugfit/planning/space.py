@@ -7,8 +7,7 @@ from itertools import product
 from typing import Any
 
 from snugfit.errors import SnugfitError
-from snugfit.planning.job import Choice, Job, Recompute
-from snugfit.planning.native import DECODER_FAMILIES
+from snugfit.planning.job import Choice, PlanJob, Recompute
 
 _MOST_VIRTUAL_STAGES = 8
 _FEWEST_CONTEXT_TOKENS = 1024  # on a rank; with fewer, attention cannot hide the ring
@@ -40,33 +39,36 @@ def sharding_pins(pins: Pins) -> Pins:
     return replace(pins, **SHARDING)
 
 
-def sharding_fault(job: Job, pins: Pins) -> str | None:
+def sharding_fault(job: PlanJob, pins: Pins) -> str | None:
     """Why `finetune --shard` could not run this job, if it could not."""
-    if job.shape.architecture not in DECODER_FAMILIES:
-        return f"--shard needs Snugfit's own decoder, which does not run {job.shape.architecture}"
+    if not (family := job.spec.family).native:
+        return f"--shard needs Snugfit's own decoder, which does not run {family.model_type}"
     if job.cluster.devices == 1:
         return "--shard needs several devices; give --gpus"
     other = (name for name, value in SHARDING.items() if getattr(pins, name) not in (None, value))
     return next((f"--shard is ZeRO 3 alone, so leave out --{name}" for name in other), None)
 
 
-def layouts(job: Job, pins: Pins, refusal: Refusal | None = None) -> list[Choice]:
+def layouts(job: PlanJob, pins: Pins, refusal: Refusal | None = None) -> list[Choice]:
     """Every way to spread the job, with sequence parallelism and recomputation still open."""
     faults: list[str] = []
 
     def sound(fault: str | None) -> bool:
-        faults.extend([fault] if fault else [])
+        if fault:
+            faults.append(fault)
         return not fault
 
-    shape, devices, layers = job.shape, job.cluster.devices, len(job.shape.layers)
+    spec, devices, layers = job.spec, job.cluster.devices, len(job.spec.layers)
     sizes = _divisors(devices)
-    groups = shape.attention.key_value_heads
-    tensors = [n for n in sizes if n <= 2 * job.cluster.per_node and groups % n == 0]
+    kv_heads = spec.attentions[0].num_kv_heads
+    tensors = [n for n in sizes if n <= 2 * job.cluster.per_node and kv_heads % n == 0]
     contexts = [n for n in sizes if n == 1 or job.length >= n * _FEWEST_CONTEXT_TOKENS]
     if job.cluster.device.is_cpu or not job.flash_attention:
         contexts = [1]  # only fused attention can go round a ring
     found = []
-    for tp, ep in product(_open(pins.tp, tensors), _open(pins.ep, _divisors(shape.experts or 1))):
+    for tp, ep in product(
+        _open(pins.tp, tensors), _open(pins.ep, _divisors(spec.num_experts or 1))
+    ):
         if not sound(_weights_fault(job, tp, ep) or (refusal and refusal(tp, ep))):
             continue
         stages = [n for n in sizes if n <= layers]
@@ -83,7 +85,7 @@ def layouts(job: Job, pins: Pins, refusal: Refusal | None = None) -> list[Choice
     return found
 
 
-def variants(job: Job, layout: Choice, pins: Pins) -> Iterator[Choice]:
+def variants(job: PlanJob, layout: Choice, pins: Pins) -> Iterator[Choice]:
     """The settings left open by `layouts`. Partial recomputation starts at one layer."""
     modes: list[Recompute] = ["none", "partial", "full"]
     if not job.flash_attention:  # fused attention keeps no scores, so there is nothing to select
@@ -93,18 +95,18 @@ def variants(job: Job, layout: Choice, pins: Pins) -> Iterator[Choice]:
         splits = [False]
     elif pins.sequence_parallel is not None:
         splits = [pins.sequence_parallel]
-    elif job.shape.experts:  # Megatron trains experts no other way
+    elif job.spec.num_experts:  # Megatron trains experts no other way
         splits = splits[:1]
     for split, mode in product(splits, [pins.recompute] if pins.recompute else modes):
         layers = (pins.recompute_layers or 1) if mode == "partial" else 0
         yield layout._replace(sequence_parallel=split, recompute=mode, recompute_layers=layers)
 
 
-def _schedules(job: Job, choice: Choice, pins: Pins) -> Iterator[Choice]:
+def _schedules(job: PlanJob, choice: Choice, pins: Pins) -> Iterator[Choice]:
     share = max(job.batch_size // choice.dp, 1)
     zeros = [0] if choice.dp * choice.cp == 1 else [0, 1] if choice.pp > 1 else [0, 1, 2, 3]
-    shortest = min(pins.layers_per_stage or [len(job.shape.layers) // choice.pp])
-    shortest = min(shortest, len(job.shape.layers) // choice.pp // (pins.recompute_layers or 1))
+    shortest = min(pins.layers_per_stage or [len(job.spec.layers) // choice.pp])
+    shortest = min(shortest, len(job.spec.layers) // choice.pp // (pins.recompute_layers or 1))
     for micro_batch in _open(pins.micro_batch, _divisors(share)):
         rounds = choice.pp > 1 and share // micro_batch % choice.pp == 0
         virtual = range(1, min(shortest, _MOST_VIRTUAL_STAGES) + 1) if rounds else [1]
@@ -112,27 +114,25 @@ def _schedules(job: Job, choice: Choice, pins: Pins) -> Iterator[Choice]:
             yield choice._replace(vpp=vpp, zero=zero, micro_batch=micro_batch)
 
 
-def _weights_fault(job: Job, tp: int, ep: int) -> str | None:
-    attention, experts = job.shape.attention, job.shape.experts
-    if attention.heads % tp:
-        return f"--tp {tp} does not divide the {attention.heads} attention heads"
-    if attention.key_value_heads % tp and tp % attention.key_value_heads:
-        return f"--tp {tp} does not suit the {attention.key_value_heads} key/value heads"
-    if (experts or 1) % ep:
-        return (
-            f"--ep {ep} does not divide the {experts} experts"
-            if experts
-            else (f"--ep {ep} needs a model with experts")
-        )
+def _weights_fault(job: PlanJob, tp: int, ep: int) -> str | None:
+    attention, experts = job.spec.attentions[0], job.spec.num_experts
+    if attention.num_heads % tp:
+        return f"--tp {tp} does not divide the {attention.num_heads} attention heads"
+    if attention.num_kv_heads % tp and tp % attention.num_kv_heads:
+        return f"--tp {tp} does not suit the {attention.num_kv_heads} key/value heads"
+    if ep > 1 and not experts:
+        return f"--ep {ep} needs a model with experts"
+    if experts % ep:
+        return f"--ep {ep} does not divide the {experts} experts"
     return None
 
 
-def _devices_fault(job: Job, choice: Choice, pins: Pins) -> str | None:
+def _devices_fault(job: PlanJob, choice: Choice, pins: Pins) -> str | None:
     tp, pp, _, dp, cp, ep = choice[:6]
-    devices, layers, counts = job.cluster.devices, len(job.shape.layers), pins.layers_per_stage
+    devices, layers, counts = job.cluster.devices, len(job.spec.layers), pins.layers_per_stage
     if tp * pp * cp * (pins.dp or dp) != devices:
-        sizes = f"tp {tp} x pp {pp} x cp {cp}" + (f" x dp {pins.dp} is not" if pins.dp else "")
-        return f"{sizes}{'' if pins.dp else ' does not divide'} the number of devices, {devices}"
+        verdict = f"x dp {pins.dp} is not" if pins.dp else "does not divide"
+        return f"tp {tp} x pp {pp} x cp {cp} {verdict} the number of devices, {devices}"
     if dp * cp % ep:
         return f"--ep {ep} does not divide dp {dp} x cp {cp}"
     if cp > 1 and job.length % (2 * cp):
@@ -151,7 +151,7 @@ def _devices_fault(job: Job, choice: Choice, pins: Pins) -> str | None:
     return None
 
 
-def _batch_fault(job: Job, choice: Choice) -> str | None:
+def _batch_fault(job: PlanJob, choice: Choice) -> str | None:
     batch, size = job.batch_size, choice.dp * choice.micro_batch
     if size > batch or (batch % size and job.cluster.devices > 1):
         return (

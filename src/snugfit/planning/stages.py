@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from snugfit.planning.job import Choice, Job
+from snugfit.planning.job import Choice, PlanJob
 from snugfit.planning.loads import Load, Loads
 from snugfit.planning.schedule import warm_up
 
@@ -52,9 +52,9 @@ class Pipeline:
     pipeline. Where layers differ, an interleaved stage is costed as if its chunks were adjacent.
     """
 
-    def __init__(self, job: Job, choice: Choice, loads: Loads, room: Room) -> None:
-        self.choice, self._loads, self._shape, self._room = choice, loads, job.shape, room
-        self.layers = len(job.shape.layers)
+    def __init__(self, job: PlanJob, choice: Choice, loads: Loads, room: Room) -> None:
+        self.choice, self._loads, self._job, self._room = choice, loads, job, room
+        self.layers = len(job.spec.layers)
         self.capacity = room.capacity
         self.micro_batches = job.batch_size / choice.dp / choice.micro_batch
         self._recomputed = choice.recompute_layers * choice.vpp
@@ -71,14 +71,14 @@ class Pipeline:
         """What no split of the layers can bring the arguments of `step_seconds` below."""
         loads, pp = self._loads, self.choice.pp
         ends = loads.first, loads.last
-        counted = [*zip(self._shape.kinds.values(), loads.layers, strict=True)]
+        counted = [*zip(self._job.spec.distinct_layers.values(), loads.layers, strict=True)]
         counted += [(1, end) for end in ends]
-        longest = -(-self.layers // pp)  # some stage holds at least so many
-        again = min(self._recomputed, longest) * min(each.again for each in loads.layers)
+        longest = -(-self.layers // pp)  # some stage holds at least this many
+        again = min(self._recomputed, longest) * min(each.recompute for each in loads.layers)
         lightest = min(each.forward + each.backward for each in loads.layers)
         total = sum(n * (each.forward + each.backward) for n, each in counted) + 2 * pp * self._hops
         if self._recomputed >= self.layers:
-            total += sum(n * each.again for n, each in counted[:-2])
+            total += sum(n * each.recompute for n, each in counted[:-2])
         else:
             total += again
         closing = sum(n * (each.synchronization + each.update) for n, each in counted) / pp
@@ -88,7 +88,7 @@ class Pipeline:
     def could_fit(self) -> bool:
         """A quick test that never refuses wrongly: all stages' room against all layers' state."""
         loads, pp = self._loads, self.choice.pp
-        counted = zip(self._shape.kinds.values(), loads.layers, strict=True)
+        counted = zip(self._job.spec.distinct_layers.values(), loads.layers, strict=True)
         state = sum(n * _state(load) for n, load in [*counted, (1, loads.first), (1, loads.last)])
         lightest, saved = min(map(_state, loads.layers)), min(load.saved for load in loads.layers)
         if state > pp * self.capacity:
@@ -147,13 +147,13 @@ class Pipeline:
             total = total.plus(loads.last)
         if recomputed:
             twice = self._sum(start, start + recomputed)
-            extra = Load(backward=twice.again, communication=twice.again_communication)
+            extra = Load(backward=twice.recompute, communication=twice.recompute_communication)
             total = total.plus(extra)
         return total, recomputed
 
     def _sum(self, start: int, end: int) -> Load:
         total = None
-        for running, load in zip(self._shape.running_counts, self._loads.layers, strict=True):
+        for running, load in zip(self._job.running_counts, self._loads.layers, strict=True):
             count = running[end] - running[start]
             part = Load._make([count * value for value in load])
             total = total.plus(part) if total else part
@@ -161,16 +161,16 @@ class Pipeline:
 
     def _activations(self, index: int, start: int, end: int, recomputed: int) -> float:
         loads = self._loads
-        kinds = zip(self._shape.running_counts, loads.layers, strict=True)
+        kinds = zip(self._job.running_counts, loads.layers, strict=True)
         kept = sum((seen[end] - seen[start + recomputed]) * load.saved for seen, load in kinds)
         held = self._waiting(index) * (kept + recomputed * loads.boundary)
-        if not kept:  # otherwise the layer that runs again takes the room of one that is done
+        if not kept:  # otherwise the recomputed layer reuses the memory of a finished one
             held += max(load.saved for load in loads.layers)
         return held + (loads.last.saved if index == self.choice.pp - 1 else 0)
 
     def _reserve(self, index: int, start: int, end: int, load: Load) -> float:
         """`start` is the first layer that is not recomputed."""
-        each = self._loads.layers[0].spare_saved  # it depends on the width alone
+        each = self._loads.layers[0].spare_saved  # it depends on the hidden size alone
         return load.spare_state + self._waiting(index) * (end - start) * each
 
     def _waiting(self, index: int) -> float:

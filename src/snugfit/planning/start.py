@@ -1,4 +1,4 @@
-"""What MODEL settles besides its shape: how it is quantized, and the adapter that it is."""
+"""What MODEL settles besides its spec: how it is quantized, and the adapter that it is."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from snugfit.checkpoints.hub import ADAPTER_CONFIG, find_model
 from snugfit.checkpoints.quantization_config import KEY, read_quantization
 from snugfit.checkpoints.run import is_run, read_record
 from snugfit.errors import SnugfitError
-from snugfit.planning.shape import Shape
+from snugfit.families.spec import ModelSpec
 from snugfit.progress import log
 from snugfit.training.footprint import NF4_BYTES
 
@@ -28,24 +28,24 @@ class Start:
 
 
 def read_start(
-    model: str | os.PathLike[str], folder: Path, config: dict[str, Any], shape: Shape
+    model: str | os.PathLike[str], folder: Path, config: dict[str, Any], spec: ModelSpec
 ) -> Start:
     """`folder` and `config` are those of the base."""
-    packed = _packed_bytes(folder, config.get(KEY), shape)
+    packed = _packed_bytes(folder, config.get(KEY), spec)
     is_loadable = bool(packed or not config.get(KEY))
     if not is_loadable:  # as with DeepSeek-V3, whose published weights are FP8
         log.warning(f"{model} is stored quantized; the plan is for its weights unquantized.")
     own = find_model(model, weights=False).folder
     path = own / ADAPTER_CONFIG
     is_qlora = packed or (is_run(own) and read_record(own).base_bits == 4)
-    adapter = _adapter(path, shape) if path.is_file() else (None, ())
+    adapter = _adapter(path, spec) if path.is_file() else (None, ())
     return Start(packed, is_loadable, 4 if is_qlora else None, *adapter)
 
 
-def _packed_bytes(folder: Path, stored: Any, shape: Shape) -> float | None:
+def _packed_bytes(folder: Path, stored: Any, spec: ModelSpec) -> float | None:
     if quantization := read_quantization(folder):
         every = list(quantization.tensors.values())
-        tables = shape.vocabulary, shape.width
+        tables = spec.vocab_size, spec.hidden_size
         blocks = [each for each in every if each.shape != tables] or every
         size = sum(each.scheme.nbytes(each.matrix) for each in blocks)
         return size / sum(math.prod(each.shape) for each in blocks) if blocks else None
@@ -54,7 +54,7 @@ def _packed_bytes(folder: Path, stored: Any, shape: Shape) -> float | None:
     return NF4_BYTES if stored.get("load_in_4bit") or stored.get("_load_in_4bit") else None
 
 
-def _adapter(path: Path, shape: Shape) -> tuple[int, tuple[str, ...]]:
+def _adapter(path: Path, spec: ModelSpec) -> tuple[int, tuple[str, ...]]:
     settings = read_json(path)
     rank, named = settings.get("r", _PEFT_RANK), settings.get("target_modules")
     if type(rank) is not int or rank < 1:
@@ -66,4 +66,4 @@ def _adapter(path: Path, shape: Shape) -> tuple[int, tuple[str, ...]]:
         )
     # A regular expression is taken to match every layer.
     endings = {str(name).rpartition(".")[2] for name in named} if isinstance(named, list) else set()
-    return rank, tuple(name for name in shape.linear_names if name in endings)
+    return rank, tuple(sorted(endings & {linear.short_name for linear in spec.linears}))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from snugfit.planning.job import Job, Recompute
+from snugfit.planning.job import PlanJob, Recompute
 from snugfit.planning.stages import Pipeline, Stage
 
 
@@ -19,7 +19,7 @@ class Strategy:
     micro_batch: int
     sequence_parallel: bool
     recompute: Recompute
-    recompute_layers: int  # if partial: the first so many of each chunk
+    recompute_layers: int  # if partial: this many at the start of each chunk
     layers_per_stage: list[int]
     layers_per_chunk: list[int]  # in the model's order; chunk c is on stage c % pp
     micro_batches: float  # in a step, on each replica
@@ -28,13 +28,13 @@ class Strategy:
     communication_seconds: float
     bubble_seconds: float
     tokens_per_second: float
-    utilization: float  # useful operations over the devices' peak
+    utilization: float  # MFU: useful FLOPs over the devices' peak
     peak_memory_bytes: int
     fits: bool
     stages: list[Stage]
 
 
-def describe(job: Job, pipeline: Pipeline, counts: Sequence[int]) -> Strategy:
+def describe(job: PlanJob, pipeline: Pipeline, counts: Sequence[int]) -> Strategy:
     choice, stages, rounds = pipeline.choice, pipeline.stages(counts), pipeline.micro_batches
     busy = [stage.forward_seconds + stage.backward_seconds for stage in stages]
     slowest = stages[busy.index(max(busy))]
@@ -43,7 +43,7 @@ def describe(job: Job, pipeline: Pipeline, counts: Sequence[int]) -> Strategy:
     seconds = pipeline.step_seconds(sum(busy), max(busy), closing)
     waiting = rounds * slowest.communication_seconds
     tokens_per_second = job.batch_size * job.length / seconds
-    operations = job.shape.operations(job.length, trains_base=job.method == "full")
+    flops = job.spec.training_flops(job.length, trains_base=job.method == "full")
     peak = max(stage.peak_memory_bytes for stage in stages)
     rate = job.cluster.device.peak * job.cluster.device.speed(job.precision)
     return Strategy(
@@ -56,7 +56,7 @@ def describe(job: Job, pipeline: Pipeline, counts: Sequence[int]) -> Strategy:
         communication_seconds=waiting + last.synchronization_seconds,
         bubble_seconds=(sum(busy) - max(busy)) / choice.vpp,
         tokens_per_second=tokens_per_second,
-        utilization=tokens_per_second * operations / job.cluster.devices / rate,
+        utilization=tokens_per_second * flops / job.cluster.devices / rate,
         peak_memory_bytes=peak,
         fits=all(s.peak_memory_bytes + s.reserve_bytes <= pipeline.capacity for s in stages),
         stages=stages,
@@ -65,4 +65,4 @@ def describe(job: Job, pipeline: Pipeline, counts: Sequence[int]) -> Strategy:
 
 def _chunks(counts: Sequence[int], vpp: int) -> list[int]:
     """Shorter chunks come last, where the head is."""
-    return [count // vpp + (turn < count % vpp) for turn in range(vpp) for count in counts]
+    return [len(range(turn, count, vpp)) for turn in range(vpp) for count in counts]

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 _ENOUGH_SECONDS = 5.0  # past this, a slow block is not repeated more than twice
 _CACHE_BYTES = 64 << 20
 _MOST_ROUNDS = 8  # times as many as were asked for
-_OPTIMIZED_VALUES = 1 << 23  # the optimizer's time is proportional, so this much of a weight does
+_OPTIMIZED_VALUES = 1 << 23  # the optimizer's time is proportional, so this many values suffice
 
 
 class Trial:
@@ -29,7 +29,7 @@ class Trial:
         # Frozen weights are read too slowly for that to matter.
         sweeps = device.type == "cpu" and len(self._trained) == len(self._parameters)
         sweeps = sweeps and sum(each.nbytes for each in self._trained) > _CACHE_BYTES // 64
-        self._ballast = torch.zeros(_CACHE_BYTES * sweeps, dtype=torch.uint8)
+        self._ballast = torch.zeros(_CACHE_BYTES if sweeps else 0, dtype=torch.uint8)
 
     def memory(self, limit: float) -> Values:
         """Raises MemoryError if the block needs more than `limit` bytes besides its weights."""
@@ -39,7 +39,8 @@ class Trial:
 
         def note(tensor: Tensor) -> Tensor:
             storage = tensor.untyped_storage()
-            saved[storage.data_ptr()] = storage.nbytes() * (storage.data_ptr() not in weights)
+            if storage.data_ptr() not in weights:
+                saved[storage.data_ptr()] = storage.nbytes()
             return tensor
 
         given = [value for value in self._inputs.values() if isinstance(value, Tensor)]
@@ -96,7 +97,7 @@ class Trial:
             torch.autograd.backward(ends, self._seeds)
 
     def _optimizer_seconds(self) -> float:
-        """As `Trainer` steps: the gradients' norm, their scaling, and AdamW."""
+        """As training steps: the gradients' norm, their scaling, and AdamW."""
         if not self._trained:
             return 0.0
         most = _OPTIMIZED_VALUES // len(self._trained)

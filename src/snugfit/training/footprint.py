@@ -1,6 +1,14 @@
 """The memory that Snugfit's own trainer takes, from a model's sizes alone."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from snugfit.families.others import TRANSPOSED
+from snugfit.families.spec import ModelSpec
+from snugfit.families.sublayers import Attention
+
+if TYPE_CHECKING:  # the planner reads this module, and must not import PyTorch
+    from snugfit.model.base import ModelInfo
 
 NF4_BYTES = 1 / 2 + 1 / 64 + 8 / (64 * 256)  # a code, a share of a scale, and of its group's
 PACKED_BYTES = {4: NF4_BYTES, 8: 1 + 2 / 64}  # of a frozen weight, by the base's bits
@@ -14,22 +22,8 @@ _UNFUSED_HEADROOM = 1.1
 _GPU_WORKSPACE_BYTES = 640 << 20  # two panels of weights, a chunk of logits, and cuBLAS's own
 _GPU_SCORES_BYTES = 384 << 20  # six fp32 copies of a block of attention's scores
 _FSDP_BYTES = 110 << 20  # of the modules that it imports
-_WEIGHTS_A_HOLE = 100  # the allocator leaves holes between them
+_WEIGHTS_A_HOLE = 100  # bytes of weights for each byte that the allocator wastes between them
 _NARROWEST_RANK = 16  # the kernels pad a lower one
-_HEAD_NORMS, _BRANCH_NORMS = {"qwen3", "gemma3_text"}, {"gemma2", "gemma3_text"}
-
-
-@dataclass(frozen=True)
-class Sizes:
-    architecture: str
-    native: bool  # runs on our decoder rather than on Transformers
-    layers: int
-    width: int
-    vocabulary: int
-    parameters: int
-    stored_bytes: int  # of one weight in the checkpoint
-    linears: list[tuple[int, int]]  # (outputs, inputs) of those that LoRA can adapt
-    expert_outputs: int  # of all the experts that one token visits, in all layers
 
 
 @dataclass(frozen=True)
@@ -46,16 +40,18 @@ class MemoryEstimate:
     boundary_bytes: int  # what a recomputed layer takes instead
     boundary_bytes_per_token: int
     working_bytes_per_token: int  # temporaries of the layer that is running
-    cache_bytes_per_token: int  # keys and values of all layers, while answering
-    headroom: float  # a budget must be so many times the estimate for the run to be sure of it
+    cache_bytes_per_token: int  # the KV cache of all layers, while generating
+    headroom: float  # a budget must be this many times the estimate for the run to be sure of it
 
     def peak_bytes(self, tokens: int, recompute: bool, layers: int | None = None) -> int:
-        """The peak beyond the idle process, with `tokens` in one forward and backward pass.
+        """The peak beyond the idle process, with `tokens` in a micro-batch.
 
         `recompute` applies to the first `layers` layers, or to all.
         """
-        again = recompute * (self.layers if layers is None else layers)
-        kept = max(self.layers - again, 1)  # a layer that runs again takes a finished one's room
+        again = 0
+        if recompute:
+            again = self.layers if layers is None else layers
+        kept = max(self.layers - again, 1)  # a recomputed layer reuses a finished one's memory
         fixed = self.weight_bytes + self.training_bytes + self.workspace_bytes + self.head_bytes
         each = kept * self.layer_bytes_per_token + again * self.boundary_bytes_per_token
         fixed += kept * self.layer_bytes + again * self.boundary_bytes
@@ -64,7 +60,7 @@ class MemoryEstimate:
 
 
 def estimate_footprint(
-    sizes: Sizes,
+    model: "ModelSpec | ModelInfo",
     base_bits: int,
     precision: str,
     weight_bytes: int,
@@ -75,71 +71,85 @@ def estimate_footprint(
     dropout: bool = False,
     on_gpu: bool = False,
 ) -> MemoryEstimate:
-    """`fused` tells whether the kernels fuse a frozen layer; what cannot use them is known here."""
-    full, width = base_bits == 32, sizes.width
-    fused = fused and sizes.native and not full and not dropout
-    value = 2 if precision != "fp32" and (sizes.native or full) else 4
-    outputs, inputs = (sum(each[side] for each in sizes.linears) // sizes.layers for side in (0, 1))
-    outputs += sizes.expert_outputs // sizes.layers
-    # These norms are not fused, so their copies come from the C allocator too.
-    heads, branches = (sizes.architecture in each for each in (_HEAD_NORMS, _BRANCH_NORMS))
+    """`model` may be a `ModelInfo` where Transformers runs it, since not all of those have a spec.
+
+    `fused` tells whether the device has fused kernels. Whether the job can use them is found here.
+    """
+    if isinstance(model, ModelSpec):
+        native, architecture = model.family.native, model.family.model_type
+        layers, stored = len(model.layers), model.stored_bytes
+        linears = [(each.out_features, each.in_features) for each in model.linears]
+        saved = sum(each.saved_values for each in model.sublayers) // layers
+        sublayers = model.sublayers if native else []
+    else:
+        native, architecture = False, model.architecture
+        layers, stored = model.layers, model.stored_dtype.itemsize
+        linears = list(model.linears.values())
+        saved = (sum(outputs for outputs, _ in linears) + model.expert_outputs) // layers
+        sublayers = []
+    full, hidden = base_bits == 32, model.hidden_size
+    fused = fused and native and not full and not dropout
+    value = 2 if precision != "fp32" and (native or full) else 4
+    # Our kernels fuse neither inner norms nor anything between a sublayer's last matmul and its
+    # residual add, so the copies that these make come from the C allocator.
+    inner_norms = any(each.inner_norms for each in sublayers)
+    separate_add = any(each.post_norm or each.residual_scale != 1 for each in sublayers)
+    unfused_steps = sum((inner_norms, separate_add))
     if fused:
-        # About one value for each output of a linear layer, the two inputs from the residual
-        # stream, and LoRA's low-rank activations.
-        layer = value * outputs + (2 if precision in ("int8", "bf16") else 6) * width
-        rank = max(trained // max(sum(map(sum, sizes.linears)), 1), _NARROWEST_RANK)
-        layer += 4 * rank * len(sizes.linears) // sizes.layers + width * value // 4
-        layer += 5 * value * width * heads + 24 * width * branches
+        # The matmuls' outputs, two inputs from the residual stream, and LoRA's activations.
+        layer = value * saved + (2 if precision in ("int8", "bf16") else 6) * hidden
+        rank = max(trained // max(sum(map(sum, linears)), 1), _NARROWEST_RANK)
+        layer += 4 * rank * len(linears) // layers + hidden * value // 4
+        layer += 5 * value * hidden if inner_norms else 0
+        layer += 24 * hidden if separate_add else 0
     else:
         # Autograd also keeps the input of every small step, and the allocator leaves holes.
-        layer = (3 if sizes.native else 4) * value * outputs + (
-            14 + 24 * (heads + branches)
-        ) * width
-        layer += 12 * inputs * dropout  # a mask and a masked copy for each adapter
+        layer = (3 if native else 4) * value * saved + (14 + 24 * unfused_steps) * hidden
+        if dropout:  # a mask and a masked copy for each adapter
+            layer += 12 * (sum(inputs for _, inputs in linears) // layers)
 
     workspace = (_WORKSPACE_BYTES if fused else _UNFUSED_WORKSPACE_BYTES) + threads * _THREAD_BYTES
-    workspace = _GPU_WORKSPACE_BYTES if on_gpu else workspace
-    if on_gpu and sizes.architecture == "gemma2":  # flash attention has no soft cap
-        workspace += _GPU_SCORES_BYTES
+    if on_gpu:
+        workspace = _GPU_WORKSPACE_BYTES
+        if any(isinstance(each, Attention) and each.softcap for each in sublayers):
+            workspace += _GPU_SCORES_BYTES  # flash attention has no soft cap
     workspace += weight_bytes // _WEIGHTS_A_HOLE
-    linear = sum(outputs * inputs for outputs, inputs in sizes.linears)
-    checkpoint = sizes.parameters * sizes.stored_bytes
-    if base_bits == 16 and sizes.architecture in ("gpt2", "openai-gpt"):
-        workspace += linear * sizes.stored_bytes  # transposed copies, beside the mapped file
-    keys = min((outputs for outputs, _ in sizes.linears), default=width)  # the narrowest layer
+    linear = sum(outputs * inputs for outputs, inputs in linears)
+    if base_bits == 16 and architecture in TRANSPOSED:
+        workspace += linear * stored  # transposed copies, beside the mapped file
+    loading = 0 if native or on_gpu else model.parameters * stored + _TRANSFORMERS_BYTES
+    keys = min((outputs for outputs, _ in linears), default=hidden)  # the narrowest layer
     return MemoryEstimate(
-        layers=sizes.layers,
+        layers=layers,
         trained_parameters=trained,
         weight_bytes=weight_bytes,
-        loading_bytes=weight_bytes
-        + (checkpoint + _TRANSFORMERS_BYTES) * (not (sizes.native or on_gpu)),
+        loading_bytes=weight_bytes + loading,
         training_bytes=(3 if full else 4) * 4 * trained,
         workspace_bytes=workspace,
-        head_bytes=3 * 4 * sizes.vocabulary * width * full,
-        layer_bytes=2 * linear // sizes.layers if full and value == 2 else 0,
+        head_bytes=3 * 4 * model.vocab_size * hidden if full else 0,
+        layer_bytes=2 * linear // layers if full and value == 2 else 0,
         layer_bytes_per_token=layer,
         # Its input, and the holes that gradients leave in the C allocator's heap.
-        boundary_bytes=0 if full else 3 * trained // sizes.layers,
-        boundary_bytes_per_token=(8 + 8 * (heads + branches)) * width
-        + (0 if sizes.native else layer // 4),
+        boundary_bytes=0 if full else 3 * trained // layers,
+        boundary_bytes_per_token=(8 + 8 * unfused_steps) * hidden + (0 if native else layer // 4),
         working_bytes_per_token=(3 if fused else 1) * layer,
-        cache_bytes_per_token=2 * 4 * sizes.layers * keys,
-        headroom=1.0 if fused and not (heads or branches) else _UNFUSED_HEADROOM,
+        cache_bytes_per_token=2 * 4 * layers * keys,
+        headroom=1.0 if fused and not unfused_steps else _UNFUSED_HEADROOM,
     )
 
 
-def unsharded_bytes(sizes: Sizes, tied: bool, full: bool) -> int:
-    """A frozen head of its own stays whole in every process."""
-    return 0 if full or tied else sizes.vocabulary * sizes.width * sizes.stored_bytes
+def unsharded_bytes(spec: ModelSpec, full: bool) -> int:
+    """A frozen, untied head stays whole in every process."""
+    return 0 if full or spec.tied else spec.vocab_size * spec.hidden_size * spec.stored_bytes
 
 
 def sharded(
-    whole: MemoryEstimate, sizes: Sizes, shards: int, tied: bool, full: bool, *, on_gpu: bool
+    whole: MemoryEstimate, spec: ModelSpec, shards: int, full: bool, *, on_gpu: bool
 ) -> MemoryEstimate:
-    """For each of the processes that share out the weights, their gradients and the moments."""
-    table = sizes.vocabulary * sizes.width * (4 if full else sizes.stored_bytes)
-    tables = table * (2 if full and not tied else 1)  # a frozen embedding stays in its file
-    kept = unsharded_bytes(sizes, tied, full)
+    """For each FSDP rank, which holds a shard of the weights, their gradients and the moments."""
+    table = spec.vocab_size * spec.hidden_size * (4 if full else spec.stored_bytes)
+    tables = table * (2 if full and not spec.tied else 1)  # a frozen embedding stays in its file
+    kept = unsharded_bytes(spec, full)
     block = (whole.weight_bytes - tables) // whole.layers
     adapters = 0 if full else 4 * whole.trained_parameters // whole.layers
     # The running block, and the next one as it arrives and as it is laid out. Whole gradients are

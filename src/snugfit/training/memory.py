@@ -8,13 +8,7 @@ from snugfit.model.base import ModelInfo
 from snugfit.model.lora import choose_targets
 from snugfit.ops.specs import Precision
 from snugfit.options.method import BASE_BITS, Method
-from snugfit.training.footprint import (
-    PACKED_BYTES,
-    MemoryEstimate,
-    Sizes,
-    estimate_footprint,
-    sharded,
-)
+from snugfit.training.footprint import PACKED_BYTES, MemoryEstimate, estimate_footprint, sharded
 
 
 def estimate_memory(
@@ -33,27 +27,15 @@ def estimate_memory(
         targets = choose_targets(info.linears, lora.targets)
         trained = lora.rank * sum(sum(info.linears[name]) for name in targets)
         dropout = lora.dropout > 0
-    sizes = Sizes(
-        architecture=info.architecture,
-        native=info.native,
-        layers=info.layers,
-        width=info.hidden_size,
-        vocabulary=info.vocab_size,
-        parameters=info.parameters,
-        stored_bytes=info.stored_dtype.itemsize,
-        linears=list(info.linears.values()),
-        expert_outputs=info.expert_outputs,
-    )
     # With AMX, PyTorch multiplies bf16 faster than the fused kernels do, and so is used instead.
     is_cpu = torch.device(device).type == "cpu"
     amx = is_cpu and precision == "bf16" and torch.cpu._is_amx_tile_supported()
     fused = ops.kernels(device) != "reference" and not amx
-    weights = weight_bytes(info, bits)
     estimate = estimate_footprint(
-        sizes,
+        info.spec or info,
         bits,
         precision,
-        weights,
+        weight_bytes(info, bits),
         trained,
         fused=fused,
         threads=torch.get_num_threads(),
@@ -62,7 +44,8 @@ def estimate_memory(
     )
     if shards == 1:
         return estimate
-    return sharded(estimate, sizes, shards, info.tied, method == "full", on_gpu=not is_cpu)
+    assert info.spec, "only our own decoder can be sharded"
+    return sharded(estimate, info.spec, shards, method == "full", on_gpu=not is_cpu)
 
 
 def weight_bytes(info: ModelInfo, base_bits: int) -> int:

@@ -66,7 +66,10 @@ def _timeline(strategy: Strategy, micro_batches: int) -> tuple[list[list[Box]], 
     for event in events:
         way, number = "backward" if event.backward else "forward", event.micro_batch + 1
         left, width = 100 * event.start / end, 100 * (event.end - event.start) / end
-        title = f"{way} of micro-batch {number}" + f", chunk {event.chunk + 1}" * (strategy.vpp > 1)
-        kind = way + " odd" * (event.chunk % 2)
-        rows[event.stage].append(Box(left, width, kind, str(number) * (width > 1.5), title))
+        title = f"{way} of micro-batch {number}"
+        if strategy.vpp > 1:
+            title += f", chunk {event.chunk + 1}"
+        kind = f"{way} odd" if event.chunk % 2 else way
+        label = str(number) if width > 1.5 else ""
+        rows[event.stage].append(Box(left, width, kind, label, title))
     return rows, end
