@@ -35,4 +35,5 @@ def is_sentence(text):
 
 
 def test_every_message_is_a_sentence():
-    assert [text for text in messages() if not is_sentence(text)] == []
+    found = list(messages())
+    assert found and [text for text in found if not is_sentence(text)] == []

@@ -1,5 +1,6 @@
 """The one error that users are meant to read, and the wordings that many modules share."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -16,8 +17,18 @@ def unreadable(path: Path, error: Exception) -> SnugfitError:
 
 
 def reason_of(error: Exception) -> str:
-    """The system's words without their number and path; not every `OSError` has them."""
+    """The `strerror` of an error that has one, which leaves out the errno and the path."""
     return (getattr(error, "strerror", None) or str(error)).rstrip(".")
+
+
+def listed(items: Sequence[str], most: int = 5) -> str:
+    """The first few items, and a count of the rest."""
+    shown = ", ".join(items[:most])
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
+
+
+def quoted(names: Sequence[str]) -> str:
+    return listed([repr(name[:60]) for name in names], 20)
 
 
 def install_line(extra: str) -> str:

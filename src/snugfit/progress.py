@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 @contextmanager
 def silenced(silent: bool) -> Iterator[None]:
-    """For all but the first of several processes, which speaks for them."""
+    """Log only errors, as every process but rank 0 does."""
     level = log.level
     if silent:
         log.setLevel(logging.ERROR)

@@ -49,7 +49,7 @@ def notes(tiny_model, tmp_path, monkeypatch, capsys):
     ],
 )
 def test_an_option_without_its_effect_is_pointed_out(notes, plain, added, note):
-    again = " --overwrite" * (" -o " in plain)
+    again = " --overwrite" if " -o " in plain else ""
     assert note not in notes(plain)
     assert notes(f"{plain} {added}{again}").count(note) == 1
 

@@ -264,7 +264,7 @@ def test_a_base_model_ends_on_its_pretrained_eos_and_the_run_keeps_the_format(ba
 
     stored = json.loads(json.dumps(base.suited_to(examples).format.to_json()))
     assert Tokenizer.load(base_folder, stored).encode_prompt("my card") == ids[:-2]
-    with pytest.raises(SnugfitError, match="newer"):
+    with pytest.raises(SnugfitError, match=r"version \d+, .* upgrade"):
         Tokenizer.load(base_folder, {**stored, "version": 2})
     with pytest.raises(SnugfitError, match="damaged"):
         Tokenizer.load(base_folder, {"version": 1})
@@ -315,3 +315,24 @@ def test_faults_in_the_model_folder_are_named(model, tmp_path, base_folder):
     tokenizer, _ = model("{{ messages.append(1) }}")
     with pytest.raises(SnugfitError, match=r"template refuses it: .*unsafe"):
         tokenizer.encode_prompt("a")
+
+
+def test_streaming_survives_broken_characters_and_loses_none(model):
+    tokenizer, _ = model(None, "prepend")  # it falls back on bytes
+    whole, broken = (tokenizer.encode_prompt(text)[1:] for text in ("é", "字"))
+    ids = [*whole, *broken[1:-1], *tokenizer.encode_prompt("card")[1:], *broken[:-1]]
+    stream = tokenizer.stream()
+    text = "".join(stream.push(i) for i in ids)
+    assert text.startswith("é\ufffd") and text.endswith("card ")
+    assert stream.flush() == "\ufffd\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"kind": "other"}, "damaged"), ({"thinking": "no"}, "damaged")],
+)
+def test_a_stored_format_is_checked(base_folder, base, change, message):
+    stored = base.format.to_json()
+    assert Tokenizer.load(base_folder, stored).format == base.format
+    with pytest.raises(SnugfitError, match=message):
+        Tokenizer.load(base_folder, stored | change)

@@ -29,7 +29,7 @@ class ModelDetails:
     runs_on: str  # "snugfit" or "transformers"
     parameters: int
     layers: int
-    width: int
+    width: int  # the hidden size
     vocabulary: int
     context_length: int | None
     dtype: str
@@ -101,7 +101,7 @@ def info(options: InfoOptions) -> InfoResult:
 
 
 def _gpus() -> list[GpuInfo]:
-    """Not their free memory, as asking for it would take some on each."""
+    """Total memory only: asking what is free would create a CUDA context on each card."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     cards = map(torch.cuda.get_device_properties, range(count))
     return [GpuInfo(card.name, card.total_memory) for card in cards]
@@ -171,7 +171,8 @@ def summary(result: InfoResult) -> Iterator[str]:
             ("model", model.name + (f" at {model.revision[:12]}" if model.revision else "")),
             ("architecture", f"{model.architecture}, run by {model.runs_on}"),
             ("parameters", f"{model.parameters:,} in {model.dtype}"),
-            ("shape", f"{model.layers} layers, width {model.width}, {model.vocabulary:,} tokens"),
+            ("shape", f"{model.layers} layers, hidden size {model.width}"),
+            ("vocabulary", f"{model.vocabulary:,} tokens"),
             ("context", number(model.context_length, ",")),
             ("targets", ", ".join(model.targets)),
             ("weights", ", ".join(sizes)),

@@ -10,23 +10,17 @@ keeps those.
     train, held_out = hold_out(examples, 0.05, seed=0)
 """
 
-from snugfit.data.backend_tokenizer import TextStream
 from snugfit.data.columns import Columns
 from snugfit.data.conversation import Conversation
-from snugfit.data.examples import Example, Examples, Summary, hold_out, overlap
+from snugfit.data.examples import Example, Examples, hold_out, overlap
 from snugfit.data.loading import load_examples, read_prompts
-from snugfit.data.readers import Source
-from snugfit.data.tokenizer import PromptFormat, Tokenizer
+from snugfit.data.tokenizer import Tokenizer
 
 __all__ = [
     "Columns",
     "Conversation",
     "Example",
     "Examples",
-    "PromptFormat",
-    "Source",
-    "Summary",
-    "TextStream",
     "Tokenizer",
     "hold_out",
     "load_examples",

@@ -14,7 +14,7 @@ _MESSAGES = re.compile(r"\s*\[\s*\{\W+(role|from)\W+(system|user|assistant|human
 
 
 class Ambiguous(Exception):
-    """A row can be read in two ways, and so can its like: skipping it would not help."""
+    """A row can be read in two ways. Other rows will be like it, so skipping it would not help."""
 
 
 class Rejected(Exception):
@@ -82,7 +82,7 @@ class AnswerColumn:
 
 
 class VerdictColumn:
-    """One that says of each row whether its answer is good, as `label` does in data for KTO."""
+    """A column that says whether a row's answer is good, as `label` does in data for KTO."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""A model's tokenizer.json, followed as written, with users' text kept apart from its controls."""
+"""A model's tokenizer.json, followed as written, with escaping of special tokens in users' text."""
 
 import hashlib
 import os
@@ -108,10 +108,14 @@ class BackendTokenizer:
 
 
 class TextStream:
-    """Decodes tokens as they come, holding back a character until all its bytes are there."""
+    """Decodes tokens as they come, holding back a character until all its bytes are there.
 
-    def __init__(self, tokenizer: BackendTokenizer) -> None:
-        self._decode = tokenizer.decode
+    `tokenizers.decoders.DecodeStream` will not do: it cannot flush, and with byte fallback it
+    raises if a model writes a broken character after a whole one.
+    """
+
+    def __init__(self, backend: BackendTokenizer) -> None:
+        self._decode = backend.decode
         # The last piece is decoded again with the next: a decoder trims the start of its input.
         self._shown: list[int] = []
         self._pending: list[int] = []

@@ -52,7 +52,7 @@ def read_cached(path: Path) -> Examples | None:
     return examples
 
 
-class Writer:
+class TokenWriter:
     """Streams examples into a file. Only the index, 40 bytes an example, stays in memory."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -82,7 +82,7 @@ class Writer:
 
 
 @contextmanager
-def writing(path: Path | None) -> Iterator[Writer]:
+def writing(path: Path | None) -> Iterator[TokenWriter]:
     """Write beside `path` and rename on success; with no path, to a file without a name."""
     partial = path and path.with_name(f"{uuid.uuid4().hex}.partial")
     with _write_errors():
@@ -90,7 +90,7 @@ def writing(path: Path | None) -> Iterator[Writer]:
         if file is None:
             file, partial = tempfile.TemporaryFile(), None  # noqa: SIM115
     try:
-        yield Writer(file)
+        yield TokenWriter(file)
         if path and partial:
             with suppress(OSError):  # The tokens are mapped already; only their reuse is lost.
                 os.fsync(file.fileno())

@@ -21,7 +21,7 @@ class Columns:
     header: bool | None = None
     """Whether a table's first row names its columns."""
     encoding: str | None = None
-    """Of text files. Without it they are UTF-8, or UTF-16 with a byte-order mark."""
+    """The encoding of text files. By default they are UTF-8, or UTF-16 with a byte-order mark."""
     special_tokens: SpecialTokens = "auto"
 
     def __post_init__(self) -> None:
@@ -55,7 +55,7 @@ class Columns:
 
 
 class PreferredColumns(Columns):
-    """Those that a run was trained on. A source that lacks them has its own detected."""
+    """The columns that a run was trained on. A source that lacks them has its own detected."""
 
 
 def _names(words: str) -> frozenset[str]:

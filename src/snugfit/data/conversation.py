@@ -53,7 +53,7 @@ def untrained(messages: list[Message]) -> list[Message]:
 
 
 def is_message(value: object) -> bool:
-    """Rather than an object that only has such a key, as {"from": "Oslo", "to": "Rome"} has."""
+    """It needs a known role and a body: {"from": "Oslo", "to": "Rome"} is no message."""
     if not isinstance(value, Mapping):
         return False
     fields = _fields(value)
@@ -92,7 +92,7 @@ def parse_history(turns: Sequence[Any]) -> list[Message]:
 
 
 def with_reasoning(message: Message, reasoning: str) -> Message:
-    """Templates look for it under either name."""
+    """Set both of the keys under which templates look for reasoning."""
     return {**message, "reasoning_content": reasoning, "thinking": reasoning}
 
 
@@ -221,7 +221,7 @@ def _result(fields: Fields, where: str) -> Message:
 
 
 def _is_part(item: object) -> bool:
-    """Rather than an item of a result that is a list."""
+    """Whether it is a typed part of a message, and not just an item of a tool's result."""
     kinds = ("text", "input_text", "output_text", "image", "image_url", "input_image")
     return isinstance(item, Mapping) and item.get("type") in kinds
 

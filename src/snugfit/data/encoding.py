@@ -8,11 +8,11 @@ from typing import NamedTuple, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.data.cache import Writer
+from snugfit.data.cache import TokenWriter
 from snugfit.data.conversation import Conversation, is_trained
 from snugfit.data.examples import TOKEN, PromptKey, Summary
 from snugfit.data.readers.records import BadRow
-from snugfit.data.template import Piece
+from snugfit.data.template import Segment
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.errors import SnugfitError
 
@@ -25,17 +25,17 @@ _CUTS = tuple(re.compile(rf"(?s).*{cut}") for cut in (r"\w(?= \w)", r"\S(?=\s)",
 
 
 class Lengths(NamedTuple):
-    """In tokens."""
+    """The longest examples, in tokens."""
 
     window: int
-    """Of raw text."""
+    """Raw text is cut into windows of this length."""
     conversation: int
     cuts: bool
     """Whether a longer conversation loses its end, rather than being left out."""
 
 
 class _Thread(NamedTuple):
-    pieces: list[Piece]
+    pieces: list[Segment]
     prompt: PromptKey
     clipped: bool
     place: str
@@ -47,7 +47,7 @@ class Encoder:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        writer: Writer,
+        writer: TokenWriter,
         summary: Summary,
         lengths: Lengths,
         limit: int | None,
@@ -74,7 +74,7 @@ class Encoder:
         if isinstance(item, Conversation):
             self._add_conversation(item, place)
         elif item.strip():
-            for _ in self.add_prose(io.StringIO(item), str):
+            for _ in self.add_prose(io.StringIO(item), escape=lambda chunk: chunk):
                 pass
 
     def add_prose(self, text: TextIO, escape: Callable[[str], str]) -> Iterator[str]:
@@ -93,7 +93,8 @@ class Encoder:
 
     def flush(self) -> None:
         examples = [*self._encode_threads(), *self._encode_chunks()]
-        self._writer.add(examples[: self._limit and self._limit - self._writer.count])
+        room = None if self._limit is None else self._limit - self._writer.count
+        self._writer.add(examples[:room])
         self._threads, self._chunks, self._queued = [], [], 0
 
     def _add_conversation(self, conversation: Conversation, place: str) -> None:
@@ -179,11 +180,11 @@ class Encoder:
             self._carried = ids[end:]
 
 
-def _clipped(thread: list[Piece], room: int) -> list[Piece]:
+def _clipped(thread: list[Segment], room: int) -> list[Segment]:
     pieces = []
     for text, trained in thread:
         if room > 0:
-            pieces.append(Piece(text[:room], trained))
+            pieces.append(Segment(text[:room], trained))
         room -= len(text)
     return pieces
 

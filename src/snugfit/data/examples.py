@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.errors import SnugfitError
+from snugfit.errors import listed, quoted
 from snugfit.progress import log
 
 TOKEN = np.dtype("<i4")
@@ -31,7 +31,7 @@ class PromptKey(NamedTuple):
 
     exact: int
     folded: int
-    """Without regard to case, spacing and closing punctuation."""
+    """The same, ignoring case, spacing and closing punctuation."""
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> Self:
@@ -61,16 +61,16 @@ class Summary:
     """Examples left out because no answer token fits, or because they outgrow the context."""
     first_too_long: str = ""
     max_length: int | None = None
-    """At which conversations were cut, if they were to be."""
+    """The length at which conversations were cut, if one was given."""
     truncated: int = 0
     conversations: int = 0
     reasoning: bool = False
     recast: bool = False
     """Whether some conversation had to be rewritten for the template."""
     special_tokens: dict[str, int] = field(default_factory=dict)
-    """How often the data writes each; the template's own are not counted."""
+    """How often the data has each as a token; the template's own are not counted."""
     quoted_tokens: dict[str, int] = field(default_factory=dict)
-    """How often it spells one that stays text."""
+    """How often it has each as plain text."""
     first_quote: str = ""
     notes: list[str] = field(default_factory=list)
 
@@ -103,15 +103,15 @@ class Summary:
         return [f"{reason}: {count:,}." for reason, count in counts.items() if count]
 
     def describe(self) -> str:
-        used = f", from {_quoted(self.used)}" if self.used else ""
-        return self.shape + used + (f"; not used: {_quoted(self.unused)}" if self.unused else "")
+        used = f", from {quoted(self.used)}" if self.used else ""
+        return self.shape + used + (f"; not used: {quoted(self.unused)}" if self.unused else "")
 
 
 class Examples(Sequence[Example]):
     def __init__(self, tokens: NDArray[np.int32], index: NDArray[np.void], summary: Summary):
         self._tokens, self._index = tokens, index
         self.summary = summary
-        """Of the whole source, in a subset too."""
+        """A subset keeps the summary of the whole source."""
 
     @classmethod
     def of(cls, examples: Iterable[Example]) -> Self:
@@ -164,7 +164,7 @@ class Examples(Sequence[Example]):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the ids, the masks and their order, and nothing else."""
+        """A digest of the ids, the masks and their order, and nothing else."""
         return hashlib.sha256(self._index["digest"].tobytes()).hexdigest()[:32]
 
     @property
@@ -202,8 +202,6 @@ def hold_out(
 
     With `exact`, prompts that differ in case or spacing count as different.
     """
-    if not 0 <= fraction < 1:
-        raise SnugfitError(f"--eval-fraction must be at least 0 and below 1, not {fraction}.")
     _, first, alike = np.unique(
         examples.prompt_keys(exact=exact), return_index=True, return_inverse=True
     )
@@ -228,10 +226,4 @@ def overlap(train: Examples, held_out: Examples) -> int:
 
 def counted(counts: dict[str, int]) -> str:
     commonest = sorted(counts, key=lambda token: -counts[token])
-    more = f" and {len(counts) - 5:,} more" if len(counts) > 5 else ""
-    return ", ".join(f"{token} ({counts[token]:,})" for token in commonest[:5]) + more
-
-
-def _quoted(names: list[str]) -> str:
-    more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
-    return ", ".join(repr(name[:60]) for name in names[:20]) + more
+    return listed([f"{token} ({counts[token]:,})" for token in commonest])

@@ -1,11 +1,11 @@
-"""Check that all which a message offers as an answer is in the text that is trained."""
+"""Check that a chat template has left no part of an answer out of the trained text."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from snugfit.data.conversation import Message
+from snugfit.data.readers.records import leaves
 from snugfit.data.reasoning import in_a_field
 
 
@@ -15,25 +15,16 @@ def missing_part(message: Message, answer: str) -> str | None:
 
 
 def parts(message: Message) -> Iterator[tuple[str, str]]:
-    """Each with what to call it."""
+    """Each part of the message as (its name in an error, its text)."""
     message, calls = in_a_field(message), message.get("tool_calls", ())
     yield "its reasoning", message.get("reasoning_content", "")
     yield "its text beside a tool call" if calls else "some of its text", message["content"]
     for call in calls:
         name = call["function"]["name"]
         yield f"its call of {name[:60]!r}", name
-        for text in _leaves(call["function"]["arguments"]):
+        # Templates spell true, false and null in their own ways, so only their keys are sought.
+        for text in leaves(call["function"]["arguments"]):
             yield f"{text[:60]!r} from the arguments of {name[:60]!r}", text
-
-
-def _leaves(value: Any) -> Iterator[str]:
-    """Templates spell true, false and null in their own ways, so those go by their keys."""
-    if isinstance(value, Mapping):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
-        yield from (text for item in value for text in _leaves(item))
-    elif value is not None and not isinstance(value, bool):
-        yield str(value)
 
 
 def _is_in(text: str, answer: str) -> bool:

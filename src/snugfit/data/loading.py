@@ -44,8 +44,7 @@ def load_examples(
     `split` is what to read of a folder that has several.
     """
     lengths = _lengths(max_length, window, tokenizer.context_length)
-    _check_limit(limit)
-    expanded = choose_split(sources, split, _warn)
+    expanded = choose_split(sources, split)
     files = [source for source in expanded if isinstance(source, Path)]
     path = None
     if len(files) == len(expanded):
@@ -75,14 +74,13 @@ def read_prompts(
     limit: int | None = None,
 ) -> list[Conversation]:
     """A text file's lines, a table's prompts, or conversations up to their last answer."""
-    _check_limit(limit)
     prompts: list[Conversation] = []
     name, summary = "The data", Summary()
-    for source in choose_split(sources, "test", _warn):
-        with opened(source, columns, _warn) as data:
+    for source in choose_split(sources, "test"):
+        with opened(source, columns, log.warning) as data:
             name = data.name
             found = _prompts(data, columns, summary, skip_bad_rows)
-            prompts += islice(found, limit and limit - len(prompts))
+            prompts += islice(found, None if limit is None else limit - len(prompts))
     _warn_of(summary)
     if not prompts:
         raise SnugfitError(f"{name} holds no prompts.")
@@ -165,8 +163,7 @@ def _prompts(
     data: Opened, columns: Columns, summary: Summary, skip_bad_rows: bool
 ) -> Iterator[Conversation]:
     if data.prose is not None:
-        texts = (trimmed(line) for _, line in lines(data.prose, data.name))
-        yield from (Conversation([{"role": "user", "content": text}]) for text in texts if text)
+        yield from (_as_prompt(line) for _, line in lines(data.prose, data.name) if line.strip())
         return
     rows = RowReader(data, columns, needs_answers=False)
     for record in rows.records:
@@ -214,7 +211,7 @@ def _report(examples: Examples, columns: Columns) -> None:
     if summary.special_tokens:
         log.info("Special tokens in the data: %s.", counted(summary.special_tokens))
     if summary.quoted_tokens and columns.special_tokens == "auto":
-        _warn(
+        log.warning(
             f"Special tokens that seem only quoted stay text: {counted(summary.quoted_tokens)}, "
             f"first in {summary.first_quote}. If they are meant, pass --special-tokens tokens."
         )
@@ -223,17 +220,8 @@ def _report(examples: Examples, columns: Columns) -> None:
 
 def _warn_of(summary: Summary) -> None:
     for message in (*summary.notes, *summary.left_out()):
-        _warn(message)
-
-
-def _check_limit(limit: int | None) -> None:
-    if limit is not None and limit < 1:
-        raise SnugfitError(f"--limit must be at least 1, not {limit}.")
+        log.warning(message)
 
 
 def _extend(names: list[str], more: list[str]) -> None:
     names[:] = dict.fromkeys(names + more)
-
-
-def _warn(message: str) -> None:
-    log.warning("%s", message)

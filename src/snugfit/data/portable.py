@@ -1,4 +1,4 @@
-"""A tokenizer in the terms of other tools, so that they prompt and stop a model as Snugfit does."""
+"""Tokenizer files and templates with which other tools prompt and stop a model as we do."""
 
 import json
 import re
@@ -33,12 +33,14 @@ def portable_template(tokenizer: Tokenizer, *, for_llama_cpp: bool = False) -> s
         value = value if for_llama_cpp else f"enable_thinking | default({value})"
         template = f"{{% set enable_thinking = {value} %}}\n{template}"  # Jinja drops the break
     opening = space_for_llama_cpp(tokenizer) if for_llama_cpp else _opening(tokenizer)
-    return (opening and f"{{{{ {json.dumps(opening, ensure_ascii=False)} }}}}") + template
+    if not opening:
+        return template
+    return f"{{{{ {json.dumps(opening, ensure_ascii=False)} }}}}{template}"
 
 
 def space_for_llama_cpp(tokenizer: Tokenizer) -> str:
     """The space that a tokenizer puts before only the first text, if a chat opens with text."""
-    return " " * (tokenizer.format.kind == "chat" and _opening(tokenizer).endswith(" "))
+    return " " if tokenizer.format.kind == "chat" and _opening(tokenizer).endswith(" ") else ""
 
 
 def _opening(tokenizer: Tokenizer) -> str:

@@ -18,7 +18,7 @@ def has_reasoning(message: Message) -> bool:
 
 
 def in_a_field(message: Message) -> Message:
-    """With its reasoning moved from the tags in its text to the field that templates read."""
+    """Move the reasoning from the tags in its text to the field that templates read."""
     if "reasoning_content" in message or (block := _block(message)) is None:
         return message
     text = message["content"][block.end() :]
@@ -26,7 +26,7 @@ def in_a_field(message: Message) -> Message:
 
 
 def in_tags(message: Message) -> Message:
-    """With the reasoning of its field, if it has one, at the start of its text."""
+    """Move the reasoning of its field, if it has one, to the start of its text."""
     if "reasoning_content" not in message:
         return message
     text = f"{OPEN}\n{message['reasoning_content'].strip()}\n{CLOSE}\n\n{message['content']}"
@@ -39,12 +39,12 @@ def without_reasoning(message: Message) -> Message:
 
 
 def after_prompt(prompt: str, answer: str) -> str:
-    """Without the opening tag, if the prompt has that."""
+    """The answer without its opening tag, if the prompt ends on that tag."""
     return _OPENING.sub("", answer) if _ends_on(prompt, OPEN) else answer
 
 
 def is_closed_once(prompt: str, answer: str, message: Message) -> bool:
-    """The message's own text may mention the tag more often."""
+    """Whether the reasoning is closed once. Tags in the message's own text do not count."""
     closings = answer.count(CLOSE) + _ends_on(prompt, CLOSE)
     if _ends_on(prompt, OPEN) and not closings:
         return False

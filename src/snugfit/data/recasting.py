@@ -104,7 +104,7 @@ def uses_tools(conversation: Conversation) -> bool:
 
 
 def as_served(conversation: Conversation) -> Conversation:
-    """With what a server's conversations have and a data set's may lack: one answer to a turn, and
+    """Add what a server's conversations have and a data set's may lack: one answer to a turn, and
     an id for each call and its result. (Mistral's templates want nine letters or digits.)
     """
     messages: list[Message] = []

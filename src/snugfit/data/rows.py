@@ -9,8 +9,8 @@ from snugfit.data.columns import Columns, PreferredColumns
 from snugfit.data.conversation import Conversation
 from snugfit.data.examples import Summary
 from snugfit.data.readers import Opened
-from snugfit.data.readers.records import BadRow, Record
-from snugfit.data.shapes import NoSuchColumn, Shape
+from snugfit.data.readers.records import BadRow, SourceRecord
+from snugfit.data.shapes import NoSuchColumn, RecordShape
 from snugfit.errors import SnugfitError
 
 _SAMPLE_RECORDS = 32
@@ -31,25 +31,25 @@ class RowReader:
                 break
         self.records = chain(self._first, data.records)
         try:
-            self.shape = Shape(data.name, sample, columns, needs_answers) if sample else None
+            self.shape = RecordShape(data.name, sample, columns, needs_answers) if sample else None
         except NoSuchColumn:
             if not isinstance(columns, PreferredColumns):
                 raise
-            self.shape = Shape(data.name, sample, Columns(), needs_answers)
+            self.shape = RecordShape(data.name, sample, Columns(), needs_answers)
 
     def sample(self) -> Iterator[Conversation | str]:
         for record in self._first:
             with suppress(BadRow, Rejected, Ambiguous):
                 yield self.read(record)
 
-    def read(self, record: Record) -> Conversation | str:
+    def read(self, record: SourceRecord) -> Conversation | str:
         if isinstance(record.fields, BadRow):
             raise record.fields
         if self.shape is None:
             raise BadRow("it has no usable fields")
         return self.shape.read(record.fields)
 
-    def place(self, record: Record) -> str:
+    def place(self, record: SourceRecord) -> str:
         return f"{self.name}, {self._unit} {record.number}"
 
 

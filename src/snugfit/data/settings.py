@@ -17,9 +17,9 @@ class Settings(NamedTuple):
     template: str | None
 
 
-def read_settings(folder: Path, tokenizer: BackendTokenizer) -> Settings:
+def read_settings(folder: Path, backend: BackendTokenizer) -> Settings:
     """`folder` is the model's. An adapter may have brought the tokenizer from another."""
-    own = tokenizer.folder
+    own = backend.folder
     described = read_json_if_any(own / "tokenizer_config.json")
     tokens = {}
     for file in (read_json_if_any(own / "special_tokens_map.json"), described):
@@ -37,9 +37,9 @@ def read_settings(folder: Path, tokenizer: BackendTokenizer) -> Settings:
     def declared(name: str) -> list[str]:
         values = [file.get(f"{name}_id") for file in configs]
         ids = [i for value in values for i in (value if isinstance(value, list) else [value])]
-        numbered = [tokenizer.token_of(i) for i in ids if isinstance(i, int) and 0 <= i < 2**31]
+        numbered = [backend.token_of(i) for i in ids if isinstance(i, int) and 0 <= i < 2**31]
         spellings = dict.fromkeys([tokens.get(name), *numbered])
-        return [s for s in spellings if s and tokenizer.id_of(s) is not None]
+        return [s for s in spellings if s and backend.id_of(s) is not None]
 
     for name in ("bos_token", "eos_token"):
         if spellings := declared(name):

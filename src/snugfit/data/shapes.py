@@ -26,7 +26,7 @@ class NoSuchColumn(SnugfitError):
     pass
 
 
-class Shape:
+class RecordShape:
     """Which column plays which part in one source, judged from its first records."""
 
     def __init__(
@@ -51,15 +51,9 @@ class Shape:
             self._verdict = VerdictColumn.find(
                 sample, self._among(names.VERDICTS), bool(columns.given)
             )
-        parts = [
-            self._text,
-            self._chat,
-            self._prompt,
-            self._context,
-            self._reasoning,
-            self._response,
-        ]
-        parts.append(self._verdict.name if self._verdict else None)
+        verdict = self._verdict.name if self._verdict else None
+        inputs = (self._text, self._chat, self._prompt, self._context)
+        parts = (*inputs, self._reasoning, self._response, verdict)
         self._used = dict.fromkeys(part for part in parts if part is not None)
         self._main = set(self._used)
         if self._context is not None:
@@ -99,9 +93,9 @@ class Shape:
         cell = _required(fields, self._prompt)
         prompt = as_messages(cell, padded) or [{"role": "user", "content": trimmed(as_text(cell))}]
         prompt = untrained(prompt)
-        if context := self._context and trimmed(as_text(_lookup(fields, self._context))):
+        if self._context and (context := trimmed(as_text(_lookup(fields, self._context)))):
             prompt[-1]["content"] += "\n\n" + context
-            self._used[self._context or ""] = None
+            self._used[self._context] = None
         messages += prompt
         if self._answers:
             messages = self._answers.after(messages, _required(fields, self._response), padded)
@@ -184,7 +178,7 @@ class Shape:
         return True
 
     def _has_answers_to_judge(self) -> bool:
-        """Beside an `explanation`, say, a `label` is about the prompt."""
+        """Whether a `label` would judge the answer. Beside an `explanation` it is of the prompt."""
         return self._chat is not None or canonical(self._response) in names.RESPONSES[0]
 
     def _find_context(self) -> str | None:
@@ -249,10 +243,8 @@ def _is_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, (list, tuple)) and value else None
     if not isinstance(first, Mapping):
         return False
-    return not {"role", "from"}.isdisjoint(map(canonical, first)) or first.get("type") in (
-        "system",
-        "human",
-    )
+    has_role = not {"role", "from"}.isdisjoint(map(canonical, first))
+    return has_role or first.get("type") in ("system", "human")
 
 
 def _required(fields: Fields, path: str | None, may_be_empty: bool = False) -> Any:

@@ -18,12 +18,12 @@ from snugfit.options.reading import SpecialTokens
 class Controls(NamedTuple):
     """A model's special tokens, by what they are for."""
 
-    tokenizer: BackendTokenizer
+    backend: BackendTokenizer
     template: ChatTemplate
     ends: Collection[str]
-    """Those that end a text or a turn."""
+    """The tokens that end a text or a turn."""
     framing: Collection[str]
-    """Those, and the others that frame every turn. The rest are markup, such as labels."""
+    """`ends`, and the others that frame every turn. The rest are markup, such as labels."""
 
 
 class Escaper:
@@ -36,8 +36,8 @@ class Escaper:
         summary: Summary,
         sample: Sequence[Conversation | str] = (),
     ) -> None:
-        """`sample` has the source's first rows, which show its habits."""
-        self._controls, self._mode, self._pattern = controls, mode, controls.tokenizer.control
+        """`sample` has the source's first rows, which show how it uses special tokens."""
+        self._controls, self._mode, self._pattern = controls, mode, controls.backend.control
         self._summary = summary
         texts = [row.strip() for row in sample if isinstance(row, str)]
         chats = [row.messages for row in sample if isinstance(row, Conversation)]
@@ -50,12 +50,12 @@ class Escaper:
         return self.text(row) if isinstance(row, str) else self.conversation(row)
 
     def text(self, text: str) -> str:
-        """Raw text, in which all are tokens or none."""
+        """Raw text, in which either all spellings of special tokens are tokens, or none is."""
         is_marked = self._mode == "auto" and (self._texts_are_marked or self._is_marked(text))
         return self._escaped(text, lambda: is_marked)
 
     def chunk(self, chunk: str) -> str:
-        """Of one long text, which goes on as it began."""
+        """A part of one long text. Once a part has real special tokens, so have the later ones."""
         self._texts_are_marked = self._texts_are_marked or self._is_marked(chunk)
         return self.text(chunk)
 
@@ -102,7 +102,7 @@ class Escaper:
             self._summary.count_token(token, is_written=verdict)
             return verdict
 
-        return self._controls.tokenizer.escape(text, is_token)
+        return self._controls.backend.escape(text, is_token)
 
     def _is_rendered(self, conversation: Conversation) -> bool:
         """Whether its one prompt has been through the model's chat template already."""
@@ -127,7 +127,7 @@ class Escaper:
         return bool(self._pattern.match(text)) or text.endswith(tuple(self._controls.ends))
 
     def _without_ends(self, text: str) -> str:
-        """Unless nothing else would be left."""
+        """Strip trailing end tokens, unless nothing else would be left."""
         bare = text
         while ends := [end for end in self._controls.ends if bare.rstrip().endswith(end)]:
             bare = bare.rstrip().removesuffix(ends[0])
@@ -155,10 +155,8 @@ def _mostly(texts: list[str], holds: Callable[[str], bool]) -> bool:
 
 def _is_placed(text: str, found: re.Match[str]) -> bool:
     """At the start or the end of a line, and not set off from the rest by a space as a word is."""
-    before, after = (
-        text[max(found.start() - 1, 0) : found.start()],
-        text[found.end() : found.end() + 1],
-    )
+    before = text[max(found.start() - 1, 0) : found.start()]
+    after = text[found.end() : found.end() + 1]
     starts, ends = before in ("", "\n"), after in ("", "\n", "\r")
     return (starts and after != " ") or (ends and before != " ")
 

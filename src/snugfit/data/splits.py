@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from snugfit.data.readers import Rows, Source, expand
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, listed
 from snugfit.progress import log
 
 Split = Literal["train", "validation", "test"]
@@ -26,19 +26,16 @@ _CHOICES: dict[Split, tuple[Split, ...]] = {
 _DOCUMENTS = {".txt", ".md"}
 
 
-def choose_split(
-    sources: Source | Sequence[Source], wanted: Split, note: Callable[[str], None]
-) -> list[Path | Rows]:
+def choose_split(sources: Source | Sequence[Source], wanted: Split) -> list[Path | Rows]:
     """Each file and iterable. Of a folder that holds several splits, only the wanted one."""
-    expanded, others = expand(sources, note), set()
+    expanded, others = expand(sources, log.warning), set()
     for folder, splits in _split_folders(sources, expanded):
         name = next((name for name in _CHOICES[wanted] if name in splits), None)
         if name is None:
             raise SnugfitError(f"{folder} has no train split; name the files to be trained on.")
         files = [file for split, files in splits.items() if split != name for file in files]
-        shown = ", ".join(str(file.relative_to(folder)) for file in files[:5])
-        more = f" and {len(files) - 5:,} more" if len(files) > 5 else ""
-        log.info("Reading the %s split of %s, which leaves out %s%s.", name, folder, shown, more)
+        shown = listed([str(file.relative_to(folder)) for file in files])
+        log.info("Reading the %s split of %s, which leaves out %s.", name, folder, shown)
         others.update(files)
     return [each for each in expanded if not isinstance(each, Path) or each not in others]
 

@@ -30,14 +30,14 @@ _ANSWER = {"role": "assistant", "content": "probe-answer"}
 _HALF_A_TAG = re.compile(r"[<\[][^<>\[\]\s]{0,40}\Z")
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     text: str
     trained: bool
 
 
 class Rendered(NamedTuple):
-    threads: list[list[Piece]]
-    """Usually one. Where the template rewrites earlier turns, each rewrite starts another."""
+    threads: list[list[Segment]]
+    """The sequences to train on: one, and one more each time the template rewrites a past turn."""
     reasoned: bool
     """Whether a trained answer needed the template's thinking mode."""
     recast: bool = False
@@ -98,10 +98,9 @@ class ChatTemplate:
         try:
             rendered = self.recasting._pieces(conversation, note, open_turn, thinking)
         except Refused:
+            served = as_served(conversation)
             try:
-                rendered = self.recasting._pieces(
-                    as_served(conversation), note, open_turn, thinking
-                )
+                rendered = self.recasting._pieces(served, note, open_turn, thinking)
             except Refused as refusal:
                 raise BadRow(str(refusal)) from refusal
         if not lacks_tools:
@@ -117,10 +116,9 @@ class ChatTemplate:
 
     @cached_property
     def frame(self) -> str:
-        """What it writes around the turns of a plain conversation."""
-        rendered = self.pieces(
-            Conversation([_USER, _ANSWER, _USER]), lambda _: None, open_turn=True
-        )
+        """What the template writes around the turns of a plain conversation."""
+        conversation = Conversation([_USER, _ANSWER, _USER])
+        rendered = self.pieces(conversation, lambda _: None, open_turn=True)
         return "".join(piece.text for piece in rendered.threads[-1])
 
     @cached_property
@@ -145,11 +143,11 @@ class ChatTemplate:
 
     def _already_rendered(self, prompt: Message, answer: Message | None = None) -> Rendered:
         thinking, space = self._ending_of(prompt["content"]) or (False, "")
-        thread = [Piece(prompt["content"].rstrip() + space, False)]
+        thread = [Segment(prompt["content"].rstrip() + space, False)]
         if answer:
             lead = self._lead(thinking)
             text = (lead if lead.isspace() else "") + answer["content"] + self.end_of_turn
-            thread.append(Piece(text, True))
+            thread.append(Segment(text, True))
         return Rendered([thread], thinking)
 
     def _pieces(
@@ -162,32 +160,29 @@ class ChatTemplate:
         messages, tools = conversation
         if any(map(reasoning.has_reasoning, messages)) and self._has_reasoning:
             messages = list(map(reasoning.in_a_field, messages))
-        threads: list[list[Piece]] = []
+        threads: list[list[Segment]] = []
         so_far, start, reasoned = "", 0, False
         ends = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         for end in [*ends, len(messages)] if open_turn else ends:
             history, is_last = messages[:end], end == len(messages)
-            mode = (
-                thinking if is_last else self.can_think and reasoning.has_reasoning(messages[end])
-            )
+            mode = thinking
+            if not is_last:
+                mode = self.can_think and reasoning.has_reasoning(messages[end])
             prompt = self.render(history, tools, open_turn=True, thinking=mode)
             for index in range(start, end):
                 self._check_shown(history, index, tools, prompt)
             if not threads or not prompt.startswith(so_far):
                 threads.append([])
                 so_far = ""
-            threads[-1].append(Piece(prompt[len(so_far) :], False))
+            threads[-1].append(Segment(prompt[len(so_far) :], False))
             if is_last:
                 break
             trained = is_trained(message := messages[end])
             turn = _Turn(history, tools, prompt, bool(mode))
             answer = self._answer(turn, message, note, is_checked=trained and not open_turn)
-            threads[-1].append(Piece(answer, trained))
-            so_far, start, reasoned = (
-                prompt + answer,
-                end + 1,
-                reasoned or (turn.thinking and trained),
-            )
+            threads[-1].append(Segment(answer, trained))
+            so_far, start = prompt + answer, end + 1
+            reasoned |= turn.thinking and trained
         return Rendered(threads, reasoned)
 
     def _answer(
@@ -235,7 +230,7 @@ class ChatTemplate:
         return half.start() if half else start
 
     def _lead(self, thinking: bool) -> str:
-        """What it puts between a prompt and the answer's text, such as a space."""
+        """What the template puts between a prompt and the answer's text, such as a space."""
         asked = self.render([_USER], open_turn=True, thinking=thinking)
         answered = self.render([_USER, _ANSWER], thinking=thinking)
         before = answered.partition(_ANSWER["content"])[0]
@@ -244,8 +239,8 @@ class ChatTemplate:
     def _check_shown(
         self, history: list[Message], index: int, tools: list[Any] | None, prompt: str
     ) -> None:
-        """Templates drop roles that they do not know without a word. Others only edit a message,
-        as to take a flag out of it, and then show what is added to it.
+        """Refuse a message that the template silently drops. One that it merely edits, as to take
+        a flag out, is told apart by adding a marker to it and looking for that.
         """
         message, mark = history[index], "probe-shown"
         if message["content"].strip() in prompt:

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from snugfit.checkpoints.documents import parse_record
 from snugfit.data.backend_tokenizer import BackendTokenizer, TextStream
 from snugfit.data.cells import trimmed
 from snugfit.data.conversation import Conversation, Message, parse_messages
@@ -21,7 +22,7 @@ from snugfit.data.readers.records import BadRow
 from snugfit.data.reasoning import CLOSE, OPEN
 from snugfit.data.settings import read_settings, read_template
 from snugfit.data.special_tokens import Controls, Escaper
-from snugfit.data.template import PLAIN_TEMPLATE, ChatTemplate, Piece
+from snugfit.data.template import PLAIN_TEMPLATE, ChatTemplate, Segment
 from snugfit.data.untrained import is_untrained
 from snugfit.errors import SnugfitError
 from snugfit.options.reading import SpecialTokens
@@ -47,17 +48,10 @@ class PromptFormat:
     def to_json(self) -> dict[str, Any]:
         return {"version": _FORMAT_VERSION, **asdict(self), "stop_tokens": list(self.stop_tokens)}
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        match stored:
-            case {"version": int(version)} if version > _FORMAT_VERSION:
-                raise SnugfitError("The run's prompt format is from a newer Snugfit; upgrade it.")
-            case {"kind": "chat" | "plain" | "raw", "template": str(text), "stop_tokens": [*stops]}:
-                return cls(stored["kind"], text, tuple(map(str, stops)), stored.get("thinking"))
-        raise SnugfitError("The run's record of its prompt format is damaged.")
-
 
 class Tokenizer:
+    """A model's tokenizer.json (`backend`), with its chat template and stop tokens."""
+
     def __init__(
         self, backend: BackendTokenizer, tokens: Mapping[str, str], prompt_format: PromptFormat
     ) -> None:
@@ -73,7 +67,7 @@ class Tokenizer:
         self.vocab_size = backend.vocab_size
         backend.reserve(ids)
         self.context_length: int | None = None
-        """The model's, where the caller knows it."""
+        """The model's context length, where the caller knows it."""
         self.is_trained = False
         """Whether Snugfit has trained the model in this format."""
         self._noted: set[str] = set()
@@ -94,7 +88,9 @@ class Tokenizer:
         backend = BackendTokenizer(tokenizer_folder or folder)
         tokens, stops, template = read_settings(folder, backend)
         if stored_format is not None:
-            return cls(backend, tokens, PromptFormat.from_json(stored_format))
+            where = "The run's record of its prompt format"
+            stored = parse_record(PromptFormat, stored_format, where, _FORMAT_VERSION)
+            return cls(backend, tokens, stored)
         if template is not None:
             tokenizer = cls(backend, tokens, PromptFormat("chat", template, tuple(stops)))
             end = tokenizer.template.end_of_turn
@@ -108,16 +104,15 @@ class Tokenizer:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Codecs that agree in this make the same examples of any data."""
+        """Tokenizers that agree in this make the same examples of any data."""
         return self.backend.digest, self.tokens, self.format.template, self.format.stop_tokens
 
     def suited_to(self, examples: Examples) -> Self:
-        """The tokenizer that prompts a model as these examples did: the one to store with a run."""
+        """A copy that prompts a model as these examples did. A run stores its format."""
         tokenizer = copy.copy(self)
         if examples.kind == "chat":
-            tokenizer.template = (
-                self.template.recasting if examples.summary.recast else self.template
-            )
+            if examples.summary.recast:
+                tokenizer.template = self.template.recasting
             tokenizer.format = replace(
                 self.format,
                 template=tokenizer.template.source,
@@ -145,8 +140,8 @@ class Tokenizer:
             raise SnugfitError("The prompt is empty.")
         return ids or [self.eos_id or 0]  # After the end of one text, a base model starts another.
 
-    def encode_threads(self, threads: Sequence[Sequence[Piece]]) -> list[list[list[int]]]:
-        """The tokens of each piece of each thread, in one batch; a thread has one BOS."""
+    def encode_threads(self, threads: Sequence[Sequence[Segment]]) -> list[list[list[int]]]:
+        """The tokens of each segment of each thread, in one batch; a thread has one BOS."""
         pairs = []
         for thread in threads:
             before = ""
@@ -206,13 +201,13 @@ class Tokenizer:
 
     def _prompt_thread(
         self, prompt: str | Sequence[Mapping[str, Any]] | Conversation, escaper: Escaper
-    ) -> list[Piece]:
+    ) -> list[Segment]:
         if isinstance(prompt, str):
             prompt = Conversation([self.user_turn(prompt)])
         elif not isinstance(prompt, Conversation):
             prompt = Conversation(parse_messages(prompt))
         if self.format.kind == "raw":
-            return [Piece(escaper.text("\n".join(m["content"] for m in prompt.messages)), False)]
+            return [Segment(escaper.text("\n".join(m["content"] for m in prompt.messages)), False)]
         if not prompt.messages:
             raise BadRow("it has no messages")
         conversation = escaper.conversation(prompt)

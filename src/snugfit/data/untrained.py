@@ -15,9 +15,7 @@ def is_untrained(folder: Path, token: int, others: Iterable[int]) -> bool:
     Pretraining pushes the rows of all tokens that never occur the same way. Only these few rows
     are read. Without readable weights the answer is no; loading the model reports on those.
     """
-    from snugfit.checkpoints.weights import (
-        Weights,  # imports PyTorch, which text otherwise does not need
-    )
+    from snugfit.checkpoints.weights import Weights  # late, as it imports PyTorch
 
     try:
         weights = Weights(weight_files(folder))

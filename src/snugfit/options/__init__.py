@@ -1,4 +1,4 @@
-"""Every option, declared once: here those that commands share, and a module for each command.
+"""Every option, declared once: the shared ones here, and the rest in a module for each command.
 
 Flags, `--config` keys and keyword arguments all derive from their classes (see `declared.py`).
 Making an instance checks each value and turns text into the declared type.
@@ -25,7 +25,7 @@ DATA_HELP = "files or folders of CSV, TSV, JSON, JSON Lines, Parquet, xlsx or te
 Model = Annotated[File, Option(MODEL_HELP, positional=True)]
 Precision = Annotated[
     PrecisionName,
-    Option("number format of the products; auto is the fastest safe one for the device"),
+    Option("number format of the matmuls; auto is the fastest safe one for the device"),
 ]
 Device = Annotated[str, Option("auto, cpu, cuda, cuda:1, mps, ...")]
 Processes = Annotated[
@@ -41,7 +41,7 @@ Overwrite = Annotated[bool, Option("replace an earlier output")]
 
 
 def named_targets(targets: Sequence[str] | None) -> tuple[str, ...]:
-    """None are named where all are meant: by default, or by PEFT's word for that."""
+    """An empty result means every linear layer: the default, or PEFT's `all-linear`."""
     if targets is not None and "all-linear" not in targets:
         return tuple(targets)
     if others := [name for name in targets or () if name != "all-linear"]:

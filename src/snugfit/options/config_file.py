@@ -56,7 +56,7 @@ def _read_text(path: Path) -> str:
 
 
 def _tidied(text: str) -> str:
-    """Without what a paste from a chat or a web page brings. Lines keep their numbers."""
+    """Remove the code fence and no-break spaces of pasted text. Lines keep their numbers."""
     text = re.sub(r"\r\n?", "\n", text)
     if fenced := re.fullmatch(r"(\s*)```\w*+(.*\n)```\s*", text, re.DOTALL):
         text = fenced[1] + fenced[2]

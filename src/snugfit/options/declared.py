@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 import numbers
+import operator
 import os
 import re
 import typing
@@ -31,6 +32,12 @@ _OTHER_NAMES = {
     "target_modules": "targets",
 }
 
+_BOUNDS = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
 # Bounds of every number that declares none: products of such numbers stay within fp32 and int64.
 _LARGEST, _SMALLEST = 10**9, 1e-20
 
@@ -92,9 +99,7 @@ class Options:
         _refuse_unknown(given, fields, "Unknown option")
         values = {}
         if given.get("config") is not None:
-            from snugfit.options.config_file import (
-                read_config_file,  # `--help` need not wait for YAML
-            )
+            from snugfit.options.config_file import read_config_file  # `--help` needs no YAML
 
             path = Path(_checked(fields["config"], given["config"]))
             values = read_config_file(path)
@@ -112,23 +117,19 @@ class Options:
 
     @classmethod
     def check(cls, **given: Any) -> dict[str, Any]:
-        """Some of the options, as an instance would hold them."""
+        """Check and convert some of the options, without making an instance."""
         fields = {field.name: field for field in declared(cls)}
         return {name: _checked(fields[name], value) for name, value in given.items()}
 
     def with_listed_rows(self) -> Self:
         """Rows that come from an iterator are read now, so that several processes can have them."""
-        rows = {
-            each.name: getattr(self, each.name)
-            for each in declared(type(self))
-            if each.kind == "data"
-        }
-        lists: dict[str, Any] = {
-            name: list(each)
-            for name, each in rows.items()
+        lists: dict[str, Any] = {}
+        for field in declared(type(self)):
+            rows = getattr(self, field.name)
             # The reader refuses a DataFrame, and a Dataset must keep the names of its classes.
-            if each is not None and not hasattr(each, "iterrows") and not hasattr(each, "features")
-        }
+            is_table = hasattr(rows, "iterrows") or hasattr(rows, "features")
+            if field.kind == "data" and rows is not None and not is_table:
+                lists[field.name] = list(rows)
         return dataclasses.replace(self, **lists)
 
     def paths(self, name: str) -> list[str]:
@@ -149,10 +150,10 @@ class Options:
             raise SnugfitError(f"Give {flag(first)} or {flag(second)}, not both.")
 
     def warn_of_unused(self, names: Iterable[str], when: str) -> None:
-        """For a command to call, since options are checked again whenever they are copied."""
+        """Commands call this. In `__post_init__` it would warn again for every copy."""
         if used := [flag(n) for n in names if getattr(self, n) != getattr(type(self), n)]:
-            command = "has" if len(used) == 1 else "have"
-            log.warning("%s %s no effect %s.", " and ".join(used), command, when)
+            verb = "has" if len(used) == 1 else "have"
+            log.warning("%s %s no effect %s.", " and ".join(used), verb, when)
 
 
 def taking(
@@ -167,9 +168,9 @@ def taking(
         @functools.wraps(function)
         def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
             given = positional.bind_partial(*arguments).arguments
-            for name in given.keys() & keywords.keys():
+            if twice := given.keys() & keywords.keys():
                 raise TypeError(
-                    f"{function.__name__}() got {name!r} both by position and by name; "
+                    f"{function.__name__}() got {min(twice)!r} both by position and by name; "
                     "several models or files go in one list"
                 )
             return function(typing.cast(type[Options], options).build({**given, **keywords}))
@@ -255,18 +256,9 @@ def _checked(field: Declared, value: Any) -> Any:
         expected = _EXPECTED.get(field.kind) or f"one of {', '.join(field.choices)}"
         raise SnugfitError(f"{field.label} must be {expected}, not {value!r:.60}.") from None
     option = field.option
-    bounds = [
-        (words, bound, holds(bound))
-        for words, bound, holds in (
-            ("at least", option.at_least, lambda bound: converted >= bound),
-            ("above", option.above, lambda bound: converted > bound),
-            ("at most", option.at_most, lambda bound: converted <= bound),
-            ("below", option.below, lambda bound: converted < bound),
-        )
-        if bound is not None
-    ]
-    if not all(held for _, _, held in bounds):
-        wanted = " and ".join(f"{words} {bound}" for words, bound, _ in bounds)
+    bounds = {name: bound for name in _BOUNDS if (bound := getattr(option, name)) is not None}
+    if not all(_BOUNDS[name](converted, bound) for name, bound in bounds.items()):
+        wanted = " and ".join(f"{name.replace('_', ' ')} {bound}" for name, bound in bounds.items())
         raise SnugfitError(f"{field.label} must be {wanted}, not {value!s:.60}.")
     if field.kind in ("int", "float"):
         if abs(converted) > _LARGEST and option.at_most is None and option.below is None:

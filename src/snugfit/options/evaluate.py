@@ -32,10 +32,7 @@ class EvalOptions(ReadingOptions):
     ] = None
     max_length: Annotated[
         int | None,
-        Option(
-            "cut examples to N tokens (default: as the run did, or only raw text)",
-            at_least=2,
-        ),
+        Option("cut examples to N tokens (default: as the run did, or only raw text)", at_least=2),
     ] = None
     batch_size: Annotated[int, Option("prompts answered at once", at_least=1)] = 16
     report: Annotated[File | None, Option("also write this HTML page")] = None

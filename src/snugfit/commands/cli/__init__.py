@@ -51,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _out_of_memory(error: Exception) -> str | None:
-    """What to say, if that is what happened. PyTorch often raises a plain RuntimeError."""
+    """Advice if memory ran out, which PyTorch often reports as a plain RuntimeError."""
     if isinstance(error, MemoryError) or "allocate memory" in str(error):
         return "Out of memory; close other programs, or lower --memory or --max-length."
     if "out of memory" in str(error) or "CUBLAS_STATUS_ALLOC_FAILED" in str(error):

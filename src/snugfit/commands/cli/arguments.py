@@ -44,7 +44,7 @@ _PLACEHOLDERS = {
 
 
 @dataclass(frozen=True)
-class Request:
+class Invocation:
     options: Options
     json: bool
 
@@ -54,7 +54,7 @@ class _Parser(argparse.ArgumentParser):
         raise SnugfitError(f"{message}; see {self.prog} --help.")
 
 
-def parse(arguments: Sequence[str]) -> Request | str:
+def parse(arguments: Sequence[str]) -> Invocation | str:
     """What was asked for, or a text to print instead."""
     command, *rest = arguments or ["--help"]
     if command in ("-h", "--help"):
@@ -79,7 +79,7 @@ def parse(arguments: Sequence[str]) -> Request | str:
     given |= positionals(words, fields, rest[:end])
     refuse_swallowed(given, fields)
     as_json = given.pop("json", False)
-    return Request(COMMANDS[command].build(given), as_json)
+    return Invocation(COMMANDS[command].build(given), as_json)
 
 
 def _overview() -> str:
@@ -135,7 +135,7 @@ def _placeholder(field: Declared) -> str:
 def _usage(field: Declared) -> str:
     word = f"{field.option.short or field.label} {_placeholder(field)}"
     if field.option.positional:
-        word = field.label + "..." * field.is_list
+        word = f"{field.label}..." if field.is_list else field.label
     return word if field.required else f"[{word}]"
 
 

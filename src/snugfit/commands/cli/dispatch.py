@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 
-from snugfit.commands.cli.arguments import Request
+from snugfit.commands.cli.arguments import Invocation
 from snugfit.options.evaluate import EvalOptions
 from snugfit.options.finetune import FinetuneOptions
 from snugfit.options.generate import GenerateOptions
@@ -16,7 +16,7 @@ from snugfit.options.profile import ProfileOptions
 from snugfit.training.distributed.place import place
 
 
-def run(request: Request) -> int:
+def run(request: Invocation) -> int:
     """Returns the exit status, which a result may set by having an `exit_status`."""
     options, here = request.options, place()
     if isinstance(options, FinetuneOptions | EvalOptions) and options.processes is None:

@@ -1,4 +1,4 @@
-"""The words that no flag took, and those that a user may have meant for one."""
+"""Positional arguments, with advice where one was probably meant for a flag."""
 
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -26,7 +26,7 @@ class _Pair(NamedTuple):
 def positionals(
     words: list[str], fields: Sequence[Declared], line: Sequence[str]
 ) -> dict[str, Any]:
-    """Deal `words` out to the fields. `line`, the whole command, shows what each followed."""
+    """Assign `words` to the positional fields. `line` is the whole command line."""
     line = [part for word in line for part in (word.split("=", 1) if word[:2] == "--" else [word])]
     if line.count("--config") > 1:
         log.warning("Only the last --config is read.")

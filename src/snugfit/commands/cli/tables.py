@@ -1,4 +1,4 @@
-"""Each result as lines for people to read: a module for each command, with a `summary`."""
+"""Tables, numbers and excerpts for the commands' summaries."""
 
 from collections.abc import Iterable, Iterator, Sequence
 

@@ -16,7 +16,7 @@ from snugfit.data.readers.delimited import delimited_rows, starts_as_table
 from snugfit.data.readers.header import table_records
 from snugfit.data.readers.json_files import read_json, starts_as_json
 from snugfit.data.readers.records import Records
-from snugfit.errors import SnugfitError, unreadable
+from snugfit.errors import SnugfitError, listed, unreadable
 
 Rows = Iterable[Mapping[str, Any]]
 Source = str | os.PathLike[str] | Rows
@@ -35,7 +35,7 @@ class Opened(NamedTuple):
     """What a record's number counts, for messages."""
     records: Records | None = None
     prose: TextIO | None = None
-    bytes_read: Callable[[], int] = int
+    bytes_read: Callable[[], int] = lambda: 0
 
 
 def expand(sources: Source | Sequence[Source], note: Callable[[str], None]) -> list[Path | Rows]:
@@ -130,8 +130,7 @@ def _folder(folder: Path, note: Callable[[str], None]) -> list[Path]:
     if not files:
         raise SnugfitError(f"{folder} holds no data files; {_FORMATS}.")
     if others:
-        more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
-        note(f"{folder}: left out {', '.join(others[:5])}{more}.")
+        note(f"{folder}: left out {listed(others)}.")
     return files
 
 

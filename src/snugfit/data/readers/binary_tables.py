@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 from xml.etree.ElementTree import iterparse
 
 from snugfit.data.columns import Columns
-from snugfit.data.readers.header import SAMPLE_ROWS, Row, filled, find_header
+from snugfit.data.readers.header import SAMPLE_ROWS, Row, filled, find_header, sound_rows
 from snugfit.data.readers.hf_datasets import labelled_records, stored_features
-from snugfit.data.readers.records import BadRow, Records
+from snugfit.data.readers.records import Records
 from snugfit.errors import SnugfitError, install_line
 
 _BATCH_ROWS = 256
@@ -76,10 +76,7 @@ def _table_sheet(sheets: list[Any], name: str, columns: Columns) -> Any:
     """The sheet with rows under a familiar header, or else with the most cells at its top."""
     scores, sizes = {}, {}
     for sheet in sheets:
-        rows = islice(_rows(sheet), SAMPLE_ROWS)
-        grid = [
-            row.cells for row in rows if not isinstance(row.cells, BadRow) and filled(row.cells)
-        ]
+        grid = list(sound_rows(islice(_rows(sheet), SAMPLE_ROWS)).values())
         score, top = find_header(grid, columns)
         scores[sheet] = score if grid[top + 1 :] else 0
         sizes[sheet] = sum(len(filled(cells)) for cells in grid)
@@ -94,7 +91,7 @@ def _table_sheet(sheets: list[Any], name: str, columns: Columns) -> Any:
 
 
 def _hidden_rows(sheet: Any) -> set[int]:
-    """Those that hold a value. openpyxl tells them only of a sheet that it has wholly in memory."""
+    """The hidden rows that hold a value. In its streaming mode openpyxl does not report them."""
     hidden, number = set(), 0
     with sheet._get_source() as xml:
         for _, element in iterparse(xml):

@@ -4,10 +4,17 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import BinaryIO, TextIO
 
-from snugfit.data.readers.records import MAX_RECORD_CHARACTERS, BadRow, Record, Records, too_large
+from snugfit.data.readers.records import (
+    MAX_RECORD_CHARACTERS,
+    BadRow,
+    Records,
+    SourceRecord,
+    leaves,
+    too_large,
+)
 from snugfit.errors import SnugfitError
 
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -74,8 +81,9 @@ def find_damage(text: TextIO, name: str) -> SnugfitError | None:
 
 def with_damage_as_bad_rows(records: Records, text: TextIO) -> Records:
     for number, fields in records:
-        sign = next((sign for sign in _DAMAGE if _holds(fields, sign)), None)
-        yield Record(number, BadRow(_explained(sign, text)) if sign else fields)
+        content = "\n".join(leaves(fields))
+        sign = next((sign for sign in _DAMAGE if sign in content), None)
+        yield SourceRecord(number, BadRow(_explained(sign, text)) if sign else fields)
 
 
 def lines(text: TextIO, name: str) -> Iterator[tuple[int, str]]:
@@ -98,11 +106,3 @@ def _explained(sign: str, text: TextIO) -> str:
         f"it holds {what} when read as {encoding}. If the whole file is in another encoding, "
         f"name that with --encoding ({usual})"
     )
-
-
-def _holds(value: object, sign: str) -> bool:
-    if isinstance(value, Mapping):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
-        return any(_holds(item, sign) for item in value)
-    return isinstance(value, str) and sign in value

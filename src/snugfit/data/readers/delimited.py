@@ -10,7 +10,7 @@ from typing import Self, TextIO
 
 from snugfit.data.columns import Columns
 from snugfit.data.readers.characters import lines
-from snugfit.data.readers.header import SAMPLE_ROWS, Row, filled, find_header
+from snugfit.data.readers.header import SAMPLE_ROWS, Row, filled, find_header, sound_rows
 from snugfit.data.readers.records import MAX_RECORD_CHARACTERS, BadRow, too_large
 
 _SEPARATORS = ",;\t|"
@@ -48,7 +48,7 @@ def _fitness(start: str, name: str, separator: str, columns: Columns) -> tuple[i
     """A familiar header counts most, then the share of rows that split alike."""
     source = lines(io.StringIO(start), name)
     rows = list(islice(_rows(source, name, separator, start), SAMPLE_ROWS))
-    grid = [row.cells for row in rows if not isinstance(row.cells, BadRow) and filled(row.cells)]
+    grid = list(sound_rows(rows).values())
     score, top = find_header(grid, columns)
     if score and len(grid[top]) == 1:
         return score, 0
@@ -66,16 +66,16 @@ def _is_padded(start: str, separator: str) -> bool:
 def _rows(
     source: Iterator[tuple[int, str]], name: str, separator: str, start: str
 ) -> Iterator[Row]:
-    feed, padded = _Feed(source, name), _is_padded(start, separator)
+    buffer, padded = _LineBuffer(source, name), _is_padded(start, separator)
     # Many TSVs quote nothing, and a cell may start with a quote. A doubled quote rules that out.
     may_be_unquoted = separator == "\t" and not re.search(r'[\n\t]"[^"]+""', start)
-    reader = csv.reader(feed, delimiter=separator, skipinitialspace=padded, strict=True)
+    reader = csv.reader(buffer, delimiter=separator, skipinitialspace=padded, strict=True)
     while True:
-        feed.start_row()
+        buffer.start_row()
         try:
             cells = next(reader, None)
         except csv.Error:
-            number, line = feed.give_back_all_but_first()
+            number, line = buffer.give_back_all_but_first()
             if separator == "\t":
                 yield Row(number, line.rstrip("\n").split("\t"))
             else:
@@ -83,15 +83,15 @@ def _rows(
             continue
         if cells is None:
             return
-        if may_be_unquoted and len(feed.taken) > 1 and _swallows_rows(feed.taken, cells):
-            last = feed.taken[-1][0]
+        if may_be_unquoted and len(buffer.taken) > 1 and _swallows_rows(buffer.taken, cells):
+            last = buffer.taken[-1][0]
             fault = (
                 f"its quote closes on line {last}, so these lines may be one row or several "
                 "(if they are one, save the table as CSV or JSON Lines)"
             )
-            yield Row(feed.give_back_all_but_first()[0], BadRow(fault))
+            yield Row(buffer.give_back_all_but_first()[0], BadRow(fault))
         else:
-            yield Row(feed.taken[0][0], cells)
+            yield Row(buffer.taken[0][0], cells)
 
 
 def _swallows_rows(taken: list[tuple[int, str]], cells: list[str]) -> bool:
@@ -102,7 +102,7 @@ def _swallows_rows(taken: list[tuple[int, str]], cells: list[str]) -> bool:
     return mostly_rows and any("\t" in cell for cell in cells)
 
 
-class _Feed:
+class _LineBuffer:
     """Lines for the csv module that can be taken back: an unclosed quote costs only its row."""
 
     def __init__(self, source: Iterator[tuple[int, str]], name: str) -> None:

@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
 from snugfit.data.columns import KNOWN, Columns, canonical
-from snugfit.data.readers.records import BadRow, Record, Records
+from snugfit.data.readers.records import BadRow, Records, SourceRecord
 from snugfit.errors import SnugfitError
 
 SAMPLE_ROWS = 200
@@ -21,6 +21,11 @@ class Row(NamedTuple):
 
 def filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
+
+
+def sound_rows(rows: Iterable[Row]) -> dict[int, list[str]]:
+    """The cells of the rows that are neither broken nor empty, by their numbers."""
+    return {n: cells for n, cells in rows if not isinstance(cells, BadRow) and filled(cells)}
 
 
 def named_columns(columns: Columns) -> set[str]:
@@ -53,12 +58,10 @@ def table_records(
     """`ragged` allows cells to the right of the header, as in a sheet; in a CSV they are faults."""
     rows = (row for row in rows if isinstance(row.cells, BadRow) or filled(row.cells))
     sample = list(islice(rows, SAMPLE_ROWS))
-    numbers = [row.number for row in sample if not isinstance(row.cells, BadRow)]
-    grid = [row.cells for row in sample if not isinstance(row.cells, BadRow)]
+    sound = sound_rows(sample)
+    numbers, grid = list(sound), list(sound.values())
     if not grid:
-        yield from (
-            Record(row.number, row.cells) for row in sample if isinstance(row.cells, BadRow)
-        )
+        yield from (SourceRecord(n, fault) for n, fault in sample if isinstance(fault, BadRow))
         return
 
     score, top = find_header(grid, columns)
@@ -79,16 +82,16 @@ def table_records(
         if top and number < numbers[top]:
             continue
         if isinstance(cells, BadRow):
-            yield Record(number, cells)
+            yield SourceRecord(number, cells)
         elif len(cells) > width and filled(cells[width:]) and not ragged:
             fault = f"it has {len(_trimmed(cells))} cells, not {width} (is a quote missing?)"
-            yield Record(number, BadRow(fault))
+            yield SourceRecord(number, BadRow(fault))
         elif not header or cells[:width] != header:  # Joined files repeat their header.
             fields = dict(zip(names, chain(cells, [""] * width), strict=False))
             for index in range(width, len(cells)):
                 if cells[index].strip():
                     fields[str(index + 1)] = cells[index]
-            yield Record(number, fields)
+            yield SourceRecord(number, fields)
 
 
 def _has_unfamiliar_header(grid: list[list[str]], name: str, columns: Columns) -> bool:

@@ -12,8 +12,8 @@ from snugfit.data.readers.json_tables import table_rows, unwrapped
 from snugfit.data.readers.records import (
     MAX_RECORD_CHARACTERS,
     BadRow,
-    Record,
     Records,
+    SourceRecord,
     TooLarge,
     check_nesting,
     checked,
@@ -23,7 +23,7 @@ from snugfit.data.readers.records import (
 from snugfit.errors import SnugfitError
 
 MAX_TABLE_CHARACTERS = 256_000_000
-"""Of a table that is one JSON object. It is parsed whole, since it may be stored by column."""
+"""For a table that is one JSON object. It is parsed whole, since it may be stored by column."""
 
 _BLOCK = 1 << 18
 _OPENING = re.compile(r'(?:\[\s*){0,2}(?=\{\s*"[^"\n]*"\s*:)')
@@ -109,7 +109,7 @@ def _is_spread(start: str) -> bool:
 def _records(values: Iterable[tuple[int, Any]], columns: Columns) -> Records:
     for number, value in values:
         if isinstance(value, BadRow):
-            yield Record(number, value)
+            yield SourceRecord(number, value)
         else:
             yield from (checked(number, row) for row in unwrapped(value, columns))
 

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 from snugfit.data.columns import KNOWN, METADATA, Columns, canonical
 from snugfit.data.readers.header import named_columns
 from snugfit.data.readers.records import BadRow
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, quoted
 
 _WRAPPERS = ("train", "data", "rows", "records", "examples", "items", "results", "result")
 _OPENERS = ("system", "developer", "user", "human")
@@ -48,7 +48,7 @@ def _table(
         return _by_column(value) or _by_row(value, columns)
     others = [k for k in value if k != key and (_is_rows(value[k]) or _familiar([k], columns))]
     if others:
-        note(f"{name}: read the records under {key!r}, and not {_listed(others)}.")
+        note(f"{name}: read the records under {key!r}, and not {quoted(others)}.")
     return value[key]
 
 
@@ -62,7 +62,7 @@ def _wrapper(value: dict[str, Any], name: str, columns: Columns) -> str | None:
     keys = [key for key in keys if not _familiarity(value, columns, key)]
     if len(keys) > 1:
         raise SnugfitError(
-            f"{name} has records under {_listed(keys)}; put those to read under 'data'."
+            f"{name} has records under {quoted(keys)}; put those to read under 'data'."
         )
     return keys[0] if keys else None
 
@@ -125,7 +125,3 @@ def _is_turns(value: Any) -> bool:
 
 def _is_list_of(value: Any, kind: type) -> TypeGuard[list[Any]]:
     return isinstance(value, list) and bool(value) and isinstance(value[0], kind)
-
-
-def _listed(keys: list[str]) -> str:
-    return ", ".join(repr(key[:60]) for key in keys[:20])

@@ -17,13 +17,13 @@ class TooLarge(SnugfitError):
     """A record over the limit. It cannot be skipped, since its end is not looked for."""
 
 
-class Record(NamedTuple):
+class SourceRecord(NamedTuple):
     number: int
     """The line or row on which it starts, from 1."""
     fields: Mapping[str, Any] | BadRow
 
 
-Records = Iterator[Record]
+Records = Iterator[SourceRecord]
 
 
 def too_large(name: str, number: int, unit: str = "line") -> TooLarge:
@@ -52,12 +52,22 @@ def check_nesting(value: object) -> None:
     raise too_deep()
 
 
-def checked(number: int, value: object) -> Record:
+def leaves(value: object) -> Iterator[str]:
+    """The keys, strings and numbers of a JSON value, as text."""
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        yield from (text for item in value for text in leaves(item))
+    elif not isinstance(value, bool | BadRow | None):
+        yield str(value)
+
+
+def checked(number: int, value: object) -> SourceRecord:
     """Make a record of a parsed value, or of what is wrong with it."""
     if not isinstance(value, Mapping):
-        return Record(number, BadRow("it is not an object with named fields"))
+        return SourceRecord(number, BadRow("it is not an object with named fields"))
     try:
         check_nesting(value)
     except BadRow as fault:
-        return Record(number, fault)
-    return Record(number, value)
+        return SourceRecord(number, fault)
+    return SourceRecord(number, value)
