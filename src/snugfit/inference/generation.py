@@ -30,7 +30,7 @@ class TextGenerator:
         self.tokenizer, usage = self._stored.tokenizer(), self._stored.usage
         # A file of prompts need not be laid out like the run's data, which has answers too.
         recorded = (usage.columns if usage else None) or {}
-        kept = {key: recorded[key] for key in ("prompt", "special_tokens") if key in recorded}
+        kept = {key: recorded[key] for key in recorded.keys() & {"prompt", "special_tokens"}}
         self.columns = Columns.from_options(options, kept)
 
     @cached_property
