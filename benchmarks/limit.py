@@ -1,8 +1,8 @@
-"""How near the machine's peak a step and its 4-bit products run, and what a second thread gains.
+"""How near the machine's peak a step and its 4-bit matmuls run, and what a second thread gains.
 
     python benchmarks/limit.py [--avx2]
 
-The peak is a loop of int8 products that never leaves the registers. It is measured beside every
+The peak is a loop of int8 matmuls that never leaves the registers. It is measured beside every
 sample. Other tenants slow it more than they slow real work, which would flatter a share of medians,
 so the fastest sample is set against the highest peak of the whole run.
 """
@@ -38,7 +38,7 @@ def rates(work: Callable[[], object], operations: float, samples: int) -> dict[s
 
 
 def shapes(model: str) -> tuple[dict[str, Any], list[tuple[int, list[int]]]]:
-    """The config, and a block's fused products as (inputs, each layer's outputs)."""
+    """The config, and a block's fused matmuls as (inputs, each layer's outputs)."""
     config = json.loads((folder_of(model) / "config.json").read_text())
     width, inner = config["hidden_size"], config["intermediate_size"]
     keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
@@ -46,8 +46,8 @@ def shapes(model: str) -> tuple[dict[str, Any], list[tuple[int, list[int]]]]:
     return config, fused
 
 
-def products(model: str) -> dict[str, Any]:
-    """Both products of a block's layers, with all their rounding and unpacking, without LoRA.
+def matmuls(model: str) -> dict[str, Any]:
+    """Both matmuls of a block's layers, with all their rounding and unpacking, without LoRA.
 
     The same block is used again and again, so its codes come from the cache.
     """
@@ -96,7 +96,7 @@ def main() -> None:
     results = {
         f"{harness.short(model)}, {name}": isolated(function, model=model)
         for model in (SMALL, MEDIUM)
-        for function, name in ((step, "a whole step"), (products, "4-bit products"))
+        for function, name in ((step, "a whole step"), (matmuls, "4-bit matmuls"))
     }
     most = max(result["peak"] for result in results.values())
     table(["work", "Gop/s", f"share of {most / 1e9:,.0f}"])

@@ -8,14 +8,13 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
 
 from snugfit.ops.backends import gpu
 from snugfit.ops.backends.triton import attention, launching, loss, rows, weights
 from snugfit.ops.formats import grouped
 from snugfit.ops.formats.nf4 import NF4
-from snugfit.ops.specs import ACTIVATION_DTYPES, Heads, Norm, Projection, Rotation, Span
+from snugfit.ops.specs import ACTIVATION_DTYPES, Heads, LinearOp, Norm, Projection, Rotation, Span
 from snugfit.options.scheme import Scheme
 
 CAPABILITY, PRECISION, *SCHEMES = sys.argv[1:]
@@ -51,17 +50,19 @@ for module in (attention, loss, rows, weights):
 parts = (blank(*each, dtype=torch.uint8) for each in [(WIDTH * 64, 32), (WIDTH * 64,), (1024, 8)])
 nf4 = NF4(*parts, (WIDTH, WIDTH))
 others = [grouped.blank((128, WIDTH), Scheme.parse(name)) for name in SCHEMES]
-for weight in [nf4, *tree_map(lambda t: t.to("meta") if torch.is_tensor(t) else t, others)]:
+for weight in [nf4, *(each.to("meta") for each in others)]:
     for tokens in (1, TOKENS):
-        gpu.project(blank(tokens, WIDTH), [Projection(weight)], PRECISION, None, None)
+        gpu.linear_forward(blank(tokens, WIDTH), LinearOp([Projection(weight)], PRECISION), None)
 
 is_gemma = bool(SCHEMES)  # its gate, window and soft caps are branches of their own
 norm, gate = Norm(blank(WIDTH), 1e-5), "gelu_tanh" if is_gemma else "silu"
 for x, before in (blank(TOKENS, WIDTH), norm), (blank(TOKENS, 2 * 14336, dtype=DTYPE), gate):
-    rows.prepare_backward(x, before, rows.prepare(x, before, DTYPE), x.dtype)
+    rows.prologue_backward(x, before, rows.prologue(x, before, DTYPE), x.dtype)
 
-heads = Heads(32, 8, 128, 128**-0.5, 4096 * is_gemma, 50.0 * is_gemma)
+heads = Heads(32, 8, 128, 128**-0.5, 4096 if is_gemma else 0, 50.0 if is_gemma else 0.0)
 qkv, angles = blank(2, 48 * 128, dtype=DTYPE), blank(2, 64)
 gpu.attention(qkv, heads, Rotation(angles, angles), [Span(1, 5)] * 2, blank(2, 8, 999, 128))
 hidden, head = blank(TOKENS, WIDTH).requires_grad_(), blank(128256, WIDTH, dtype=DTYPE)
-gpu.token_losses(hidden, head, blank(TOKENS, dtype=torch.int64), PRECISION, 30.0 * is_gemma)
+gpu.token_losses(
+    hidden, head, blank(TOKENS, dtype=torch.int64), PRECISION, 30.0 if is_gemma else 0.0
+)

@@ -9,7 +9,16 @@ from torch.utils._pytree import tree_map
 from snugfit import ops
 from snugfit.ops.backends import gpu, reference
 from snugfit.ops.formats import grouped
-from snugfit.ops.specs import ACTIVATION_DTYPES, Heads, Lora, Norm, Projection, Rotation, Span
+from snugfit.ops.specs import (
+    ACTIVATION_DTYPES,
+    Heads,
+    LinearOp,
+    Lora,
+    Norm,
+    Projection,
+    Rotation,
+    Span,
+)
 from snugfit.options.scheme import Scheme
 
 TOLERANCES = {"fp32": 2e-5, "fp16": 3e-3, "bf16": 3e-2}
@@ -60,7 +69,7 @@ def assert_same_function(ours, expected, operands, device, tolerance):
 
 def random_grouped(shape, scheme):
     codes = torch.randint(1 << scheme.bits, shape, dtype=torch.uint8)
-    size = shape[1] ** -0.5 / grouped.levels(scheme).abs().max()
+    size = shape[1] ** -0.5 / grouped.code_values(scheme).abs().max()
     scales = (size * torch.randn(scheme.scales_shape(shape))).half().float()
     offsets = {
         "zero_point": torch.randint(1 << scheme.bits, scales.shape).float(),
@@ -78,21 +87,21 @@ def random_weight(rng, rows, width):
 
 
 @pytest.mark.parametrize("name", [*SCHEMES, "nested 96", "nested 2112", "nested 70"])
-def test_every_format_unpacks_and_multiplies(device, name):
+def test_every_format_dequantizes_and_multiplies(device, name):
     torch.manual_seed(0)
     if name.startswith("nested"):  # blocks straddle rows; several groups of scales; odd runs
         weight = ops.quantize_nf4(torch.randn(9, int(name.split()[1])), "weight")
     else:
         scheme = Scheme.parse(name)
         weight = random_grouped((9, 192 if isinstance(scheme.group, int) else 2100), scheme)
-    there = tree_map(lambda part: part.to(device) if torch.is_tensor(part) else part, weight)
+    there = weight.to(device)
     values = reference.dequantize(weight, 0, 9, torch.float32)
     torch.testing.assert_close(gpu.dequantize(there, 3, 8, torch.float32).cpu(), values[3:8])
     x = torch.randn(2, weight.shape[1])
     assert_near(ops.project(x.to(device), [Projection(there)], "fp32"), x @ values.T, 2e-5)
 
 
-def test_project(device, precision):
+def test_fused_linear(device, precision):
     def layer(rng, width, tokens):
         rows, rank = rng.choice([7, 16] if tokens < 5 else [7, 65, 150]), rng.choice([0, 3, 16])
         a, b = torch.randn(rank, width) / width**0.5, torch.randn(rows, rank) / 8
@@ -105,7 +114,7 @@ def test_project(device, precision):
         return ops.project(x, layers, precision, before=before, residual=residual)
 
     def expected(x, layers, before, residual):
-        return reference.project(x.float(), layers, "fp32", before, residual)
+        return reference.linear(x.float(), LinearOp(layers, "fp32", before), residual)
 
     for rng in draws(14, precision):
         tokens, width = rng.choice([1, 5, 13, 50]), rng.choice([9, 64, 96, 100])
@@ -127,7 +136,7 @@ def test_a_trained_base_and_norm(device):
     layers = [Projection(dense), Projection(ops.quantize_nf4(torch.randn(33, 64), "weight"))]
     assert_same_function(
         lambda x, layers, norm: ops.project(x, layers, "fp32", before=norm),
-        lambda x, layers, norm: reference.project(x, layers, "fp32", norm, None),
+        lambda x, layers, norm: reference.linear(x, LinearOp(layers, "fp32", norm), None),
         (x, layers, Norm(gain, 1e-5)),
         device,
         2e-5,

@@ -30,12 +30,12 @@ def build(folder, flags, *options):
     return folder / "compare_levels"
 
 
-def test_every_level_is_clean_under_asan_and_ubsan(tmp_path):
-    levels = {path.stem for path in (ROOT / "csrc/targets").iterdir()}
-    absent = levels - {name.replace("-", "_") for name in native.LEVELS}
+def test_every_isa_is_clean_under_asan_and_ubsan(tmp_path):
+    isas = {path.stem for path in (ROOT / "csrc/targets").iterdir()}
+    absent = isas - {name.replace("-", "_") for name in native.ISAS}
     flags = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all"
     built = build(tmp_path, flags, f"-DUNSANITIZED={';'.join(absent)}")
-    assert run(built) == list(native.LEVELS)[1:]
+    assert run(built) == list(native.ISAS)[1:]
 
 
 @on_x86_linux
@@ -64,8 +64,8 @@ def test_a_macs_sources_compile_with_clang_and_libcxx(source, tmp_path):
 
 
 @on_x86_linux
-def test_no_newer_instruction_leaks_into_an_older_level(tmp_path):
+def test_no_newer_instruction_leaks_into_an_older_isa(tmp_path):
     qemu = program("qemu-x86_64")
-    built = build(tmp_path, "-Og")  # little is inlined, so a function shared by two levels shows
+    built = build(tmp_path, "-Og")  # little is inlined, so a function shared by two ISAs shows
     assert run(qemu, "-cpu", "Nehalem", built, "4") == ["portable"]
     assert run(qemu, "-cpu", "Haswell", built, "4") == ["portable", "avx2"]

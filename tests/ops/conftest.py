@@ -4,8 +4,8 @@ import torch
 from snugfit.ops.backends import native
 
 
-@pytest.fixture(params=[name for name in native.LEVELS if name != native.REFERENCE])
-def level(request, monkeypatch):
+@pytest.fixture(params=[name for name in native.ISAS if name != native.REFERENCE])
+def isa(request, monkeypatch):
     """Each instruction set that this CPU has."""
     monkeypatch.setenv("SNUGFIT_ISA", request.param)
     return request.param

@@ -1,4 +1,4 @@
-"""Every grid, group and offset on every instruction set, against plain arithmetic."""
+"""Every type, group and offset on every instruction set, against plain arithmetic."""
 
 import itertools
 from typing import get_args
@@ -8,16 +8,16 @@ import torch
 
 from snugfit import ops
 from snugfit.ops.backends import reference
-from snugfit.ops.formats.grouped import Unpacked, levels, pack, split_rows, unpack
+from snugfit.ops.formats.grouped import Unpacked, code_values, pack, split_rows, unpack
 from snugfit.ops.specs import Projection
-from snugfit.options.scheme import Grid, Offset, Scheme
+from snugfit.options.scheme import Offset, QuantType, Scheme
 
 SCHEMES = [
-    Scheme(grid, group, offset)
-    for grid, group, offset in itertools.product(
-        get_args(Grid), [32, 64, 96, 128, "channel", "tensor"], get_args(Offset)
+    Scheme(quant_type, group, offset)
+    for quant_type, group, offset in itertools.product(
+        get_args(QuantType), [32, 64, 96, 128, "channel", "tensor"], get_args(Offset)
     )
-    if grid.startswith("int") or offset == "none"
+    if quant_type.startswith("int") or offset == "none"
 ]
 
 
@@ -63,14 +63,14 @@ def test_the_bytes_are_those_of_the_documented_layout():
     assert packed.scales[0].tolist() == [0x00, 0x3C]
 
 
-def test_dequantizing_is_exact(level):
+def test_dequantizing_is_exact(isa):
     for weight, values in cases():
         assert torch.equal(ops.dequantize(weight), values), weight.scheme
 
 
 @pytest.mark.parametrize("rows", [1, 13])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("int8", 3e-2)])
-def test_products_and_their_gradients(level, precision, tolerance, rows):
+def test_matmuls_and_their_gradients(isa, precision, tolerance, rows):
     for weight, values in cases():
         x = torch.randn(rows, values.shape[1], requires_grad=True)
         dy = torch.randn(rows, len(values))
@@ -82,16 +82,16 @@ def test_products_and_their_gradients(level, precision, tolerance, rows):
 
 
 @pytest.mark.parametrize("rows", [1, 8])
-@pytest.mark.parametrize("grid", ["int4", "int6", "int8", "iq4_nl"])
-def test_the_largest_codes_do_not_saturate(level, grid, rows):
-    scheme = Scheme(grid, "channel")
+@pytest.mark.parametrize("quant_type", ["int4", "int6", "int8", "iq4_nl"])
+def test_the_largest_codes_do_not_saturate(isa, quant_type, rows):
+    scheme = Scheme(quant_type, "channel")
     codes = torch.tensor([[0], [(1 << scheme.bits) - 1]], dtype=torch.uint8).expand(2, 128)
     plain = Unpacked(codes, torch.ones(2, 1), None, scheme)
     y = ops.project(torch.ones(rows, 128), [Projection(pack(plain))], "int8")
     torch.testing.assert_close(y.float(), plain.values().sum(1).expand(rows, 2), rtol=1e-2, atol=0)
 
 
-def test_a_packed_head_gives_the_loss_of_its_values(level):
+def test_a_packed_head_gives_the_loss_of_its_values(isa):
     for weight, values in itertools.islice(cases(), 2, None, 9):
         x, targets = torch.randn(5, values.shape[1]), torch.randint(len(values), (5,))
         expected = reference.token_losses(x, values, targets, "fp32", 0.0)
@@ -99,15 +99,17 @@ def test_a_packed_head_gives_the_loss_of_its_values(level):
         torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("grid", ["int3", "int8", "nf4", "iq4_nl"])
+@pytest.mark.parametrize("quant_type", ["int3", "int8", "nf4", "iq4_nl"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 1000), (32, 67), (128, 5)])
-def test_rounding_in_turn_takes_the_nearest_level_given_earlier_rows(level, grid, rows, width):
+def test_rounding_with_feedback_takes_the_nearest_value_given_earlier_rows(
+    isa, quant_type, rows, width
+):
     torch.manual_seed(0)
-    table, feedback = levels(Scheme(grid)), torch.randn(rows, rows) / 20
-    aims, origins = torch.randn(2, rows, width) * table[0] / 2
-    for rounding in (ops.round_in_turn, reference.round_in_turn):
-        chosen = rounding(aims, origins, feedback, table, grid.startswith("int"))
-        wanted = aims + feedback.tril(-1) @ (origins - chosen)
+    table, feedback = code_values(Scheme(quant_type)), torch.randn(rows, rows) / 20
+    targets, origins = torch.randn(2, rows, width) * table[0] / 2
+    for rounding in (ops.round_with_feedback, reference.round_with_feedback):
+        chosen = rounding(targets, origins, feedback, table, quant_type.startswith("int"))
+        wanted = targets + feedback.tril(-1) @ (origins - chosen)
         closest = (wanted[..., None] - table).abs().amin(2)
         assert torch.isin(chosen, table).all()
         assert ((wanted - chosen).abs() <= closest - 1e-4 * table[0]).all()

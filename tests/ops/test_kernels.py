@@ -1,4 +1,4 @@
-"""Every kernel at every level against the PyTorch reference in fp32, on seeded odd shapes."""
+"""Every kernel on every ISA against the PyTorch reference in fp32, on seeded odd shapes."""
 
 import random
 
@@ -8,7 +8,16 @@ import torch.nn.functional as F
 
 from snugfit import ops
 from snugfit.ops.backends import reference
-from snugfit.ops.specs import ACTIVATION_DTYPES, Heads, Lora, Norm, Projection, Rotation, Span
+from snugfit.ops.specs import (
+    ACTIVATION_DTYPES,
+    Heads,
+    LinearOp,
+    Lora,
+    Norm,
+    Projection,
+    Rotation,
+    Span,
+)
 
 TOLERANCES = {"fp32": 2e-5, "fp16": 2e-3, "bf16": 1.5e-2, "int8": 4e-2}
 precisions = pytest.mark.parametrize("precision", TOLERANCES)
@@ -49,7 +58,7 @@ def random_layer(rng, width):
 
 
 @precisions
-def test_project(level, precision, use_threads):
+def test_fused_linear(isa, precision, use_threads):
     for rng in draws(24, use_threads):
         rows, width = rng.choice([1, 1, 4, 5, 13, 50, 97]), rng.choice([9, 64, 100, 192, 704])
         layers = [random_layer(rng, width) for _ in range(rng.randint(1, 3))]
@@ -64,23 +73,23 @@ def test_project(level, precision, use_threads):
         inputs += [x.requires_grad_()] if not inputs or rng.random() < 0.8 else []
 
         ours = ops.project(x, layers, precision, before=before, residual=residual)
-        expected = reference.project(x.float(), layers, "fp32", before, residual)
+        expected = reference.linear(x.float(), LinearOp(layers, "fp32", before), residual)
         assert_same_function(ours, expected, inputs, TOLERANCES[precision])
 
 
 @precisions
-def test_more_rows_than_one_task_takes(level, precision, use_threads):
+def test_more_rows_than_one_task_takes(isa, precision, use_threads):
     for rng in draws(2, use_threads):
         x, layer = torch.randn(2501, 64, requires_grad=True), random_layer(rng, 64)
         targets = torch.randint(layer.weight.shape[0], (2501,))
-        expected = reference.project(x, [layer], "fp32", None, None)
+        expected = reference.linear(x, LinearOp([layer], "fp32"), None)
         assert_same_function(ops.project(x, [layer], precision), expected, x, TOLERANCES[precision])
         expected = reference.token_losses(x, layer.weight, targets, "fp32", 0.0)
         ours = ops.token_losses(x, layer.weight, targets, precision)
         assert_same_function(ours, expected, x, TOLERANCES[precision])
 
 
-def test_dropout_and_a_trained_base_match_the_reference(level):
+def test_dropout_and_a_trained_base_match_the_reference(isa):
     torch.manual_seed(0)
     x, dense, gain = (torch.randn(*s, requires_grad=True) for s in [(9, 70), (5, 70), (70,)])
     a, b = torch.randn(4, 70, requires_grad=True), torch.randn(33, 4, requires_grad=True)
@@ -89,13 +98,13 @@ def test_dropout_and_a_trained_base_match_the_reference(level):
     torch.manual_seed(1)
     ours = ops.project(x, layers, "fp32", before=Norm(gain, 1e-5))
     torch.manual_seed(1)
-    expected = reference.project(x, layers, "fp32", Norm(gain, 1e-5), None)
+    expected = reference.linear(x, LinearOp(layers, "fp32", Norm(gain, 1e-5)), None)
     assert_same_function(ours, expected, [x, dense, gain, a, b], 2e-5)
 
 
 @pytest.mark.parametrize("rows", [1, 8])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_integer_products_do_not_saturate(level, rows, sign):
+def test_integer_matmuls_do_not_saturate(isa, rows, sign):
     x = torch.ones(rows, 128, requires_grad=True)
     weight = ops.quantize_nf4(torch.full((128, 128), float(sign)), "weight")
     y = ops.project(x, [Projection(weight)], "int8")
@@ -106,7 +115,7 @@ def test_integer_products_do_not_saturate(level, rows, sign):
 
 @precisions
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_spoils_its_own_row_only(level, precision, value):
+def test_a_value_that_is_not_finite_spoils_its_own_row_only(isa, precision, value):
     x, weight = torch.randn(8, 128), ops.quantize_nf4(torch.randn(70, 128), "weight")
     x[3, 77] = value
     finite = [row != 3 for row in range(8)]
@@ -116,7 +125,7 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_only(level, precision, va
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_narrow_types_convert_exactly_as_in_pytorch(level, dtype):
+def test_narrow_types_convert_exactly_as_in_pytorch(isa, dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     every = every[every.isfinite() & ((every.abs() > 1e-37) | (every == 0))]
     zero = [Projection(torch.zeros(len(every), 1), every)]
@@ -130,7 +139,7 @@ def test_narrow_types_convert_exactly_as_in_pytorch(level, dtype):
 
 
 @precisions
-def test_rms_norm(level, precision, use_threads):
+def test_rms_norm(isa, precision, use_threads):
     for rng in draws(4, use_threads):
         x = torch.randn(rng.choice([1, 300]), 3, rng.choice([5, 64, 100]))
         x = x.to(ACTIVATION_DTYPES[precision]).requires_grad_()
@@ -149,7 +158,7 @@ def random_attention(rng, tokens):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_attention(level, precision, use_threads, monkeypatch):
+def test_attention(isa, precision, use_threads, monkeypatch):
     monkeypatch.setattr(reference, "_CPU_SCORES", 40_000)  # several blocks of queries
     for rng in draws(12, use_threads):
         spans = [Span(rng.choice([1, 2, 21, 64, 97, 210])) for _ in range(rng.randint(1, 3))]
@@ -176,7 +185,7 @@ def test_scores_beyond_16_bits_do_not_spoil_attention(dtype, window):
     assert_near(ours, expected[:, 8:].transpose(0, 1).flatten(1).float(), 2e-2)
 
 
-def test_attention_in_steps_through_a_cache_equals_one_pass(level, use_threads, monkeypatch):
+def test_attention_in_steps_through_a_cache_equals_one_pass(isa, use_threads, monkeypatch):
     monkeypatch.setattr(reference, "_CPU_SCORES", 20_000)
     for rng in draws(6, use_threads):
         qkv, heads, (cos, sin) = random_attention(rng, 300)
@@ -190,7 +199,7 @@ def test_attention_in_steps_through_a_cache_equals_one_pass(level, use_threads, 
 
 
 @precisions
-def test_token_losses(level, precision, use_threads):
+def test_token_losses(isa, precision, use_threads):
     for rng in draws(10, use_threads):
         rows, width = rng.choice([1, 2, 11, 60]), rng.choice([30, 64, 192])
         words, softcap = rng.choice([17, 1024, 1025, 2500]), rng.choice([0.0, 0.0, 3.0])
@@ -202,7 +211,7 @@ def test_token_losses(level, precision, use_threads):
         assert_same_function(ours, expected, hidden, TOLERANCES[precision])
 
 
-def test_int8_gradient_vanishes_when_the_model_is_sure(level):
+def test_int8_gradient_vanishes_when_the_model_is_sure(isa):
     torch.manual_seed(0)
     head, targets = torch.randn(300, 128), torch.arange(8)
     hidden = head[:8].clone().requires_grad_()
@@ -210,7 +219,7 @@ def test_int8_gradient_vanishes_when_the_model_is_sure(level):
     assert hidden.grad.abs().max() < 1e-12
 
 
-def test_results_repeat_to_the_bit(level, use_threads):
+def test_results_repeat_to_the_bit(isa, use_threads):
     use_threads(3)
     torch.manual_seed(0)
     qkv, heads, rotation = random_attention(random.Random(1), 400)

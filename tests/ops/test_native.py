@@ -1,4 +1,4 @@
-"""Loading the extension, choosing a level, and what its boundary refuses."""
+"""Loading the extension, choosing an ISA, and what its boundary refuses."""
 
 import os
 import subprocess
@@ -9,22 +9,22 @@ import torch
 
 from snugfit import SnugfitError, ops
 from snugfit.ops.backends import cpu, native, reference
-from snugfit.ops.specs import Heads, Lora, Norm, Projection, Rotation, Span
+from snugfit.ops.specs import Heads, LinearOp, Lora, Norm, Projection, Rotation, Span
 
 
 def test_the_native_module_loads():
     assert native.load_error == ""
-    assert "portable" in native.LEVELS
+    assert "portable" in native.ISAS
 
 
-def test_the_variable_caps_the_level(level):
-    assert native.level() == level
-    assert f"native {level} kernels" in ops.describe_kernels("cpu")
+def test_the_variable_caps_the_isa(isa):
+    assert native.isa() == isa
+    assert f"native {isa} kernels" in ops.describe_kernels("cpu")
 
 
-def test_a_cap_above_the_cpu_gives_its_best_level(monkeypatch):
+def test_a_cap_above_the_cpu_gives_its_best_isa(monkeypatch):
     monkeypatch.setenv("SNUGFIT_ISA", " AVX512-BF16 ")
-    assert native.level() == list(native.LEVELS)[-1]
+    assert native.isa() == list(native.ISAS)[-1]
 
 
 def test_an_unknown_cap_is_refused(monkeypatch):
@@ -79,7 +79,7 @@ PACKED = ops.quantize_nf4(torch.ones(6, 64), "weight")
         ({"precision": "int4"}, "precision is unknown"),
     ],
 )
-def test_project_refuses(change, message):
+def test_the_fused_linear_refuses(change, message):
     arguments = {
         "x": torch.ones(4, 64),
         "before": None,
@@ -121,11 +121,11 @@ def test_the_path_for_amx_matches_the_reference(monkeypatch):
     """Forced, so oneDNN may multiply without AMX; our part of the path is the same."""
     monkeypatch.setattr(cpu, "_has_amx", lambda: True)
     monkeypatch.setattr(native, "uncapped", lambda: True)
-    monkeypatch.delattr(cpu, "_Project")
+    monkeypatch.delattr(cpu, "linear_forward")
     torch.manual_seed(0)
     x, a, b = (torch.randn(*s, requires_grad=True) for s in [(70, 100), (4, 100), (33, 4)])
     layers = [Projection(ops.quantize_nf4(torch.randn(33, 100), "weight"), None, Lora(a, b, 0.5))]
-    results = ops.project(x, layers, "bf16"), reference.project(x, layers, "fp32", None, None)
+    results = ops.project(x, layers, "bf16"), reference.linear(x, LinearOp(layers, "fp32"), None)
     ours, expected = (
         [y, *torch.autograd.grad(y.float().square().sum(), [x, a, b])] for y in results
     )

@@ -164,7 +164,7 @@ def test_a_default_group_that_does_not_divide_is_replaced_with_a_word(tmp_path, 
         ({"type": "nf4", "asymmetric": True}, "no asymmetric form"),
         ({"bits_per_weight": 1.5}, "cannot be reached.* the least is 2."),
         ({"size": "10kB"}, "cannot be reached.* the least is 0[.][01][0-9]?MB"),
-        ({"size": "1MB", "type": "int8"}, "4-bit grid"),
+        ({"size": "1MB", "type": "int8"}, "4-bit type"),
         ({"data": [{"text": "hardly any"}]}, "too few to calibrate on"),
         ({"override": "w_proj=int8"}, "matches no layer"),
         ({"override": "v_proj"}, "LAYERS=SCHEME"),
@@ -283,7 +283,7 @@ def test_a_stopped_training_resumes_to_the_same_bytes(
 
 
 @pytest.mark.parametrize("rank", [None, 8])
-def test_the_default_rate_does_not_spoil_a_fine_grid(tiny_model, prose, tmp_path, rank):
+def test_the_default_rate_does_not_spoil_a_fine_type(tiny_model, prose, tmp_path, rank):
     shared = {"type": "int8", "data": prose[:20], "calibration_tokens": 1024}
     snugfit.quantize(tiny_model, tmp_path / "start", **shared)
     options = {"method": "qat", "steps": 10, "rank": rank, "precision": "fp32"}
@@ -398,11 +398,11 @@ def test_eval_says_why_a_larger_vocabulary_has_no_kl(tiny_model, prose, tmp_path
     assert "vocabularies of different sizes" in caplog.text
 
 
-@pytest.mark.parametrize("level", [each for each in ("avx2", "avx512-bw") if each in native.LEVELS])
-def test_calibration_does_not_aim_at_7_bit_weights(level, tiny_model, prose, tmp_path, monkeypatch):
-    """Products in int8 cost a quarter more KL on these levels, for SmolLM2-135M."""
+@pytest.mark.parametrize("isa", [each for each in ("avx2", "avx512-bw") if each in native.ISAS])
+def test_calibration_does_not_aim_at_7_bit_weights(isa, tiny_model, prose, tmp_path, monkeypatch):
+    """Matmuls in int8 cost a quarter more KL on these ISAs, for SmolLM2-135M."""
     codes = []
-    for each in (level, "reference"):
+    for each in (isa, "reference"):
         monkeypatch.setenv("SNUGFIT_ISA", each)
         snugfit.quantize(tiny_model, tmp_path / each, data=prose, device="cpu")
         stored = load_file(tmp_path / each / "model.safetensors")

@@ -1,4 +1,4 @@
-"""Rounding and error compensation, against peers and against brute force."""
+"""Rounding and GPTQ, against peers and against brute force."""
 
 import itertools
 import random
@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from snugfit import ops
-from snugfit.ops.formats.grouped import levels, pack
+from snugfit.ops.formats.grouped import code_values, pack
 from snugfit.options.scheme import Scheme
 from snugfit.quantization.allocation import Offer, allocate
-from snugfit.quantization.gptq import Curvature, compensate, kept_together
-from snugfit.quantization.moments import Moments
+from snugfit.quantization.gptq import gptq, ordering_group
+from snugfit.quantization.hessian import Hessian, HessianSum
 from snugfit.quantization.rounding import round_to_nearest
 
 SCHEMES = pytest.mark.parametrize(
@@ -34,20 +34,20 @@ def correlated(tokens, width):
     return torch.randn(tokens, width) @ mixing
 
 
-def gptq(weight, scheme, x):
-    curvature = Curvature.of(x.T @ x, kept_together(scheme), len(x))
-    return ops.dequantize(pack(compensate(weight, scheme, curvature)))
+def gptq_values(weight, scheme, x):
+    hessian = Hessian.of(x.T @ x, ordering_group(scheme), len(x))
+    return ops.dequantize(pack(gptq(weight, scheme, hessian)))
 
 
 @SCHEMES
 def test_the_search_beats_scales_from_the_extremes(scheme):
     scheme, weight = Scheme.parse(scheme), heavy_tailed(24, 384)
     groups = weight.view(*scheme.scales_shape(weight.shape), -1)
-    table, least, most = levels(scheme), groups.amin(2, True), groups.amax(2, True)
-    grid = table / -table[0] * groups.abs().amax(2, True)
+    table, least, most = code_values(scheme), groups.amin(2, True), groups.amax(2, True)
+    values = table / -table[0] * groups.abs().amax(2, True)
     if scheme.offset != "none":
-        grid = least + table / table[-1] * (most - least)
-    plain = (groups[..., None] - grid[:, :, None]).abs().amin(3).norm()
+        values = least + table / table[-1] * (most - least)
+    plain = (groups[..., None] - values[:, :, None]).abs().amin(3).norm()
     assert (ops.dequantize(round_to_nearest(weight, scheme)) - weight).norm() < plain
 
 
@@ -70,24 +70,24 @@ def test_rounding_loses_less_than_llama_cpps_reference(kind, scheme):
 
 
 @SCHEMES
-def test_compensation_lowers_the_error_on_unseen_inputs(scheme):
+def test_gptq_lowers_the_error_on_unseen_inputs(scheme):
     scheme, weight = Scheme.parse(scheme), heavy_tailed(24, 384)
     seen, unseen = correlated(8000, 384).split([7000, 1000])
     nearest = ops.dequantize(round_to_nearest(weight, scheme))
-    ours = gptq(weight, scheme, seen)
+    ours = gptq_values(weight, scheme, seen)
     assert (unseen @ (ours - weight).T).norm() < 0.75 * (unseen @ (nearest - weight).T).norm()
 
 
 def test_fixed_scales_give_the_codes_of_the_textbook_algorithm():
     """With the inverse Hessian, one column eliminated at a time."""
     scheme, weight, x = Scheme("int4", "channel"), heavy_tailed(16, 70), correlated(500, 70)
-    curvature = Curvature.of(x.T @ x, None, len(x))
-    ours = compensate(weight, scheme, curvature)
-    left, inverse = weight[:, curvature.order].double(), curvature.hessian.double().inverse()
-    for j, column in enumerate(curvature.order):
-        level = (left[:, j] / ours.scales[:, 0]).round().clamp(-8, 7)
-        assert torch.equal(ours.codes[:, column].double() - 8, level)
-        left -= torch.outer((left[:, j] - level * ours.scales[:, 0]) / inverse[j, j], inverse[j])
+    hessian = Hessian.of(x.T @ x, None, len(x))
+    ours = gptq(weight, scheme, hessian)
+    left, inverse = weight[:, hessian.order].double(), hessian.matrix.double().inverse()
+    for j, column in enumerate(hessian.order):
+        value = (left[:, j] / ours.scales[:, 0]).round().clamp(-8, 7)
+        assert torch.equal(ours.codes[:, column].double() - 8, value)
+        left -= torch.outer((left[:, j] - value * ours.scales[:, 0]) / inverse[j, j], inverse[j])
         inverse -= torch.outer(inverse[:, j], inverse[j]) / inverse[j, j]
 
 
@@ -103,7 +103,7 @@ def test_a_singular_hessian_is_no_worse_than_rounding(scheme, fault):
         "huge input": x + 1e5 * x[:, :1] * (torch.arange(384) < 5),
     }[fault]
     nearest = ops.dequantize(round_to_nearest(weight, scheme))
-    assert (gptq(weight, scheme, x) - weight).norm() < 2 * (nearest - weight).norm()
+    assert (gptq_values(weight, scheme, x) - weight).norm() < 2 * (nearest - weight).norm()
 
 
 @SCHEMES
@@ -112,24 +112,24 @@ def test_a_constant_matrix_comes_back(scheme, value):
     scheme, weight = Scheme.parse(scheme), torch.full((3, 384), value)
     for ours in (
         ops.dequantize(round_to_nearest(weight, scheme)),
-        gptq(weight, scheme, torch.eye(384)),
+        gptq_values(weight, scheme, torch.eye(384)),
     ):
         torch.testing.assert_close(ours, weight, rtol=0.05, atol=1e-5)
 
 
 def test_solving_undoes_the_hessian_whatever_the_size_of_an_input():
     x, weight = torch.randn(50_000, 64) * torch.tensor([1e3] + [1.0] * 63), torch.randn(5, 64)
-    hessian = x.T @ x
-    solved = Curvature.of(hessian, 32, len(x)).solve(weight @ hessian)
+    total = x.T @ x
+    solved = Hessian.of(total, 32, len(x)).solve(weight @ total)
     assert (solved - weight).norm() < 0.05 * weight.norm()
 
 
-def test_moments_are_the_sums_of_products():
+def test_the_accumulator_holds_the_sums_of_products():
     x, miss = torch.randn(300, 900), torch.randn(300, 7)
-    moments = Moments(900, x.device)
+    hessian_sum = HessianSum(900, x.device)
     for rows in zip(x.split(128), miss.split(128), strict=True):
-        moments.add(*rows)
-    for ours, expected in ((moments.inputs(), x.T @ x), (moments.misses, miss.T @ x)):
+        hessian_sum.add(*rows)
+    for ours, expected in ((hessian_sum.total(), x.T @ x), (hessian_sum.cross, miss.T @ x)):
         assert (ours - expected).norm() < 2e-2 * expected.norm()
 
 

@@ -15,6 +15,7 @@ from snugfit.errors import SnugfitError
 from snugfit.ops.formats import nf4
 from snugfit.ops.formats.grouped import Grouped
 from snugfit.ops.formats.nf4 import NF4
+from snugfit.ops.formats.packed import Packed
 from snugfit.options.scheme import Scheme
 
 _STATE = ".quant_state.bitsandbytes__nf4"
@@ -50,7 +51,7 @@ class StoredNF4:
         nested = () if self.mean is None else (".nested_absmax", ".nested_quant_map")
         return [self.name + end for end in ("", ".absmax", ".quant_map", _STATE, *nested)]
 
-    def read(self, weights: Weights) -> NF4 | Grouped:
+    def read(self, weights: Weights) -> Packed:
         """Scales that are not quantized become fp16, which holds those of 16-bit weights."""
         name, (rows, width) = self.name, self.shape
         blocks = -(-rows * width // self.block)
@@ -86,7 +87,7 @@ class StoredNF4:
 
 
 def find_matrices(weights: Weights, folder: Path) -> dict[str, StoredNF4]:
-    """`weights` must admit integers."""
+    """`weights` must have been opened to allow integer tensors."""
     names = [name.removesuffix(_STATE) for name in weights.entries if name.endswith(_STATE)]
     if not names:
         raise SnugfitError(f"{folder} is damaged: its config says NF4, but it has no such tensor.")
@@ -115,8 +116,8 @@ def _describe(weights: Weights, name: str, folder: Path) -> StoredNF4:
     return matrix
 
 
-def stored_parts(name: str, weight: NF4 | Grouped, dtype: torch.dtype) -> dict[str, Tensor]:
-    """A `Grouped` must be NF4 in groups of a multiple of 64."""
+def stored_parts(name: str, weight: Packed, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The tensors to save. The weight's type must be nf4, in groups of a multiple of 64."""
     rows, width = weight.shape
     state: dict[str, Any] = {
         "quant_type": "nf4",
@@ -125,17 +126,17 @@ def stored_parts(name: str, weight: NF4 | Grouped, dtype: torch.dtype) -> dict[s
         "shape": weight.shape,
     }
     parts = {"": weight.codes.flatten()[: -(-rows * width // 2), None], ".quant_map": nf4.VALUES}
-    if isinstance(weight, Grouped):
-        scales = weight.scales.view(torch.float16).float().expand(rows, -1)
-        repeats = width // nf4.BLOCK // scales.shape[1]
-        parts[".absmax"] = scales.repeat_interleave(repeats, dim=1).flatten()
-    else:
+    if isinstance(weight, NF4):
         spreads, means = weight.scale_groups.view(torch.float32).unbind(1)
         parts[".absmax"] = weight.scales
         parts[".nested_absmax"] = spreads.clone(memory_format=torch.contiguous_format)
         parts[".nested_quant_map"] = nf4.SCALE_VALUES
         state |= {"nested_blocksize": nf4.GROUP, "nested_dtype": "float32"}
         state["nested_offset"] = float(means[0])
+    else:
+        scales = weight.parts["scales"].view(torch.float16).float().expand(rows, -1)
+        repeats = width // nf4.BLOCK // scales.shape[1]
+        parts[".absmax"] = scales.repeat_interleave(repeats, dim=1).flatten()
     parts[_STATE] = torch.tensor(list(json.dumps(state).encode().ljust(256)), dtype=torch.uint8)
     return {name + end: part for end, part in parts.items()}
 

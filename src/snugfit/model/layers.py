@@ -28,10 +28,12 @@ class Matrix(nn.Module):
         super().__init__()
         self.shape = rows, width
         self.weight = placeholder(rows, width)
-        self.format: Packed | None = None  # on the meta device; the parts are parameters
+        self.packed_like: Packed | None = None  # the format, on the meta device
 
     def hold(self, packed: Packed, device: torch.device | None = None) -> None:
-        self.weight, self.format, parts = None, packed.to("meta"), packed.to(device).parts
+        """Replace the weight with a packed one, whose parts become parameters."""
+        self.weight, self.packed_like = None, packed.to("meta")
+        parts = packed.to(device).parts
         # Parameters rather than buffers, because only parameters can be sharded.
         for name in packed.PARTS:
             self.register_parameter(name, frozen(parts[name]) if name in parts else None)
@@ -39,8 +41,9 @@ class Matrix(nn.Module):
     def base_weight(self) -> Tensor | Packed:
         if (weight := self.weight) is not None:
             return weight
-        assert self.format is not None
-        return self.format.with_parts({name: getattr(self, name) for name in self.format.PARTS})
+        assert self.packed_like is not None
+        parts = {name: getattr(self, name) for name in self.packed_like.PARTS}
+        return self.packed_like.with_parts(parts)
 
 
 class Linear(Matrix):
@@ -71,7 +74,7 @@ class Linear(Matrix):
         return Projection(self.base_weight(), self.bias, lora)
 
     def merged_weight(self) -> Tensor:
-        """The one fp32 matrix that this layer amounts to."""
+        """The dequantized fp32 weight, with the LoRA merged into it."""
         weight, _, lora = self.projection()
         dense = ops.dequantize(weight)
         return dense if lora is None else dense + lora.scale * lora.b @ lora.a
@@ -92,7 +95,7 @@ class Table(Matrix):
         assert isinstance(weight, Tensor)
         rows = nn.functional.embedding(ops.send(ids, weight.device), weight)
         rows = ops.send(rows, device).float()
-        # The system maps far more than each row, so the whole table would soon be resident.
+        # The OS maps in far more than each row, so the whole table would soon be resident.
         if self.release and not weight.requires_grad and weight._version == 0:
             self.release()
         return rows

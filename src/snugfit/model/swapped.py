@@ -1,4 +1,4 @@
-"""Our layers in the form that a Transformers model calls them."""
+"""Our layers behind the interfaces of `nn.Linear` and of Transformers' experts."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from snugfit import ops
 from snugfit.model.layers import Linear, frozen
 from snugfit.ops.formats.grouped import Grouped, split_rows
-from snugfit.ops.specs import Precision
+from snugfit.ops.specs import Packed, Precision
 
 
-def _linear(name: str, weight: Tensor | Grouped, bias: Tensor | None, bits: int) -> Linear:
+def _linear(name: str, weight: Tensor | Packed, bias: Tensor | None, bits: int) -> Linear:
     linear = Linear(weight.shape[1], weight.shape[0])
     linear.bias = None if bias is None else frozen(bias.float())
-    if isinstance(weight, Grouped):
+    if isinstance(weight, Packed):
         linear.hold(weight)
     elif bits < 16:
         linear.quantize(weight, bits, f"{name}.weight")
@@ -28,7 +28,7 @@ class SwappedLinear(nn.Module):
     def __init__(
         self,
         name: str,
-        weight: Tensor | Grouped,
+        weight: Tensor | Packed,
         bias: Tensor | None,
         bits: int,
         precision: Precision | Callable[[], Precision],
@@ -84,13 +84,13 @@ class SwappedExperts(nn.Module):
         self.apply_gate, self.precision = experts._apply_gate, precision
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        def through(linear: Any, x: Tensor) -> Tensor:
+        def apply(linear: Any, x: Tensor) -> Tensor:
             return ops.project(x, [linear.projection()], self.precision()).to(x.dtype)
 
         total = torch.zeros_like(hidden_states)
         for expert in top_k_index.unique().tolist():
             rows, ranks = torch.where(top_k_index == expert)
-            gated = self.apply_gate(through(self.gate_up[expert], hidden_states[rows]))
-            output = through(self.down[expert], gated) * top_k_weights[rows, ranks, None]
+            gated = self.apply_gate(apply(self.gate_up[expert], hidden_states[rows]))
+            output = apply(self.down[expert], gated) * top_k_weights[rows, ranks, None]
             total.index_add_(0, rows, output)
         return total

@@ -12,18 +12,21 @@ from snugfit.ops.backends import (
     choose_precision,
     cpu,
     describe_kernels,
+    fused,
     int8_drops_a_bit,
     kernels,
     reference,
     warn_of_missing_kernels,
 )
 from snugfit.ops.backends.buffers import releasing_buffers
+from snugfit.ops.backends.fused import rms_norm
 from snugfit.ops.formats import int8, nf4
 from snugfit.ops.formats.nf4 import NF4
 from snugfit.ops.recompute import recompute
 from snugfit.ops.specs import (
     Gate,
     Heads,
+    LinearOp,
     Norm,
     Packed,
     Precision,
@@ -50,7 +53,7 @@ __all__ = [
     "recompute",
     "releasing_buffers",
     "rms_norm",
-    "round_in_turn",
+    "round_with_feedback",
     "send",
     "token_losses",
     "warn_of_missing_kernels",
@@ -89,20 +92,19 @@ def dequantize(weight: Tensor | Packed, dtype: torch.dtype = torch.float32) -> T
 
 def dequantize_panels(weight: Packed, rows: int) -> Iterator[Tensor]:
     """The fp32 values, `rows` rows at a time."""
-    total = weight.shape[0]
-    for first in range(0, total, rows):
-        last = min(first + rows, total)
-        yield backend(weight.codes).dequantize(weight, first, last, torch.float32)
+    unpack = backend(weight.codes).dequantize
+    return (panel for _, panel in reference.panels(weight, rows, torch.float32, unpack))
 
 
-def round_in_turn(
-    aims: Tensor, origins: Tensor, feedback: Tensor, levels: Tensor, uniform: bool
+def round_with_feedback(
+    targets: Tensor, origins: Tensor, feedback: Tensor, codebook: Tensor, uniform: bool
 ) -> Tensor:
-    """Row `j` is the level nearest to `aims[j] + feedback[j, :j] @ (origins - result)[:j]`.
+    """GPTQ's inner loop, on fp32 matrices of up to 128 rows.
 
-    All are fp32, of up to 128 rows. `uniform` says that the levels are consecutive integers.
+    Row `j` of the result is `targets[j] + feedback[j, :j] @ (origins - result)[:j]`, rounded to
+    the codebook. `uniform` says that the codebook is consecutive integers.
     """
-    return backend(aims).round_in_turn(aims, origins, feedback, levels, uniform)
+    return backend(targets).round_with_feedback(targets, origins, feedback, codebook, uniform)
 
 
 def project(
@@ -115,33 +117,29 @@ def project(
 ) -> Tensor:
     """`residual + [layer(before(x)) for layer in layers]`, the outputs side by side.
 
-    The result has the type of `residual`, or without one the precision's activation type.
+    The result has the dtype of `residual`, or without one the precision's activation dtype.
     """
-    return backend(x).project(x, layers, precision, before, residual)
+    return fused.linear(x, LinearOp(layers, precision, before), residual)
 
 
 def projector(
     layers: Sequence[Projection], precision: Precision, before: Norm | Gate | None, decoding: bool
 ) -> Projector:
-    """`project`, waiting for its input.
+    """`project` as a function of only its input and residual.
 
     With `decoding` the layers are checked once rather than once a token, which would take as long
-    as a small product. The result then computes no gradients, and the weights must not be moved.
+    as a small matmul. The result then computes no gradients, and the weights must not be moved.
     """
-    weight = layers[0].weight
+    op, weight = LinearOp(layers, precision, before), layers[0].weight
+    general = partial(fused.linear, op=op)
     if decoding and backend(weight.codes if isinstance(weight, Packed) else weight) is cpu:
-        return cpu.decoding(layers, precision, before)
-    return partial(project, layers=layers, precision=precision, before=before)
+        return cpu.bind_for_decoding(op, general)
+    return general
 
 
 def prologue(x: Tensor, before: Norm | Gate | None) -> Tensor:
-    """What `project` multiplies by its layers."""
+    """The input of the matmuls in `project`."""
     return rms_norm(x, before) if isinstance(before, Norm) else reference.prologue(x, before)
-
-
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    """Normalize the last dimension; the type stays."""
-    return backend(x).rms_norm(x, norm)
 
 
 def attention(
@@ -153,8 +151,8 @@ def attention(
 ) -> Tensor:
     """RoPE, then causal attention within each span: `[tokens, query heads * size]`.
 
-    `cache` is fp32 `[2, key/value heads, slots, size]`. It gains the new keys and values, and
-    allows no gradient.
+    The KV cache is fp32 `[2, key/value heads, capacity, size]`. The new keys and values are
+    written to it. With a cache there are no gradients.
     """
     return backend(qkv).attention(qkv, heads, rotation, spans, cache)
 

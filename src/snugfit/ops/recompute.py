@@ -1,4 +1,4 @@
-"""Activation recomputation. `torch.utils.checkpoint` would import dynamo: 1.3 s and 60 MB."""
+"""Gradient checkpointing. `torch.utils.checkpoint` would import dynamo: 1.3 s and 60 MB."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,5 +1,6 @@
 """What the operations take. Activations are `[tokens, width]`: sequences end to end, unpadded."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -41,12 +42,36 @@ class Norm(NamedTuple):
     offset: float = 0.0
 
 
-# Halves a `[gate | up]` row: `activation(gate) * up`.
+# The activation of a gated MLP, which maps a `[gate | up]` row to `activation(gate) * up`.
 Gate = Literal["silu", "gelu_tanh"]
 
 
+class LinearOp(NamedTuple):
+    """A fused linear: `[layer(before(x)) for layer in layers]`, the outputs side by side."""
+
+    layers: Sequence[Projection]
+    precision: Precision
+    before: Norm | Gate | None = None  # the prologue
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return ACTIVATION_DTYPES[self.precision]
+
+    @property
+    def is_fusable(self) -> bool:
+        """The fused backward kernels support neither dropout nor gradients of the base model."""
+        base = [part for layer in self.layers for part in (layer.weight, layer.bias)]
+        has_dropout = any(layer.lora and layer.lora.dropout for layer in self.layers)
+        return not (has_dropout or needs_grad(*base, getattr(self.before, "weight", None)))
+
+    @property
+    def lora_factors(self) -> list[Tensor]:
+        """A and B of each adapted layer, in the order in which a backward returns gradients."""
+        return [each for _, _, lora in self.layers if lora for each in (lora.a, lora.b)]
+
+
 class Projector(Protocol):
-    """`project` with its layers, precision and prologue filled in."""
+    """A `LinearOp` that is ready to be called."""
 
     def __call__(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor: ...
 
@@ -63,7 +88,7 @@ class Heads(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """RoPE angles, fp32 `[tokens, pairs]`. Channel `i < pairs` turns with channel `i + pairs`."""
+    """RoPE angles, fp32 `[tokens, pairs]`. Channel `i < pairs` is paired with `i + pairs`."""
 
     cos: Tensor
     sin: Tensor
@@ -73,5 +98,9 @@ class Span(NamedTuple):
     """One sequence of a batch: its next `length` rows."""
 
     length: int
-    past: int = 0  # tokens of this sequence that the cache already holds
-    slot: int = 0  # the cache row of its first token
+    past: int = 0  # tokens of this sequence that the KV cache already holds
+    slot: int = 0  # the row of its first token in the KV cache
+
+
+def needs_grad(*values: object) -> bool:
+    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in values)

@@ -8,7 +8,7 @@ from snugfit.errors import SnugfitError
 from snugfit.options import Device, File, Overwrite, Precision, Verify
 from snugfit.options.calibration import CalibrationOptions
 from snugfit.options.declared import Option, flag
-from snugfit.options.scheme import Grid
+from snugfit.options.scheme import QuantType
 
 QuantizeMethod = Literal["rtn", "dynamic", "gptq", "qat"]
 ExportFormat = Literal["gguf", "compressed-tensors", "bitsandbytes"]
@@ -33,7 +33,7 @@ class QuantizeOptions(CalibrationOptions):
     overwrite: Overwrite = False
 
     type: Annotated[
-        Grid | None, Option("the values a weight can take (default: iq4_nl)", section="scheme")
+        QuantType | None, Option("the values a weight can take (default: iq4_nl)", section="scheme")
     ] = None
     group_size: Annotated[
         int | str | None,

@@ -1,11 +1,11 @@
-"""How a matrix is quantized: the grid of values, who shares a scale, and what shifts the grid."""
+"""How a matrix is quantized: the quantization type, the group size and the kind of offset."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, Self, cast, get_args
 
-Grid = Literal["int2", "int3", "int4", "int5", "int6", "int8", "nf4", "iq4_nl"]
-# An integer that is taken from each code, as in GPTQ and vLLM; or a float that is added to each
-# value, as in llama.cpp's Q4_1.
+QuantType = Literal["int2", "int3", "int4", "int5", "int6", "int8", "nf4", "iq4_nl"]
+# An integer that is subtracted from each code, as in GPTQ and vLLM; or a float that is added to
+# each value, as in llama.cpp's Q4_1.
 Offset = Literal["none", "zero_point", "minimum"]
 Granularity = int | Literal["channel", "tensor"]
 
@@ -15,13 +15,13 @@ GROUP_STEP = 32  # a group is a multiple of this
 
 @dataclass(frozen=True)
 class Scheme:
-    grid: Grid
+    grid: QuantType
     group: Granularity = 32  # weights of a row that share a scale
     offset: Offset = "none"
 
     def __post_init__(self) -> None:
-        if self.grid not in get_args(Grid):
-            raise ValueError(f"the type must be one of {', '.join(get_args(Grid))}")
+        if self.grid not in get_args(QuantType):
+            raise ValueError(f"the type must be one of {', '.join(get_args(QuantType))}")
         whole = isinstance(self.group, int) and self.group > 0 and self.group % GROUP_STEP == 0
         if not whole and self.group not in ("channel", "tensor"):
             raise ValueError(f"a group must be a multiple of {GROUP_STEP}, channel or tensor")
@@ -33,9 +33,9 @@ class Scheme:
     @classmethod
     def parse(cls, text: str) -> Self:
         """The reverse of `str`: `int4/32`, `int8/channel` or `int4/64/zero_point`."""
-        grid, *rest = text.split("/", 2)
+        quant_type, *rest = text.split("/", 2)
         parts: list[Any] = [int(part) if part.isdecimal() else part for part in rest]
-        return cls(cast(Grid, grid), *parts)
+        return cls(cast(QuantType, quant_type), *parts)
 
     @property
     def bits(self) -> int:

@@ -1,4 +1,4 @@
-"""Spending a budget of bytes where it buys the most."""
+"""Mixed precision: a scheme for each layer, for the least total cost within a budget of bytes."""
 
 import heapq
 import math
@@ -24,7 +24,7 @@ def choose_schemes(
     measure: Callable[[dict[str, list[Scheme]]], Mapping[str, Mapping[Scheme, float]]],
     bundle_of: Callable[[str], str] = str,
 ) -> dict[str, Scheme]:
-    """For the layers that are not to stay in 16 bits. `budget` is in bytes, for all of them.
+    """A scheme for each layer, except those that stay in 16 bits. `budget` is their total bytes.
 
     Layers of one bundle that have the same choices get the same scheme.
     """
@@ -77,8 +77,8 @@ def budget_for_bits(bits: float, choices: Choices, shapes: Mapping[str, Shape]) 
 def allocate(offers: Mapping[str, Mapping[Choice, Offer]], budget: int) -> dict[str, Choice]:
     """A choice for each layer. The budget must cover the smallest of each.
 
-    Upgrades are bought in the order of their gain for a byte, which is the best that can be done
-    but for the last few, which no longer fit.
+    Upgrades are taken greedily by their gain per byte. That is optimal, except for the last few,
+    which no longer fit.
     """
     chosen = {name: min(each, key=each.__getitem__) for name, each in offers.items()}
     spare = budget - sum(offers[name][choice].nbytes for name, choice in chosen.items())

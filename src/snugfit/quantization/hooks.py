@@ -1,8 +1,8 @@
-"""Calibrating layers whose model we do not know, by hooks that watch them as it runs."""
+"""GPTQ and sensitivities for any model, through forward hooks on its linear layers."""
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,12 @@ from snugfit.errors import SnugfitError
 from snugfit.ops.formats.grouped import Grouped, pack
 from snugfit.options.scheme import Scheme
 from snugfit.progress import log
-from snugfit.quantization.gptq import Curvature, compensate, kept_together
-from snugfit.quantization.moments import Moments
+from snugfit.quantization.gptq import gptq, ordering_group
+from snugfit.quantization.hessian import Hessian, HessianSum
 from snugfit.quantization.rounding import round_to_nearest
 from snugfit.quantization.sensitivity import Costs, Sensitivity
 
-_MOMENT_BYTES = 1 << 30  # layers are watched together until their Hessians take this
+_HESSIAN_BYTES = 1 << 30  # of the layers that one run over the data measures: a round
 
 
 def matrix_of(layer: Any) -> Tensor:
@@ -32,24 +32,21 @@ def calibrated(
     run: Callable[[Any], object],
     batches: Sequence[Any],
 ) -> Iterator[tuple[str, Grouped]]:
-    """`run(batch)` must call the layers. Put each result in place, and later ones allow for it."""
+    """GPTQ. `run(batch)` must call the layers.
+
+    If the caller puts each result into its layer, later rounds see the quantized model's inputs.
+    """
+    sums: dict[str, HessianSum] = {}
     for names in _rounds({name: layers[name] for name in schemes}):
-        seen = {name: _watcher(Moments, layers[name]) for name in names}
-
-        def take(moments: Moments, _layer: nn.Module, given: Any, named: Any) -> None:
-            moments.add(_input_rows(given, named))
-
-        with ExitStack() as hooks, torch.no_grad():
-            for name, moments in seen.items():
-                hook = partial(take, moments)
-                hooks.enter_context(layers[name].register_forward_pre_hook(hook, with_kwargs=True))
+        sums.update({name: HessianSum(*_input_of(layers[name])) for name in names})
+        with _hooked(layers, names, lambda name, x, _: sums[name].add(x)), torch.no_grad():
             for batch in batches:
                 run(batch)
         for name in names:
-            moments, weight, scheme = seen.pop(name), matrix_of(layers[name]), schemes[name]
-            if moments.rows:
-                curvature = Curvature.of(moments.inputs(), kept_together(scheme), moments.rows)
-                yield name, pack(compensate(weight, scheme, curvature))
+            hessian_sum, weight, scheme = sums.pop(name), matrix_of(layers[name]), schemes[name]
+            if hessian_sum.rows:
+                hessian = Hessian.of(hessian_sum.total(), ordering_group(scheme), hessian_sum.rows)
+                yield name, pack(gptq(weight, scheme, hessian))
             else:
                 log.warning("The data never reached %s, which is rounded to nearest.", name)
                 yield name, round_to_nearest(weight, scheme)
@@ -62,35 +59,32 @@ def watched_costs(
     batches: Sequence[Any],
     compensated: bool,
 ) -> Costs:
-    """`loss(batch)` is a sum whose gradient has the curvature of what is to be kept small."""
+    """`loss(batch)` is a sum whose squared gradient estimates the Hessian of the objective."""
     costs: Costs = {}
+    calls: list[tuple[str, Tensor, Tensor]] = []
+
+    def record(name: str, x: Tensor, y: Tensor) -> Tensor:
+        # Copies, since the model may go on to change either in place.
+        y = y if y.requires_grad else y.detach().requires_grad_()
+        calls.append((name, x.clone(), y))
+        return y.clone()
+
     for names in _rounds({name: layers[name] for name in choices}):
-        seen = {name: _watcher(Sensitivity, layers[name]) for name in names}
-        calls: list[tuple[Sensitivity, Tensor, Tensor]] = []
-
-        def take(
-            into: Sensitivity, calls: list[Any], _layer: nn.Module, given: Any, named: Any, y: Any
-        ) -> Tensor:
-            # Copies, since the model may go on to change either in place.
-            y = y if y.requires_grad else y.detach().requires_grad_()
-            calls.append((into, _input_rows(given, named).clone(), y))
-            return y.clone()
-
-        with ExitStack() as hooks, torch.enable_grad():
-            for name, into in seen.items():
-                hook = partial(take, into, calls)
-                hooks.enter_context(layers[name].register_forward_hook(hook, with_kwargs=True))
+        seen = {name: Sensitivity(*_input_of(layers[name])) for name in names}
+        with _hooked(layers, names, record), torch.enable_grad():
             for batch in batches:
                 total = loss(batch)
                 if calls and total.requires_grad:
                     outputs = [y for *_, y in calls]
                     gradients = torch.autograd.grad(total, outputs, allow_unused=True)
-                    for (into, x, y), dy in zip(calls, gradients, strict=True):
+                    for (name, x, y), dy in zip(calls, gradients, strict=True):
                         if dy is not None:
-                            into.observe(x, dy.reshape(-1, y.shape[-1]))
+                            seen[name].observe(x, dy.reshape(-1, y.shape[-1]))
                 calls.clear()
-        for name, into in seen.items():
-            [costs[name]] = into.costs([matrix_of(layers[name])], [choices[name]], compensated)
+        for name in names:
+            [costs[name]] = seen[name].costs(
+                [matrix_of(layers[name])], [choices[name]], compensated
+            )
     return _with_guesses(costs, {name: matrix_of(layers[name]).numel() for name in costs})
 
 
@@ -121,16 +115,28 @@ def _with_guesses(costs: Costs, sizes: Mapping[str, int]) -> Costs:
     }
 
 
-def _input_rows(given: Sequence[Tensor], named: Mapping[str, Tensor]) -> Tensor:
-    x, *_ = *given, *named.values()
-    if x.is_nested:  # as `nn.TransformerEncoder` makes of a padded batch
-        x = torch.cat(x.unbind())
-    return x.detach().reshape(-1, x.shape[-1])
+@contextmanager
+def _hooked(
+    layers: Mapping[str, nn.Module], names: Iterable[str], hook: Callable[..., Tensor | None]
+) -> Iterator[None]:
+    """Calls `hook(name, input rows, output)` after each layer. A result replaces the output."""
+
+    def call(name: str, _layer: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor | None:
+        x = args[0] if args else next(iter(kwargs.values()))
+        if x.is_nested:  # as `nn.TransformerEncoder` makes of a padded batch
+            x = torch.cat(x.unbind())
+        return hook(name, x.detach().reshape(-1, x.shape[-1]), y)
+
+    with ExitStack() as stack:
+        for name in names:
+            handle = layers[name].register_forward_hook(partial(call, name), with_kwargs=True)
+            stack.enter_context(handle)
+        yield
 
 
-def _watcher(kind: Any, layer: nn.Module) -> Any:
+def _input_of(layer: nn.Module) -> tuple[int, torch.device]:
     weight = matrix_of(layer)
-    return kind(weight.shape[1], weight.device)
+    return weight.shape[1], weight.device
 
 
 def _rounds(layers: Mapping[str, nn.Module]) -> Iterable[list[str]]:
@@ -140,7 +146,7 @@ def _rounds(layers: Mapping[str, nn.Module]) -> Iterable[list[str]]:
         size = 4 * matrix_of(layer).shape[1] ** 2
         if size > room:
             rounds.append([])
-            room = _MOMENT_BYTES
+            room = _HESSIAN_BYTES
         rounds[-1].append(name)
         room -= size
     return rounds

@@ -1,66 +1,101 @@
-"""Everything about a quantization that can be decided, and can fail, before the work starts."""
+"""One `quantize` command. Creating the job decides, and checks, all that needs no calibration."""
 
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-import torch
-
+from snugfit.checkpoints.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, WEIGHTS
 from snugfit.checkpoints.output import Output
-from snugfit.data import Tokenizer
+from snugfit.checkpoints.quantization_config import read_quantization
 from snugfit.errors import SnugfitError
-from snugfit.model import choose_device
+from snugfit.model import Batch, choose_device
 from snugfit.model.opening import StoredModel, open_model
+from snugfit.ops.formats.grouped import Grouped
 from snugfit.options.declared import parse_size
 from snugfit.options.quantize import QuantizeMethod, QuantizeOptions
+from snugfit.options.scheme import Scheme
 from snugfit.progress import log
-from snugfit.quantization.allocation import budget_for_bits, least_bytes, settled
-from snugfit.quantization.recipe import Choices, Recipe, Shape, parse_overrides
+from snugfit.quantization.allocation import budget_for_bits, choose_schemes, least_bytes, settled
+from snugfit.quantization.recipe import Choices, Recipe, parse_overrides
+from snugfit.quantization.rounding import round_to_nearest
 from snugfit.quantization.sources import Source, open_source
 from snugfit.quantization.text import CalibrationText
-from snugfit.quantization.writing import companions, is_quantized_model
 
-_DESCRIPTION_BYTES = 800  # at most, for each tensor, in the config and the weights' header
+SENSITIVITY_BATCHES = 16
+_METADATA_BYTES = 800  # at most, for each tensor, in the config and the weights' header
 
 
-@dataclass(frozen=True)
 class Job:
-    options: QuantizeOptions
-    method: QuantizeMethod
-    stored: StoredModel
-    tokenizer: Tokenizer
-    text: CalibrationText
-    copied: dict[str, Path]  # the tokenizer and other small files
-    source: Source
-    output: Output
-    device: torch.device
-    recipe: Recipe
-    choices: Choices
-    budget: float  # bytes, for all that has choices
+    def __init__(self, options: QuantizeOptions) -> None:
+        self.options = options
+        self.recipe, self.device = _recipe(options), choose_device(options.device)
+        self.recipe.base()  # which refuses an impossible scheme before any model is opened
+        self.output = Output(Path(options.output), options.overwrite, _is_quantized_model)
+        self.output.check(options.inputs)
+        options.warn_of_unused_reading()
+        if options.method != "qat":
+            options.warn_of_unused(["save_minutes"], "without --method qat")
+        self.stored = stored = _open(options)
+        self.source = source = open_source(stored, self.device)
+        if not source.linears:
+            raise SnugfitError(f"{options.model} has no linear layers to quantize.")
+        self.shapes = source.linears | source.tables
+        self.choices = _choices(options, self.recipe, source)
+        self.tokenizer = stored.tokenizer()
+        self.copied = _companions(stored, self.tokenizer.backend.folder)
+        fixed = self._fixed_bytes()
+        self.budget = _budget(options, source, self.choices, fixed)  # for all that has choices
+        self.choices = settled(self.choices, self.shapes, self.budget)
+        _check_some_are_packed(options, source, self.choices)
+        self.mixes = any(len(each) > 1 for each in self.choices.values())
+        self.method = method = options.method or self._default_method()
+        has_data = options.data is not None
+        self.calibrates = method in ("gptq", "qat") or (method == "dynamic" and has_data)
+        if source.linears.keys() - source.layers.keys() and (self.recipe.mixed or method == "gptq"):
+            log.warning(
+                "The experts are neither calibrated nor mixed: they are rounded to nearest."
+            )
+        self.text = CalibrationText(stored, self.tokenizer, options, self.device)
+        packed = int(self.budget) if self.mixes else least_bytes(self.choices, self.shapes)
+        self.output.check(stored.folders, fixed + packed)
 
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        return self.source.linears | self.source.tables
+    def choose_schemes(self, batches: Sequence[Batch]) -> dict[str, Scheme]:
+        sample, seed = batches[:SENSITIVITY_BATCHES], self.options.seed
+        measure = partial(self.source.costs, sample, compensated=self.calibrates, seed=seed)
+        return choose_schemes(
+            self.choices, self.shapes, self.budget, measure, self.recipe.bundle_of
+        )
 
-    @property
-    def mixes(self) -> bool:
-        return _is_open(self.choices)
+    def rounded(
+        self, batches: Sequence[Batch], schemes: Mapping[str, Scheme]
+    ) -> Iterator[tuple[str, Grouped]]:
+        """By GPTQ where the method and the layer allow it, and otherwise to nearest."""
+        left = dict(schemes)
+        if self.calibrates and left.keys() & self.source.linears.keys():
+            for name, weight in self.source.calibrated(batches, schemes):
+                del left[name]
+                yield name, weight
+        for name, scheme in left.items():
+            yield name, round_to_nearest(self.source.matrix(name).to(self.device), scheme)
 
-    @property
-    def calibrates(self) -> bool:
-        has_data = self.options.data is not None
-        return self.method in ("gptq", "qat") or (self.method == "dynamic" and has_data)
+    def _fixed_bytes(self) -> int:
+        """An upper bound on the part of the output folder that no choice of scheme changes."""
+        layout = self.source.layout
+        tensors = sum(each.nbytes for name, each in layout.items() if name not in self.choices)
+        files = sum(path.stat().st_size for path in self.copied.values())
+        prompt_format = len(json.dumps(self.tokenizer.format.to_json()))
+        return tensors + files + prompt_format + _METADATA_BYTES * (len(layout) + 4)
+
+    def _default_method(self) -> QuantizeMethod:
+        """A fine-tune moves a weight by less than a 4-bit step, so plain rounding can undo it."""
+        schemes = (each for name in self.source.linears for each in self.choices[name])
+        is_at_risk = self.stored.is_fine_tuned and any(each and each.bits < 8 for each in schemes)
+        return "gptq" if self.options.data is not None or is_at_risk else "rtn"
 
 
-def make_job(options: QuantizeOptions) -> Job:
-    recipe, device = _recipe(options), choose_device(options.device)
-    recipe.base()
-    output = Output(Path(options.output), options.overwrite, is_quantized_model)
-    output.check(options.inputs)
-    options.warn_of_unused_reading()
-    if options.method != "qat":
-        options.warn_of_unused(["save_minutes"], "without --method qat")
+def _open(options: QuantizeOptions) -> StoredModel:
     stored = open_model(options.model)
     if stored.prequantized and not stored.adapter:
         raise SnugfitError(
@@ -72,48 +107,22 @@ def make_job(options: QuantizeOptions) -> Job:
             f"{stored.info.architecture} cannot be exported to {options.for_export}, which "
             "takes only the architectures of Snugfit's own decoder; leave out --for-export."
         )
-    source = open_source(stored, device)
-    if not source.linears:
-        raise SnugfitError(f"{options.model} has no linear layers to quantize.")
-    choices = _choices(options, recipe, source)
-    rest = sum(each.nbytes for name, each in source.layout.items() if name not in choices)
-    tokenizer = stored.tokenizer()
-    copied = companions(stored, tokenizer.backend.folder)
-    rest += sum(path.stat().st_size for path in copied.values())
-    rest += _DESCRIPTION_BYTES * (len(source.layout) + 4) + len(
-        json.dumps(tokenizer.format.to_json())
-    )
-    budget = _budget(options, source, choices, rest)
-    choices = settled(choices, source.linears | source.tables, budget)
-    _check_some_are_packed(options, source, choices)
-    least = least_bytes(choices, source.linears | source.tables)
-    method = options.method or _default_method(options, stored, source, choices)
-    if source.linears.keys() - source.layers.keys() and (recipe.mixed or method == "gptq"):
-        log.warning("The experts are neither calibrated nor mixed: they are rounded to nearest.")
-    text = CalibrationText(stored, tokenizer, options, device)
-    output.check(stored.folders, rest + (int(budget) if _is_open(choices) else least))
-    return Job(
-        options,
-        method,
-        stored,
-        tokenizer,
-        text,
-        copied,
-        source,
-        output,
-        device,
-        recipe,
-        choices,
-        budget,
-    )
+    return stored
 
 
-def _default_method(
-    options: QuantizeOptions, stored: StoredModel, source: Source, choices: Choices
-) -> QuantizeMethod:
-    """A fine-tune moves a weight by less than a 4-bit step, so plain rounding can take it back."""
-    is_coarse = any(each and each.bits < 8 for name in source.linears for each in choices[name])
-    return "gptq" if options.data is not None or (stored.is_fine_tuned and is_coarse) else "rtn"
+def _companions(stored: StoredModel, tokenizer: Path) -> dict[str, Path]:
+    """The files that go with a model's weights. An adapter may bring a tokenizer of its own."""
+    paths = [stored.base.folder / name for name in SMALL_FILES if name not in TOKENIZER_FILES]
+    paths += [tokenizer / name for name in TOKENIZER_FILES]
+    return {path.name: path for path in paths if path.is_file()} | stored.licences
+
+
+def _is_quantized_model(folder: Path) -> bool:
+    """Whether the folder holds one and nothing else, so that replacing it loses nothing more."""
+    if not (folder / CONFIG).is_file() or not (quantization := read_quantization(folder)):
+        return False
+    ours = {WEIGHTS, *SMALL_FILES, *TOKENIZER_FILES, *quantization.licences, ".DS_Store"}
+    return all(path.name in ours for path in folder.iterdir())
 
 
 def _recipe(options: QuantizeOptions) -> Recipe:
@@ -141,10 +150,6 @@ def _choices(options: QuantizeOptions, recipe: Recipe, source: Source) -> Choice
     return recipe.choices(source.linears, source.tables, tables, unmixed=stacks)
 
 
-def _is_open(choices: Choices) -> bool:
-    return any(len(each) > 1 for each in choices.values())
-
-
 def _check_some_are_packed(options: QuantizeOptions, source: Source, choices: Choices) -> None:
     packed = {name for name, each in choices.items() if any(each)}
     if packed & source.linears.keys():
@@ -155,15 +160,15 @@ def _check_some_are_packed(options: QuantizeOptions, source: Source, choices: Ch
     log.warning(f"{fault}, and only the embedding or head is quantized.")
 
 
-def _budget(options: QuantizeOptions, source: Source, choices: Choices, rest: int) -> float:
+def _budget(options: QuantizeOptions, source: Source, choices: Choices, fixed: int) -> float:
     tables = least_bytes(choices, source.tables)
     if options.bits_per_weight:
         return tables + budget_for_bits(options.bits_per_weight, choices, source.linears)
     if options.size is None:
         return math.inf
-    if (least := rest + tables + least_bytes(choices, source.linears)) > parse_size(options.size):
+    if (least := fixed + tables + least_bytes(choices, source.linears)) > parse_size(options.size):
         raise SnugfitError(
             f"--size {parse_size(options.size) / 1e6:,g}MB cannot be reached; with these options "
             f"the least is {math.ceil(least / 1e4) / 100:,g}MB."
         )
-    return parse_size(options.size) - rest
+    return parse_size(options.size) - fixed

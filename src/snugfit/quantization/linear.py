@@ -17,7 +17,7 @@ _HOOKS = ("_forward_", "_backward_", "_is_full_backward_hook")
 
 
 class QuantizedLinear(SwappedLinear):
-    """Its `state_dict` names the scheme, since several have codes and scales of the same shapes."""
+    """Its `state_dict` names the scheme, as the shapes of the parts do not identify it."""
 
     format: Tensor  # the bytes of "VERSION SCHEME"
     lora_scale: Tensor  # with a LoRA, the bytes of its alpha / rank as text, which no cast rounds
@@ -38,8 +38,8 @@ class QuantizedLinear(SwappedLinear):
 
     @property
     def scheme(self) -> Scheme:
-        assert self.linear.format is not None
-        return self.linear.format.scheme
+        assert self.linear.packed_like is not None
+        return self.linear.packed_like.scheme
 
     @property
     def weight(self) -> Tensor:

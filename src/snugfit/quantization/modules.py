@@ -15,7 +15,7 @@ from snugfit.checkpoints.weights import check_finite
 from snugfit.errors import SnugfitError
 from snugfit.ops.formats.grouped import Grouped
 from snugfit.ops.specs import Precision
-from snugfit.options.scheme import Grid, Scheme
+from snugfit.options.scheme import QuantType, Scheme
 from snugfit.progress import log
 from snugfit.quantization.allocation import budget_for_bits, choose_schemes
 from snugfit.quantization.fake import FakeQuantized, fake_quantize, fakes_in
@@ -33,7 +33,7 @@ def quantize_module(
     *,
     method: Literal["rtn", "dynamic", "gptq"] | None = None,
     data: Iterable[Any] | None = None,
-    type: Grid | None = None,
+    type: QuantType | None = None,
     group_size: int | str | None = None,
     asymmetric: bool = False,
     bits_per_weight: float | None = None,
@@ -58,7 +58,7 @@ def prepare_qat(
     module: Module,
     *,
     data: Iterable[Any] | None = None,
-    type: Grid | None = None,
+    type: QuantType | None = None,
     group_size: int | str | None = None,
     asymmetric: bool = False,
     bits_per_weight: float | None = None,
@@ -90,7 +90,7 @@ def convert_qat(module: Module) -> Module:
 
 
 def _recipe(
-    grid: Grid | None,
+    quant_type: QuantType | None,
     group_size: int | str | None,
     asymmetric: bool,
     override: Override,
@@ -104,7 +104,7 @@ def _recipe(
     else:
         text = override if isinstance(override, str) else " ".join(override or ())
         overrides = parse_overrides(text.replace(",", " ").split())
-    return Recipe(grid, group_size, asymmetric, overrides, dynamic, mixed=bits is not None)
+    return Recipe(quant_type, group_size, asymmetric, overrides, dynamic, mixed=bits is not None)
 
 
 def _packed(
@@ -114,14 +114,15 @@ def _packed(
     if isinstance(data, Tensor | Mapping | str | os.PathLike):
         raise SnugfitError("`data` must be batches to call the module with; put one in a list.")
     layers, batches = _linears(module), [] if data is None else list(data)
-    shapes = {name: (len(w), w.shape[1]) for name in layers for w in [matrix_of(layers[name])]}
+    weights = {name: matrix_of(layer) for name, layer in layers.items()}
+    shapes = {name: (weight.shape[0], weight.shape[1]) for name, weight in weights.items()}
     choices = recipe.choices(shapes, {})
     if not batches and (gptq or bits):
         raise SnugfitError("gptq and bits_per_weight need `data`: batches to call the module with.")
-    for name, layer in layers.items():
-        if matrix_of(layer).is_meta:
+    for name, weight in weights.items():
+        if weight.is_meta:
             raise SnugfitError(f"{name} is on the meta device; load the weights first.")
-        check_finite(matrix_of(layer), f"{name}.weight")
+        check_finite(weight, f"{name}.weight")
     generator = torch.Generator().manual_seed(0)
 
     def run(batch: Any) -> Any:
@@ -130,7 +131,7 @@ def _packed(
         return module(*batch) if isinstance(batch, tuple | list) else module(batch)
 
     def loss(batch: Any) -> Tensor:
-        """A random direction's gradient has the curvature of the output's squared error."""
+        """A random projection: its squared gradient estimates the squared error's Hessian."""
         output = _first_tensor(run(batch))
         return (output * torch.randn(output.shape, generator=generator).to(output)).sum()
 
@@ -142,11 +143,11 @@ def _packed(
         schemes = choose_schemes(choices, shapes, budget, costs)
         if gptq:
             return dict(calibrated(layers, schemes, run, batches))
-    return {name: round_to_nearest(matrix_of(layers[name]), each) for name, each in schemes.items()}
+    return {name: round_to_nearest(weights[name], each) for name, each in schemes.items()}
 
 
 def _linears(module: nn.Module) -> dict[str, nn.Module]:
-    """A subclass may compute something else, and a shared weight is to stay shared."""
+    """Leaves out subclasses, which may compute something else, and layers that share a weight."""
     owners = Counter(id(p) for each in module.modules() for p in each.parameters(recurse=False))
     layers = {}
     for name, layer in module.named_modules():
@@ -167,8 +168,8 @@ def _swap(module: nn.Module, packed: Mapping[str, Grouped], precision: Precision
     swapped = {}
     for name, weight in packed.items():
         old = module.get_submodule(name)
-        ops.warn_of_missing_kernels(weight.codes.device)
-        chosen = ops.choose_precision(precision, weight.codes.device, quantized=True)
+        ops.warn_of_missing_kernels(weight.device)
+        chosen = ops.choose_precision(precision, weight.device, quantized=True)
         swapped[old] = QuantizedLinear(old, weight, chosen)
     for name, old in list(module.named_modules(remove_duplicate=False)):
         if old in swapped:

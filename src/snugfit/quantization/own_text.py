@@ -1,4 +1,4 @@
-"""Text of a model's own kind: the data that a run was trained on, or what the model writes."""
+"""Calibration text when there is no --data: a run's training data, or what the model writes."""
 
 import itertools
 import math
@@ -48,7 +48,7 @@ def written_text(
     seed: int,
     device: torch.device,
 ) -> Examples:
-    """At least so many tokens, in examples of up to `length`."""
+    """At least `tokens` tokens, in examples of up to `length`."""
     if not stored.adapter:  # to save memory; but 4 bits could undo a fine-tune
         stored = stored.on_base(8 if stored.is_fine_tuned else 4)
     model, length = stored.load(device=str(device)), min(length, _LENGTH)

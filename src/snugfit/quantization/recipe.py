@@ -9,7 +9,7 @@ from typing import cast
 
 from snugfit.errors import SnugfitError
 from snugfit.options.quantize import ExportFormat
-from snugfit.options.scheme import GROUP_STEP, Granularity, Grid, Scheme
+from snugfit.options.scheme import GGUF_TYPES, GROUP_STEP, Granularity, QuantType, Scheme
 from snugfit.progress import log
 from snugfit.quantization import vllm
 
@@ -17,16 +17,17 @@ Shape = tuple[int, int]
 Choices = dict[str, list[Scheme | None]]
 
 _MIXED_GROUPS = (32, 64, 128)
-_EXPORTED_GRIDS = {
+_EXPORTED_TYPES = {  # the first of each is its default
     "gguf": ("iq4_nl", "int4", "int5", "int8"),
     "compressed-tensors": ("int4", "int8"),
     "bitsandbytes": ("nf4",),
 }
+_EXPORTED_SCHEMES = {"gguf": [*GGUF_TYPES.values()], "bitsandbytes": [Scheme("nf4", 64)]}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    grid: Grid | None = None
+    quant_type: QuantType | None = None
     group_size: int | str | None = None
     asymmetric: bool = False
     overrides: Sequence[tuple[str, str]] = ()  # patterns and schemes; a later one wins
@@ -51,7 +52,7 @@ class Recipe:
             else:
                 own = self._fitted(base, name, shape, stated=self.group_size is not None)
                 choices[name] = (
-                    self._menu(own, shape) if self.mixed and name not in unmixed else [own]
+                    self._mixed_choices(own, shape) if self.mixed and name not in unmixed else [own]
                 )
         if self.for_export == "compressed-tensors" and (
             fault := vllm.fusion_fault({name: tuple(choices[name]) for name in linears})
@@ -71,27 +72,32 @@ class Recipe:
         return vllm.fused_name(name) if self.for_export == "compressed-tensors" else name
 
     def base(self) -> Scheme:
-        if self.dynamic and (self.mixed or self.asymmetric or self.grid not in (None, "int8")):
-            raise SnugfitError("--method dynamic takes symmetric int8 weights, and no mixed sizes.")
-        usual = _EXPORTED_GRIDS[self.for_export][0] if self.for_export else "iq4_nl"
-        grid = self.grid or ("int8" if self.dynamic else "int4" if self.asymmetric else usual)
-        scheme = self._scheme(grid, self.asymmetric)
+        default = _EXPORTED_TYPES[self.for_export][0] if self.for_export else "iq4_nl"
+        if self.dynamic:
+            if self.mixed or self.asymmetric or self.quant_type not in (None, "int8"):
+                raise SnugfitError(
+                    "--method dynamic takes symmetric int8 weights, and no mixed sizes."
+                )
+            default = "int8"
+        elif self.asymmetric:
+            default = "int4"
+        scheme = self._scheme(self.quant_type or default, self.asymmetric)
         if self.mixed and scheme.bits != 4:
-            raise SnugfitError("With a size to meet, --type names the 4-bit grid of the mixture.")
+            raise SnugfitError("With a size to meet, --type names the 4-bit type of the mixture.")
         return scheme
 
-    def _scheme(self, grid: str, asymmetric: bool) -> Scheme:
-        group: Granularity = "channel" if self.dynamic else 64 if grid == "nf4" else 32
+    def _scheme(self, quant_type: str, asymmetric: bool) -> Scheme:
+        group: Granularity = "channel" if self.dynamic else 64 if quant_type == "nf4" else 32
         if self.group_size is not None:
             text = str(self.group_size).replace("-1", "channel")  # as GPTQ's tools write it
             group = int(text) if text.isdecimal() and len(text) < 10 else cast(Granularity, text)
         try:
-            scheme = Scheme(cast(Grid, grid), group)
+            scheme = Scheme(cast(QuantType, quant_type), group)
             if asymmetric:
                 gguf = self.for_export == "gguf"
                 scheme = dataclasses.replace(scheme, offset="minimum" if gguf else "zero_point")
         except ValueError as error:
-            raise SnugfitError(f"Cannot quantize to {grid}/{group!s:.20}: {error}.") from None
+            raise SnugfitError(f"Cannot quantize to {quant_type}/{group!s:.20}: {error}.") from None
         return self._exportable(scheme)
 
     def _parse(self, text: str, name: str, shape: Shape) -> Scheme | None:
@@ -108,43 +114,40 @@ class Recipe:
     def _fitted(self, scheme: Scheme, name: str, shape: Shape, stated: bool) -> Scheme | None:
         if scheme.fits(shape):
             return scheme
+
+        def usable(*groups: Granularity) -> list[Scheme]:
+            schemes = (dataclasses.replace(scheme, group=group) for group in groups)
+            return [each for each in schemes if each.fits(shape) and self._can_export(each)]
+
         if stated:
-            steps = range(GROUP_STEP, 257, GROUP_STEP)
-            groups = (dataclasses.replace(scheme, group=size) for size in steps)
-            sizes = [str(each.group) for each in groups if each.fits(shape) and self._holds(each)]
+            sizes = [str(each.group) for each in usable(*range(GROUP_STEP, 257, GROUP_STEP))]
             raise SnugfitError(
                 f"Groups of {scheme.group} do not divide the {shape[1]} inputs of {name}; "
                 f"use a group size of {' or '.join([*sizes, 'channel'])}."
             )
-        others = (dataclasses.replace(scheme, group=group) for group in (32, "channel"))
-        return next((each for each in others if each.fits(shape) and self._holds(each)), None)
+        return next(iter(usable(32, "channel")), None)
 
-    def _menu(self, own: Scheme | None, shape: Shape) -> list[Scheme | None]:
+    def _mixed_choices(self, own: Scheme | None, shape: Shape) -> list[Scheme | None]:
         if own is None:
             return [None]
         free = self.group_size is None and self.for_export != "gguf" and own.group != "channel"
         menu = [
-            Scheme(grid, group, "none" if grid == "int8" else own.offset)
-            for grid in ("int2", "int3", own.grid, "int5", "int6", "int8")
+            Scheme(quant_type, group, "none" if quant_type == "int8" else own.offset)
+            for quant_type in ("int2", "int3", own.grid, "int5", "int6", "int8")
             for group in (_MIXED_GROUPS if free else [own.group])
         ]
-        return [*(each for each in menu if each.fits(shape) and self._holds(each)), None]
+        return [*(each for each in menu if each.fits(shape) and self._can_export(each)), None]
 
-    def _holds(self, scheme: Scheme) -> bool:
+    def _can_export(self, scheme: Scheme) -> bool:
         """Whether the format to export to can hold the scheme."""
         if self.for_export is None:
             return True
         if self.for_export == "compressed-tensors":
             return vllm.has_kernel(scheme, self.dynamic)
-        if self.dynamic or scheme.grid not in _EXPORTED_GRIDS[self.for_export]:
-            return False
-        if self.for_export == "bitsandbytes":
-            return scheme.group == 64
-        plain = scheme.offset == "none" or (scheme.offset == "minimum" and scheme.grid != "int8")
-        return plain and scheme.group == 32
+        return not self.dynamic and scheme in _EXPORTED_SCHEMES[self.for_export]
 
     def _exportable(self, scheme: Scheme) -> Scheme:
-        if self.for_export and not self._holds(scheme):
+        if self.for_export and not self._can_export(scheme):
             if self.dynamic:
                 raise SnugfitError(
                     "--method dynamic can be exported only to compressed-tensors, and only as "
@@ -152,10 +155,10 @@ class Recipe:
                 )
             if self.for_export == "compressed-tensors":
                 raise SnugfitError(f"vLLM has no kernel for {scheme}; it takes {vllm.SCHEMES}.")
-            group = 32 if self.for_export == "gguf" else 64
+            group = _EXPORTED_SCHEMES[self.for_export][0].group
             raise SnugfitError(
                 f"{self.for_export} cannot hold {scheme}; it takes "
-                f"{', '.join(_EXPORTED_GRIDS[self.for_export])} in groups of {group}."
+                f"{', '.join(_EXPORTED_TYPES[self.for_export])} in groups of {group}."
             )
         return scheme
 

@@ -19,8 +19,7 @@ from snugfit.model.sublayers import FusedLinear
 from snugfit.ops.specs import Projector
 from snugfit.options.scheme import Scheme
 from snugfit.progress import progress
-from snugfit.quantization.gptq import Curvature
-from snugfit.quantization.moments import Moments
+from snugfit.quantization.hessian import Hessian, HessianSum
 from snugfit.quantization.rounding import fit_scales, rounded
 
 Costs = dict[str, dict[Scheme, float]]  # for each layer and scheme
@@ -30,29 +29,28 @@ _LOGITS_AT_ONCE = 1 << 22
 
 
 class Sensitivity:
-    """Of layers that share an input."""
+    """The statistics that give the costs of layers that share an input."""
 
     def __init__(self, width: int, device: torch.device) -> None:
-        self._moments = Moments(width, device)
+        self._hessian_sum = HessianSum(width, device)
         self._rows = torch.zeros((), device=device)
 
     def observe(self, x: Tensor, gradient: Tensor) -> None:
         squares = gradient.float().square()
         self._rows = self._rows + squares.sum(0)
         # Tokens with huge inputs tend to have tiny gradients, so the two are not independent.
-        self._moments.add(x * squares.sum(1, keepdim=True).sqrt().to(x.dtype))
+        self._hessian_sum.add(x * squares.sum(1, keepdim=True).sqrt().to(x.dtype))
 
     def costs(
         self, weights: Sequence[Tensor], choices: Sequence[Sequence[Scheme]], compensated: bool
     ) -> list[dict[Scheme, float]]:
         """For each weight, the cost of each of its choices."""
-        hessian = self._moments.inputs() / max(self._moments.rows, 1)
-        columns = hessian.diagonal()
-        if (
-            compensated and self._moments.rows
-        ):  # only the part of an input that later ones cannot predict
-            curvature = Curvature.of(hessian, None, self._moments.rows)
-            columns = (curvature.pivots / curvature.shrinks.square())[curvature.order.argsort()]
+        mean = self._hessian_sum.total() / max(self._hessian_sum.rows, 1)
+        columns = mean.diagonal()
+        if compensated and self._hessian_sum.rows:
+            # After GPTQ, only the part of an input that later inputs cannot predict counts.
+            hessian = Hessian.of(mean, None, self._hessian_sum.rows)
+            columns = (hessian.pivots / hessian.shrinks.square())[hessian.order.argsort()]
         sizes = [len(weight) for weight in weights]
         shares = (self._rows / self._rows.sum().clamp(min=1e-30)).expand(sum(sizes)).split(sizes)
         return [
@@ -88,7 +86,7 @@ def decoder_costs(
     compensated: bool,
     seed: int,
 ) -> Costs:
-    """One pass forward and one back, a block at a time. Blocks' inputs wait in a file."""
+    """One forward and one backward pass, a block at a time. Blocks' inputs are kept in a file."""
     model = decoder.model
     costs: Costs = {}
     blocks, streams = model.model.blocks, decoder.embed(batches)
@@ -111,16 +109,13 @@ def decoder_costs(
             with decoder.loaded(block):
                 sublayers, seen = block.sublayers(model.precision), []
                 for sublayer in sublayers:
-                    for place, fused in enumerate(sublayer.fused):
+                    for i, fused in enumerate(sublayer.fused):
                         sensitivity = Sensitivity(fused.linears[0].shape[1], decoder.device)
-                        sublayer.matmuls[place] = _watched(
-                            sublayer.matmuls[place], fused, sensitivity
-                        )
+                        sublayer.matmuls[i] = _hooked(sublayer.matmuls[i], fused, sensitivity)
                         seen.append((fused, sensitivity))
                 for at, (x, rotations, spans) in enumerate(streams):
-                    stored = torch.frombuffer(
-                        bytearray(file.read(2 * x.numel())), dtype=torch.bfloat16
-                    )
+                    data = bytearray(file.read(2 * x.numel()))
+                    stored = torch.frombuffer(data, dtype=torch.bfloat16)
                     y = x = stored.view_as(x).to(x).requires_grad_()
                     for sublayer in sublayers:
                         y = sublayer(y, rotations, spans)
@@ -135,10 +130,10 @@ def decoder_costs(
     return costs
 
 
-def _watched(projector: Projector, fused: FusedLinear, sensitivity: Sensitivity) -> Projector:
-    def project(x: Tensor, *, residual: Tensor | None = None) -> Tensor:
-        y = projector(x)
+def _hooked(linear: Projector, fused: FusedLinear, sensitivity: Sensitivity) -> Projector:
+    def run(x: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        y = linear(x)
         y.register_hook(partial(sensitivity.observe, ops.prologue(x.detach(), fused.before)))
         return y if residual is None else residual + y
 
-    return project
+    return run

@@ -34,12 +34,8 @@ class CalibrationText:
         options: CalibrationOptions,
         device: torch.device,
     ) -> None:
-        self._stored, self._tokenizer, self._options, self._device = (
-            stored,
-            tokenizer,
-            options,
-            device,
-        )
+        self._stored, self._tokenizer = stored, tokenizer
+        self._options, self._device = options, device
         self._written: Examples | None = None
         self.columns = Columns.from_options(options, stored.usage.columns if stored.usage else None)
         given, context = options.max_length, stored.info.context_length or math.inf
@@ -89,7 +85,7 @@ class CalibrationText:
         return bool(self.own or self._given or self._written)
 
     def sample(self, tokens: int = SAMPLE_TOKENS) -> Batch:
-        """As near the model's own kind as there is, and from the far end of calibration's draw."""
+        """Text to check on: a run's own if possible, and what calibration would draw last."""
         examples = self.own or self._given or self._written or self._write(tokens)
         return sample_of(examples.subset(self._order(examples)[::-1]), tokens, self._device)
 

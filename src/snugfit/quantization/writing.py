@@ -1,9 +1,9 @@
-"""The files of a quantized model."""
+"""Writing a quantized model, and reading it back to check it."""
 
-import dataclasses
 import math
 import shutil
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -13,42 +13,76 @@ from snugfit import ops
 from snugfit.checkpoints import atomic
 from snugfit.checkpoints.checkpoint import packed_layout, packed_parts
 from snugfit.checkpoints.documents import read_json, without_paths, write_config
-from snugfit.checkpoints.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, WEIGHTS
-from snugfit.checkpoints.quantization_config import KEY, QuantizationConfig, read_quantization
+from snugfit.checkpoints.hub import CONFIG, NAMED_TEMPLATES, WEIGHTS
+from snugfit.checkpoints.quantization_config import KEY, QuantizationConfig
 from snugfit.checkpoints.weights import safetensors_writer
+from snugfit.data import Examples
 from snugfit.errors import SnugfitError
-from snugfit.model.opening import StoredModel
+from snugfit.inference.fidelity import Check, compare, divergence, logits_of
+from snugfit.model.opening import open_model
 from snugfit.ops.formats.grouped import Grouped
-from snugfit.progress import progress
-from snugfit.quantization.sources import Source
+from snugfit.options.scheme import Scheme
+from snugfit.progress import log, progress
+from snugfit.quantization.job import Job
 
 _VALUES_AT_ONCE = 1 << 20
-
-
-def companions(stored: StoredModel, tokenizer: Path) -> dict[str, Path]:
-    """The files that go with a model's weights. An adapter may bring a tokenizer of its own."""
-    paths = [stored.base.folder / name for name in SMALL_FILES if name not in TOKENIZER_FILES]
-    paths += [tokenizer / name for name in TOKENIZER_FILES]
-    return {path.name: path for path in paths if path.is_file()} | stored.licences
-
-
-def is_quantized_model(folder: Path) -> bool:
-    """With nothing else in its folder, so that replacing it loses nothing of the user's."""
-    if not (folder / CONFIG).is_file() or not (quantization := read_quantization(folder)):
-        return False
-    ours = {WEIGHTS, *SMALL_FILES, *TOKENIZER_FILES, *quantization.licences, ".DS_Store"}
-    return all(path.name in ours for path in folder.iterdir())
+_MOST_INT8_KL = 0.05
 
 
 def write_model(
-    folder: Path,
-    source: Source,
-    copied: Mapping[str, Path],
-    quantization: QuantizationConfig,
+    job: Job,
+    schemes: Mapping[str, Scheme],
+    examples: Examples,
     packed: Iterable[tuple[str, Grouped]],
-    narrowed: Mapping[str, torch.dtype],
+) -> Check | None:
+    """Write the output folder, each tensor as soon as `packed` yields it, and check the result."""
+    with job.output.writing() as folder:
+        quantization = _quantization(job, schemes, examples)
+        errors = _write_weights(job, folder, quantization, packed)
+        quantization = replace(quantization, errors=errors)
+        for name, path in job.copied.items():
+            shutil.copyfile(path, folder / name)
+            if name == "tokenizer_config.json":
+                config = read_json(path)
+                if without_paths(config) != config:
+                    write_config(folder / name, without_paths(config))
+        _write_config(job, folder, quantization)
+        return _check(job, folder, quantization)
+
+
+def _quantization(
+    job: Job, schemes: Mapping[str, Scheme], examples: Examples
 ) -> QuantizationConfig:
-    """Write each tensor as `packed` makes it. Returns the description with their errors."""
+    usage, method, tokenizer = job.stored.usage, job.method, job.tokenizer
+    columns, length = (usage.columns, usage.max_length) if usage else (None, None)
+    # A model that QAT taught answers must be prompted as it was in training, like a run.
+    if taught := job.options.loss == "data" and examples.kind == "chat":
+        tokenizer = tokenizer.suited_to(examples)
+        columns, length = asdict(job.text.columns), job.options.max_length
+    # The prompt format is inferred from the adapter, the embedding and a folder of templates. If
+    # the output lacks one of those, the format must be stored.
+    tables = schemes.keys() & job.source.tables.keys()
+    has_templates = (tokenizer.backend.folder / NAMED_TEMPLATES).is_dir()
+    stated = any((usage, taught, job.stored.adapter, tables, has_templates))
+    return QuantizationConfig(
+        method,
+        {name: job.source.packed_as(name, scheme) for name, scheme in schemes.items()},
+        dynamic=method == "dynamic",
+        prompt_format=tokenizer.format.to_json() if stated else None,
+        columns=columns,
+        max_length=length,
+        licences=list(job.stored.licences),
+        fine_tuned=job.stored.is_fine_tuned or job.options.loss == "data",
+    )
+
+
+def _write_weights(
+    job: Job, folder: Path, quantization: QuantizationConfig, packed: Iterable[tuple[str, Grouped]]
+) -> dict[str, float]:
+    """Returns the relative error of each packed tensor."""
+    source = job.source
+    # A matrix that is left unpacked was budgeted at 16 bits, so it must not stay in 32.
+    narrowed = {name: torch.float16 for name in job.choices if source.layout[name].itemsize > 2}
     rest = {
         name: torch.empty(like.shape, dtype=narrowed.get(name, like.dtype), device="meta")
         for name, like in source.layout.items()
@@ -70,19 +104,32 @@ def write_model(
                 for part, values in packed_parts(name, weight).items():
                     write(part, values)
                 advance()
-    for name, path in copied.items():
-        shutil.copyfile(path, folder / name)
-        if name == "tokenizer_config.json" and (
-            kept := without_paths(read_json(path))
-        ) != read_json(path):
-            write_config(folder / name, kept)
-    quantization = dataclasses.replace(quantization, errors=errors)
-    write_quantization(folder, source, quantization)
-    return quantization
+    return errors
 
 
-def write_quantization(folder: Path, source: Source, quantization: QuantizationConfig) -> None:
-    atomic.write_json(folder / CONFIG, source.config | {KEY: quantization.to_json()})
+def _write_config(job: Job, folder: Path, quantization: QuantizationConfig) -> None:
+    atomic.write_json(folder / CONFIG, job.source.config | {KEY: quantization.to_json()})
+
+
+def _check(job: Job, folder: Path, quantization: QuantizationConfig) -> Check | None:
+    """Whether the fine-tune survived. QAT on the data's loss is meant to change the model."""
+    if not job.stored.is_fine_tuned or job.options.verify is False or job.options.loss == "data":
+        return None
+    batch = job.text.sample()
+    log.info("Reading the model back.")
+    small = open_model(folder)
+    logits = logits_of(small, batch)
+    if (
+        job.method != "dynamic"
+        and ops.choose_precision("auto", job.device, small.suits_int8) == "int8"
+        and divergence(logits, logits_of(small, batch, precision="int8")) > _MOST_INT8_KL
+    ):
+        log.info("This model's activations do not bear int8, so it will run in floats.")
+        _write_config(job, folder, replace(quantization, float_activations=True))
+    check = compare(job.stored, lambda _: logits, batch)
+    remedy = "more bits" if job.calibrates else "--method gptq"
+    check.refuse_loss(job.stored, f"try {remedy}, with its training data as --data")
+    return check
 
 
 def _error(packed: Grouped, original: Tensor) -> float:

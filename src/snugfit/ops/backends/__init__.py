@@ -27,7 +27,7 @@ def _load_gpu(device: torch.device) -> ModuleType | None:
         from snugfit.ops.backends import gpu
 
         ones = torch.ones(1, 32, device=device)
-        gpu.rms_norm(ones, Norm(ones[0], 1e-6))
+        gpu.norm_forward(ones, Norm(ones[0], 1e-6), ones.dtype)
     except Exception as error:  # each of Triton's tools fails in a way of its own
         reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         if isinstance(error, ModuleNotFoundError):
@@ -48,10 +48,11 @@ def warn_of_missing_kernels(device: torch.device) -> None:
         )
 
 
-def _level(device: torch.device | str) -> str:
+def _isa(device: torch.device | str) -> str:
+    """The name of a CPU's instruction set, or else `triton` or `reference`."""
     device = torch.device(device)
     if device.type == "cpu":
-        return native.level()
+        return native.isa()
     is_wanted = has_triton_target(device) and not native.is_reference_forced()
     if is_wanted and device.index is None:
         device = torch.empty(0, device=device).device
@@ -59,24 +60,24 @@ def _level(device: torch.device | str) -> str:
 
 
 def backend(x: Tensor) -> ModuleType:
-    """`cpu`, `gpu` or `reference`: modules with the same functions."""
+    """The module `cpu`, `gpu` or `reference`."""
     if x.is_cpu:
-        return cpu if native.level() != native.REFERENCE else reference
-    return cast(ModuleType, _load_gpu(x.device)) if _level(x.device) == TRITON else reference
+        return cpu if native.isa() != native.REFERENCE else reference
+    return cast(ModuleType, _load_gpu(x.device)) if _isa(x.device) == TRITON else reference
 
 
 def kernels(device: torch.device | str) -> str:
     """The family of kernels: `avx512`, `avx2`, `neon`, `portable`, `triton` or `reference`."""
-    return _level(device).partition("-")[0]
+    return _isa(device).partition("-")[0]
 
 
 def describe_kernels(device: torch.device | str) -> str:
-    level = _level(device)
-    if level == TRITON:
+    isa = _isa(device)
+    if isa == TRITON:
         return f"Triton kernels on {device}"
-    if level != native.REFERENCE:
+    if isa != native.REFERENCE:
         threads = torch.get_num_threads()
-        return f"native {level} kernels on {threads} thread{'s' * (threads > 1)}"
+        return f"native {isa} kernels on {threads} {'threads' if threads > 1 else 'thread'}"
     if native.load_error and torch.device(device).type == "cpu":
         return "the slow reference path, as the native kernels did not load"
     return f"the PyTorch reference path on {device}"
@@ -84,15 +85,15 @@ def describe_kernels(device: torch.device | str) -> str:
 
 def int8_drops_a_bit(device: torch.device | str) -> bool:
     """Without VNNI, x86 sums in 16 bits, which leaves weights only 7: csrc's `kWeightMax`."""
-    return _level(device) in ("avx2", "avx512-bw")
+    return _isa(device) in ("avx2", "avx512-bw")
 
 
 def choose_precision(
     requested: str, device: torch.device | str, quantized: bool, trains_base: bool = False
 ) -> Precision:
     """Resolve `auto` to the fastest precision that is safe for this device and base."""
-    level = _level(device)
-    has_int8 = level not in (native.REFERENCE, TRITON) and not trains_base
+    isa = _isa(device)
+    has_int8 = isa not in (native.REFERENCE, TRITON) and not trains_base
     is_cuda = torch.device(device).type == "cuda"
     has_bf16 = not is_cuda or torch.cuda.is_bf16_supported(including_emulation=False)
     if requested == "bf16" and not has_bf16:
@@ -101,9 +102,9 @@ def choose_precision(
         log.warning("int8 needs the native CPU kernels and a frozen base: using auto instead.")
     elif requested != "auto":
         return cast(Precision, requested)
-    # A base that was left in 16 bits was left so for accuracy: int8 would round it.
-    if has_int8 and quantized and level != "portable":
+    # A 16-bit base is chosen for its accuracy, and int8 matmuls would round it.
+    if has_int8 and quantized and isa != "portable":
         return "int8"
     if is_cuda:
         return "bf16" if has_bf16 else "fp16"
-    return "bf16" if level == "avx512-bf16" else "fp32"
+    return "bf16" if isa == "avx512-bf16" else "fp32"

@@ -51,7 +51,7 @@ class Pool:
 
 def _map(size: int) -> mmap.mmap:
     block = mmap.mmap(-1, size + size // 8, access=mmap.ACCESS_COPY)  # room for a longer batch
-    # Products write columns, which touches a new 4 KiB page with every row.
+    # A matmul writes columns, which touches a new 4 KiB page with every row.
     with contextlib.suppress(AttributeError, OSError):
         block.madvise(mmap.MADV_HUGEPAGE, 0, size)
     return block

@@ -1,7 +1,7 @@
-"""The operations on the native kernels, each with a hand-written backward."""
+"""The operations on the C++ kernels. Results are allocated here, from the buffer pool."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,31 +10,29 @@ from torch.autograd.function import once_differentiable
 
 from snugfit.ops.backends import native, reference
 from snugfit.ops.backends.buffers import empty
-from snugfit.ops.backends.reference import learns
 from snugfit.ops.formats import nf4
 from snugfit.ops.specs import (
-    ACTIVATION_DTYPES,
-    Gate,
     Heads,
+    LinearOp,
     Norm,
     Packed,
     Precision,
-    Projection,
     Projector,
     Rotation,
     Span,
+    needs_grad,
 )
 
 _AMX_ROWS = 64  # with fewer, unpacking the weight costs more than AMX saves
 
 
-def _rows(x: Tensor) -> Tensor:
+def contiguous_rows(x: Tensor) -> Tensor:
     """`x` with contiguous rows, which a gradient from `sum` or `transpose` lacks."""
     return x if x.stride(1) == 1 and x.stride(0) >= x.shape[1] else x.contiguous()
 
 
-def _like(x: Tensor) -> Tensor:
-    return empty(x.shape[0], x.shape[1], x.dtype)
+def empty_like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return empty(x.shape[0], x.shape[1], dtype)
 
 
 def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,55 +49,33 @@ def dequantize(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype
     return out
 
 
-def round_in_turn(
-    aims: Tensor, origins: Tensor, feedback: Tensor, levels: Tensor, uniform: bool
+def round_with_feedback(
+    targets: Tensor, origins: Tensor, feedback: Tensor, codebook: Tensor, uniform: bool
 ) -> Tensor:
-    chosen = torch.empty(aims.shape, device=aims.device, dtype=torch.float32)
-    native.kernels().round_in_turn(*map(_rows, (aims, origins, feedback)), levels, uniform, chosen)
+    chosen = torch.empty(targets.shape, device=targets.device, dtype=torch.float32)
+    matrices = map(contiguous_rows, (targets, origins, feedback))
+    native.kernels().round_in_turn(*matrices, codebook, uniform, chosen)
     return chosen
 
 
-def _project(
-    x: Tensor,
-    residual: Tensor | None,
-    layers: Sequence[Projection],
-    precision: Precision,
-    before: Norm | Gate | None,
-) -> tuple[Tensor, Tensor | None]:
+def linear_forward(x: Tensor, op: LinearOp, residual: Tensor | None) -> tuple[Tensor, Tensor]:
     """The result, and LoRA's low-rank activations."""
-    rows, checked = x.shape[0], native.layers(layers)
-    dtype = ACTIVATION_DTYPES[precision] if residual is None else residual.dtype
-    y = empty(rows, checked.outputs, dtype)
-    low_rank = empty(rows, checked.ranks, torch.float32) if checked.ranks else None
-    native.kernels().project(x, before, checked, precision, low_rank, residual, y)
+    layers = native.layers(op.layers)
+    y = empty(len(x), layers.outputs, op.dtype if residual is None else residual.dtype)
+    low_rank = empty(len(x), layers.ranks, torch.float32)
+    native.kernels().project(x, op.before, layers, op.precision, low_rank, residual, y)
     return y, low_rank
 
 
-class _Project(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, spec: tuple[Any, ...], x: Tensor, residual: Tensor | None, *factors: Tensor
-    ) -> Tensor:
-        y, low_rank = _project(x, residual, *spec)
-        precision = spec[1]
-        ctx.spec, ctx.dtype = spec, x.dtype
-        if x.dtype == torch.float32 and ACTIVATION_DTYPES[precision] == torch.bfloat16:
-            # The backward needs the residual stream no more exactly than the other activations.
-            x = empty(x.shape[0], x.shape[1], torch.bfloat16).copy_(x)
-        ctx.save_for_backward(x, low_rank, *factors)
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        layers, precision, before = ctx.spec
-        x, low_rank, *factors = ctx.saved_tensors
-        dx = empty(x.shape[0], x.shape[1], ctx.dtype) if ctx.needs_input_grad[1] else None
-        gradients = [torch.empty_like(factor) for factor in factors]
-        native.kernels().project_backward(
-            x, before, native.layers(layers), precision, low_rank, _rows(dy), dx, gradients
-        )
-        return None, dx, dy if ctx.needs_input_grad[2] else None, *gradients
+def linear_backward(
+    x: Tensor, op: LinearOp, low_rank: Tensor, dy: Tensor, dx_dtype: torch.dtype | None
+) -> tuple[Tensor | None, list[Tensor]]:
+    """The gradients of `op.lora_factors`, and that of `x` if it is given a dtype."""
+    dx = empty_like(x, dx_dtype) if dx_dtype else None
+    dlora, layers = [torch.empty_like(each) for each in op.lora_factors], native.layers(op.layers)
+    dy = contiguous_rows(dy)
+    native.kernels().project_backward(x, op.before, layers, op.precision, low_rank, dy, dx, dlora)
+    return dx, dlora
 
 
 @cache
@@ -107,74 +83,38 @@ def _has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
 
 
-def project(
-    x: Tensor,
-    layers: Sequence[Projection],
-    precision: Precision,
-    before: Norm | Gate | None,
-    residual: Tensor | None,
-) -> Tensor:
-    rows = x.shape[0]
-    unfused = partial(reference.project, x, layers, precision, before, residual)
-    if precision == "bf16" and rows >= _AMX_ROWS and native.uncapped() and _has_amx():
-        return unfused(partial(reference.product, unpack=dequantize))  # oneDNN multiplies
-    if rows == 0:
-        return unfused()
-    if not reference.is_fusable(layers, before):
-        return unfused(partial(reference.product_by, project, precision))
-    x, residual = _rows(x), None if residual is None else _rows(residual)
-    factors = reference.lora_factors(layers)
-    if learns(x, residual, *factors):
-        return _Project.apply((layers, precision, before), x, residual, *factors)
-    return _project(x, residual, layers, precision, before)[0]
+def should_use_amx(rows: int, precision: Precision) -> bool:
+    return precision == "bf16" and rows >= _AMX_ROWS and native.uncapped() and _has_amx()
 
 
-def decoding(
-    layers: Sequence[Projection], precision: Precision, before: Norm | Gate | None
-) -> Projector:
-    kernels, checked = native.kernels(), native.layers(layers)
-    outputs, ranks, dtype = checked.outputs, checked.ranks, ACTIVATION_DTYPES[precision]
+def bind_for_decoding(op: LinearOp, general: Projector) -> Projector:
+    """`linear_forward` with the layers checked only once. Many rows go to `general`."""
+    kernels, layers = native.kernels(), native.layers(op.layers)
+    outputs, ranks, dtype = layers.outputs, layers.ranks, op.dtype
     low_rank = empty(1, ranks, torch.float32)
 
     def run(x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
         if rows >= _AMX_ROWS:
-            return project(x, layers, precision, before, residual)
+            return general(x, residual=residual)
         y = empty(rows, outputs, dtype if residual is None else residual.dtype)
         low = low_rank if rows == 1 else empty(rows, ranks, torch.float32)
-        kernels.project(x, before, checked, precision, low, residual, y)
+        kernels.project(x, op.before, layers, op.precision, low, residual, y)
         return y
 
     return run
 
 
-def _norm(x: Tensor, norm: Norm) -> Tensor:
-    y = _like(x)
+def norm_forward(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+    y = empty_like(x, dtype)
     native.kernels().norm(x, norm, y)
     return y
 
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, norm: Norm) -> Tensor:
-        ctx.norm = norm
-        ctx.save_for_backward(x)
-        return _norm(x, norm)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        (x,) = ctx.saved_tensors
-        dx = _like(x)
-        native.kernels().norm_backward(x, ctx.norm, _rows(dy), dx)
-        return dx, None
-
-
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    if learns(norm.weight):
-        return reference.rms_norm(x, norm)
-    rows = _rows(x.reshape(-1, x.shape[-1]))
-    return (_Norm.apply if learns(x) else _norm)(rows, norm).view(x.shape)
+def norm_backward(x: Tensor, norm: Norm, dy: Tensor, dtype: torch.dtype) -> Tensor:
+    dx = empty_like(x, dtype)
+    native.kernels().norm_backward(x, norm, dy, dx)
+    return dx
 
 
 def _attend(
@@ -187,7 +127,7 @@ def _attend(
     return out, log_sum
 
 
-class _Attention(torch.autograd.Function):
+class _NativeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, *spec: Any) -> Tensor:
         heads, rotation, spans = ctx.spec = spec
@@ -199,27 +139,27 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         qkv, out, log_sum = ctx.saved_tensors
-        dqkv = _like(qkv)
-        native.kernels().attend_backward(qkv, *ctx.spec, out, log_sum, _rows(dout), dqkv)
+        dqkv = empty_like(qkv, qkv.dtype)
+        native.kernels().attend_backward(qkv, *ctx.spec, out, log_sum, contiguous_rows(dout), dqkv)
         return dqkv, None, None, None
 
 
 def attention(
     qkv: Tensor, heads: Heads, rotation: Rotation, spans: Sequence[Span], cache: Tensor | None
 ) -> Tensor:
-    if cache is None and learns(qkv):
-        return _Attention.apply(_rows(qkv), heads, rotation, spans)
-    return _attend(_rows(qkv), heads, rotation, spans, cache)[0]
+    if cache is None and needs_grad(qkv):
+        return _NativeAttention.apply(contiguous_rows(qkv), heads, rotation, spans)
+    return _attend(contiguous_rows(qkv), heads, rotation, spans, cache)[0]
 
 
-class _Losses(torch.autograd.Function):
+class _NativeLosses(torch.autograd.Function):
     """The forward's sweep over the vocabulary yields the gradient too."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, is_learning: bool, *spec: Any) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, with_gradient: bool, *spec: Any) -> Tensor:
         rows, width = hidden.shape
         losses = hidden.new_empty(rows, dtype=torch.float32)
-        gradient = empty(rows, width, torch.float32) if is_learning else None
+        gradient = empty(rows, width, torch.float32) if with_gradient else None
         native.kernels().loss(hidden, *spec, losses, gradient)
         ctx.save_for_backward(gradient)
         return losses
@@ -228,14 +168,16 @@ class _Losses(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,) = ctx.saved_tensors
-        dhidden = torch.mul(gradient, dlosses[:, None], out=_like(gradient))
+        dhidden = torch.mul(gradient, dlosses[:, None], out=empty_like(gradient, gradient.dtype))
         return dhidden, None, None, None, None, None
 
 
 def token_losses(
     hidden: Tensor, head: Tensor | Packed, targets: Tensor, precision: Precision, softcap: float
 ) -> Tensor:
-    if learns(head):
+    if needs_grad(head):
         return reference.token_losses(hidden, head, targets, precision, softcap)
     targets = targets.long().contiguous()
-    return _Losses.apply(_rows(hidden), learns(hidden), head, targets, precision, softcap)
+    return _NativeLosses.apply(
+        contiguous_rows(hidden), needs_grad(hidden), head, targets, precision, softcap
+    )

@@ -4,7 +4,7 @@ Nothing here reads a value back from the device, so the host runs ahead of it.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -13,65 +13,52 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from snugfit.ops.backends import reference
-from snugfit.ops.backends.reference import learns, quantize_blocks, round_in_turn
 from snugfit.ops.backends.triton import loss, rows, weights
 from snugfit.ops.backends.triton.attention import attend_to_cache, rotate
 from snugfit.ops.specs import (
     ACTIVATION_DTYPES,
-    Gate,
     Heads,
-    Norm,
+    LinearOp,
     Packed,
     Precision,
-    Projection,
     Rotation,
     Span,
+    needs_grad,
 )
 from snugfit.ops.transfer import send
 
-__all__ = [
-    "attention",
-    "dequantize",
-    "project",
-    "quantize_blocks",
-    "rms_norm",
-    "round_in_turn",
-    "token_losses",
-]
+# What needs no kernel of its own, and the kernels that are used as they are.
+quantize_blocks, round_with_feedback = reference.quantize_blocks, reference.round_with_feedback
+contiguous_rows, empty_like = Tensor.contiguous, torch.empty_like
+norm_forward, norm_backward = rows.prologue, rows.prologue_backward
 
 _PANEL = 1 << 26  # weights that are unpacked at once
 _LOGITS = 1 << 27  # in a chunk of the loss
-_FEW_ROWS = 4  # up to here, reading packed weights for each row moves less than unpacking them
+_FEW_ROWS = 4  # up to here, a GEMV for each row moves fewer bytes than dequantizing first
 
 
 def dequantize(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype) -> Tensor:
-    unpack = weights.unpack if weights.can_read(weight) else reference.dequantize
+    unpack = weights.dequantize if weights.can_read(weight) else reference.dequantize
     return unpack(weight, first_row, last_row, dtype)
 
 
 def _panels(weight: Tensor | Packed, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """Some of the weight's rows, and their values."""
     count, width = weight.shape
     is_ready = isinstance(weight, Tensor) and weight.dtype == dtype
     step = count if is_ready else max(_PANEL // width // 128, 1) * 128
-    for first in range(0, count, step):
-        last = min(first + step, count)
-        if isinstance(weight, Tensor):
-            yield slice(first, last), weight[first:last].to(dtype)
-        else:
-            yield slice(first, last), dequantize(weight, first, last, dtype)
+    return reference.panels(weight, step, dtype, dequantize)
 
 
-def _multiply(x: Tensor, weight: Tensor | Packed, out: Tensor) -> None:
-    """`out[:] = x @ weight.T`. cuBLAS writes to some columns of a matrix as fast as to all."""
+def _matmul(x: Tensor, weight: Tensor | Packed, out: Tensor) -> None:
+    """`out[:] = x @ weight.T`. cuBLAS writes to a slice of columns at full speed."""
     if isinstance(weight, Packed) and len(x) <= _FEW_ROWS and weights.can_read(weight):
-        weights.multiply(x, weight, out)
+        weights.gemv(x, weight, out)
         return
     for part, panel in _panels(weight, x.dtype):
         torch.mm(x, panel.T, out=out[:, part])
 
 
-def _multiply_back(dy: Tensor, weight: Tensor | Packed, total: Tensor | None) -> Tensor:
+def _matmul_backward(dy: Tensor, weight: Tensor | Packed, total: Tensor | None) -> Tensor:
     """`total + dy @ weight`, in place."""
     for part, panel in _panels(weight, dy.dtype):
         total = dy[:, part] @ panel if total is None else total.addmm_(dy[:, part], panel)
@@ -79,26 +66,22 @@ def _multiply_back(dy: Tensor, weight: Tensor | Packed, total: Tensor | None) ->
     return total
 
 
-def _prepared(x: Tensor, before: Norm | Gate | None, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if before is None else rows.prepare(x, before, dtype)
+def _prologue(x: Tensor, op: LinearOp) -> Tensor:
+    return x.to(op.dtype) if op.before is None else rows.prologue(x, op.before, op.dtype)
 
 
-def _project(
-    x: Tensor,
-    residual: Tensor | None,
-    layers: Sequence[Projection],
-    precision: Precision,
-    before: Norm | Gate | None,
+def linear_forward(
+    x: Tensor, op: LinearOp, residual: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and LoRA's low-rank activations."""
-    x = _prepared(x, before, ACTIVATION_DTYPES[precision])
+    x, layers = _prologue(x, op), op.layers
     widths = [layer.weight.shape[0] for layer in layers]
     y = x.new_empty((len(x), sum(widths)))
     downs = [layer.lora.a for layer in layers if layer.lora]
     low_rank = x @ torch.cat(downs).to(x.dtype).T if downs else None
     lows = iter(() if low_rank is None else low_rank.split([len(a) for a in downs], dim=1))
     for (weight, bias, lora), out in zip(layers, y.split(widths, dim=1), strict=True):
-        _multiply(x, weight, out)
+        _matmul(x, weight, out)
         if bias is not None:
             out.add_(bias)
         if lora:
@@ -106,81 +89,27 @@ def _project(
     return y if residual is None else (residual + y).to(residual.dtype), low_rank
 
 
-class _Project(torch.autograd.Function):
-    """Keeps only its input: the backward prepares that, and unpacks the weights, once more."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, spec: tuple[Any, ...], x: Tensor, residual: Tensor | None, *factors: Tensor
-    ) -> Tensor:
-        y, low_rank = _project(x, residual, *spec)
-        ctx.spec, ctx.dtype = spec, x.dtype
-        # The backward needs the residual stream no more exactly than the other activations.
-        ctx.save_for_backward(x.bfloat16() if spec[1] == "bf16" else x, low_rank, *factors)
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dtotal: Tensor) -> tuple[Tensor | None, ...]:
-        layers, precision, before = ctx.spec
-        x, low_rank, *factors = ctx.saved_tensors
-        dtype = ACTIVATION_DTYPES[precision]
-        dys = dtotal.to(dtype).split([layer.weight.shape[0] for layer in layers], dim=1)
-        dx, gradients = None, []
-        if ctx.needs_input_grad[1]:
-            for layer, dy in zip(layers, dys, strict=True):
-                dx = _multiply_back(dy, layer.weight, dx)
-        if factors:
-            adapted = [
-                (layer.lora, dy) for layer, dy in zip(layers, dys, strict=True) if layer.lora
-            ]
-            ranks = [len(lora.a) for lora, _ in adapted]
-            dlow = torch.cat([dy @ (lora.scale * lora.b).to(dtype) for lora, dy in adapted], dim=1)
-            das = (dlow.T @ _prepared(x, before, dtype)).split(ranks)
-            for (lora, dy), da, low in zip(adapted, das, low_rank.split(ranks, dim=1), strict=True):
-                gradients += [da.float(), (dy.T @ low).float().mul_(lora.scale)]
-            if dx is not None:
-                dx.addmm_(dlow, torch.cat(factors[0::2]).to(dtype))
-        if dx is not None and before is not None:
-            dx = rows.prepare_backward(x, before, dx, ctx.dtype)
-        return None, dx, dtotal if ctx.needs_input_grad[2] else None, *gradients
-
-
-def project(
-    x: Tensor,
-    layers: Sequence[Projection],
-    precision: Precision,
-    before: Norm | Gate | None,
-    residual: Tensor | None,
-) -> Tensor:
-    if not reference.is_fusable(layers, before):
-        multiply = partial(reference.product_by, project, precision)
-        return reference.project(x, layers, precision, before, residual, multiply)
-    factors = reference.lora_factors(layers)
-    if learns(x, residual, *factors):
-        return _Project.apply((layers, precision, before), x.contiguous(), residual, *factors)
-    with torch.no_grad():
-        return _project(x.contiguous(), residual, layers, precision, before)[0]
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, norm: Norm) -> Tensor:
-        ctx.norm = norm
-        ctx.save_for_backward(x)
-        return rows.prepare(x, norm, x.dtype)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        (x,) = ctx.saved_tensors
-        return rows.prepare_backward(x, ctx.norm, dy.contiguous(), x.dtype), None
-
-
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    if learns(norm.weight):
-        return reference.rms_norm(x, norm)
-    return _Norm.apply(x.contiguous().view(-1, x.shape[-1]), norm).view(x.shape)
+def linear_backward(
+    x: Tensor, op: LinearOp, low_rank: Tensor | None, dtotal: Tensor, dx_dtype: torch.dtype | None
+) -> tuple[Tensor | None, list[Tensor]]:
+    """The gradients of `op.lora_factors`, and that of `x` if it is given a dtype."""
+    dys = dtotal.to(op.dtype).split([layer.weight.shape[0] for layer in op.layers], dim=1)
+    dx, dlora = None, []
+    if dx_dtype:
+        for layer, dy in zip(op.layers, dys, strict=True):
+            dx = _matmul_backward(dy, layer.weight, dx)
+    if low_rank is not None:
+        adapted = [(layer.lora, dy) for layer, dy in zip(op.layers, dys, strict=True) if layer.lora]
+        ranks = [len(lora.a) for lora, _ in adapted]
+        dlow = torch.cat([dy @ (lora.scale * lora.b).to(op.dtype) for lora, dy in adapted], dim=1)
+        das = (dlow.T @ _prologue(x, op)).split(ranks)
+        for (lora, dy), da, low in zip(adapted, das, low_rank.split(ranks, dim=1), strict=True):
+            dlora += [da.float(), (dy.T @ low).float().mul_(lora.scale)]
+        if dx is not None:
+            dx.addmm_(dlow, torch.cat([lora.a for lora, _ in adapted]).to(op.dtype))
+    if dx is not None and dx_dtype and op.before is not None:
+        dx = rows.prologue_backward(x, op.before, dx, dx_dtype)
+    return dx, dlora
 
 
 class _Rotate(torch.autograd.Function):
@@ -198,7 +127,7 @@ class _Rotate(torch.autograd.Function):
 
 @lru_cache(maxsize=8)
 def _on_device(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-    """Every layer of a pass asks for the same ones."""
+    """Cached, as every layer of a forward pass asks for the same numbers."""
     with torch.inference_mode(False):  # a later pass may save them for its backward
         return send(torch.tensor(numbers, dtype=torch.int32), device)
 
@@ -214,13 +143,15 @@ def attention(
     qkv = _Rotate.apply(qkv, heads, rotation)
     longest = max(span.length for span in spans)
     if cache is not None and longest == 1:
-        places = tuple(number for span in spans for number in span[1:])
-        return attend_to_cache(qkv, heads, _on_device(places, qkv.device), cache)
+        positions = tuple(number for _, past, offset in spans for number in (past, offset))
+        return attend_to_cache(qkv, heads, _on_device(positions, qkv.device), cache)
     q, k, v = qkv.unflatten(1, (-1, heads.size)).split([heads.query, *[heads.key_value] * 2], dim=1)
-    # Between 192 and 256 channels, consumer cards have no backward.
-    suits = heads.size % 8 == 0 and (heads.size <= 192 or heads.size == 256) and not heads.softcap
-    suits = suits and cache is None and longest > 1 and qkv.dtype != torch.float32
-    if not (suits and has_flash_attention(qkv.device)):
+    # Between 192 and 256 channels, consumer GPUs have no flash backward.
+    fits_flash = (
+        heads.size % 8 == 0 and (heads.size <= 192 or heads.size == 256) and not heads.softcap
+    )
+    fits_flash = fits_flash and cache is None and longest > 1 and qkv.dtype != torch.float32
+    if not (fits_flash and has_flash_attention(qkv.device)):
         by_head = (each.transpose(0, 1) for each in (q, k, v))
         return reference.attend_spans(*by_head, heads=heads, spans=spans, cache=cache)
     starts = _on_device((0, *accumulate(span.length for span in spans)), qkv.device)
@@ -240,18 +171,18 @@ def attention(
 def _chunks(
     hidden: Tensor, head: Tensor | Packed, targets: Tensor, softcap: float, gradient: bool
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Some rows, their losses, and the gradient of their logits, which the next rows overwrite."""
-    words = head.shape[0]
-    step = max(_LOGITS // words // 128, 1) * 128
-    room = hidden.new_empty((min(step, len(hidden)), words))
+    """Each chunk's rows, losses and logits' gradient, whose memory the next chunk reuses."""
+    vocab_size = head.shape[0]
+    step = max(_LOGITS // vocab_size // 128, 1) * 128
+    buffer = hidden.new_empty((min(step, len(hidden)), vocab_size))
     for first in range(0, len(hidden), step):
         part = slice(first, first + step)
-        logits = room[: len(hidden) - first]
-        _multiply(hidden[part], head, logits)
+        logits = buffer[: len(hidden) - first]
+        _matmul(hidden[part], head, logits)
         yield part, loss.cross_entropy(logits, targets[part], softcap, gradient), logits
 
 
-class _Losses(torch.autograd.Function):
+class _ChunkedLosses(torch.autograd.Function):
     """The forward's sweep over the vocabulary yields the rows' gradient too.
 
     A trained head takes a second sweep, as only the backward knows each row's weight.
@@ -264,29 +195,36 @@ class _Losses(torch.autograd.Function):
         targets, dtype, softcap = spec
         hidden = hidden.to(dtype).contiguous()
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-        slopes = torch.empty_like(hidden) if gradient else None
+        dhidden = torch.empty_like(hidden) if gradient else None
         for part, found, dlogits in _chunks(hidden, head, targets, softcap, gradient):
             losses[part] = found
-            if slopes is not None:
-                slopes[part] = _multiply_back(dlogits, head, None)
+            if dhidden is not None:
+                dhidden[part] = _matmul_backward(dlogits, head, None)
         ctx.spec = head, targets, softcap
-        ctx.save_for_backward(slopes, hidden if ctx.needs_input_grad[1] else None)
+        ctx.save_for_backward(dhidden, hidden if ctx.needs_input_grad[1] else None)
         return losses
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
-        (slopes, hidden), (head, targets, softcap) = ctx.saved_tensors, ctx.spec
+        (dhidden, hidden), (head, targets, softcap) = ctx.saved_tensors, ctx.spec
         dhead = None
         if hidden is not None:
             dhead = torch.zeros_like(head)
             for part, _, dlogits in _chunks(hidden, head, targets, softcap, gradient=True):
                 dhead += dlogits.T @ (hidden[part] * dlosses[part, None]).to(hidden.dtype)
-        return None if slopes is None else slopes * dlosses[:, None], dhead, None, None, None, None
+        return (
+            None if dhidden is None else dhidden * dlosses[:, None],
+            dhead,
+            None,
+            None,
+            None,
+            None,
+        )
 
 
 def token_losses(
     hidden: Tensor, head: Tensor | Packed, targets: Tensor, precision: Precision, softcap: float
 ) -> Tensor:
     spec = targets.long().contiguous(), ACTIVATION_DTYPES[precision], softcap
-    return _Losses.apply(hidden, head, learns(hidden), *spec)
+    return _ChunkedLosses.apply(hidden, head, needs_grad(hidden), *spec)

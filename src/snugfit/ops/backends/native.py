@@ -35,32 +35,25 @@ def _load() -> tuple[Any, str]:
 extension, load_error = _load()
 
 # Instruction sets that this CPU can run, from the slowest to the fastest.
-LEVELS: dict[str, Any] = {REFERENCE: None} | (extension.levels() if extension else {})
+ISAS: dict[str, Any] = {REFERENCE: None} | (extension.levels() if extension else {})
 
-_RANKS = [
-    REFERENCE,
-    "portable",
-    "neon",
-    "avx2",
-    "avx2-vnni",
-    "avx512-bw",
-    "avx512",
-    "avx512-bf16",
-]
+_X86 = "avx2", "avx2-vnni", "avx512-bw", "avx512", "avx512-bf16"
+_ORDER = REFERENCE, "portable", "neon", *_X86
+# For each value of SNUGFIT_ISA, the fastest of `ISAS` that it allows.
 _CAPPED = {
-    cap: max((name for name in LEVELS if _RANKS.index(name) <= rank), key=_RANKS.index)
-    for rank, cap in enumerate(_RANKS)
+    cap: max((name for name in ISAS if _ORDER.index(name) <= rank), key=_ORDER.index)
+    for rank, cap in enumerate(_ORDER)
 }
 
 
 def _cap() -> str:
-    cap = os.environ.get("SNUGFIT_ISA", "").strip().lower() or _RANKS[-1]
+    cap = os.environ.get("SNUGFIT_ISA", "").strip().lower() or _ORDER[-1]
     if cap not in _CAPPED:
-        raise SnugfitError(f"SNUGFIT_ISA={cap!r} is unknown: use one of {', '.join(_RANKS)}.")
+        raise SnugfitError(f"SNUGFIT_ISA={cap!r} is unknown: use one of {', '.join(_ORDER)}.")
     return cap
 
 
-def level() -> str:
+def isa() -> str:
     """The fastest instruction set that the CPU has and `SNUGFIT_ISA` allows."""
     return _CAPPED[_cap()]
 
@@ -70,13 +63,13 @@ def is_reference_forced() -> bool:
 
 
 def uncapped() -> bool:
-    return level() == _RANKS[-1]
+    return isa() == _ORDER[-1]
 
 
 def layers(specs: Sequence[Projection]) -> Any:
-    """Checked, and bound to where their tensors lie now."""
+    """The layers, checked and bound to their tensors' current addresses."""
     return extension.Layers(specs)
 
 
 def kernels() -> Any:
-    return LEVELS[level()]
+    return ISAS[isa()]

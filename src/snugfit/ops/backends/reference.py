@@ -1,6 +1,7 @@
 """Every operation in plain PyTorch: what the kernels are tested against, and any device's path."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,35 +15,20 @@ from snugfit.ops.specs import (
     ACTIVATION_DTYPES,
     Gate,
     Heads,
+    LinearOp,
     Norm,
     Packed,
     Precision,
-    Projection,
     Rotation,
     Span,
 )
 
 # Bounds every temporary that would otherwise be as large as a weight or the logits.
 _PANEL = 1 << 22
-_CPU_SCORES, _GPU_SCORES = 1 << 21, 1 << 24  # of attention at once; a GPU wants few, large kernels
+# Attention scores that are computed at once. A GPU does best with few, large kernels.
+_CPU_SCORES, _GPU_SCORES = 1 << 21, 1 << 24
 
 Dequantize = Callable[[Packed, int, int, torch.dtype], Tensor]
-
-
-def learns(*parts: object) -> bool:
-    return torch.is_grad_enabled() and any(getattr(part, "requires_grad", False) for part in parts)
-
-
-def is_fusable(layers: Sequence[Projection], before: Norm | Gate | None) -> bool:
-    """The fused backward passes know neither dropout nor the gradients of the base."""
-    base = [part for layer in layers for part in layer[:2]]
-    drops = any(layer.lora and layer.lora.dropout for layer in layers)
-    return not (drops or learns(*base, getattr(before, "weight", None)))
-
-
-def lora_factors(layers: Sequence[Projection]) -> list[Tensor]:
-    """A and B of each adapted layer, in the order in which a fused backward gives gradients."""
-    return [factor for layer in layers if layer.lora for factor in layer.lora[:2]]
 
 
 def quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,60 +45,51 @@ def dequantize(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype
     return weight.dequantize_rows(slice(first_row, last_row)).to(dtype)
 
 
-def round_in_turn(
-    aims: Tensor, origins: Tensor, feedback: Tensor, levels: Tensor, uniform: bool
+def round_with_feedback(
+    targets: Tensor, origins: Tensor, feedback: Tensor, codebook: Tensor, uniform: bool
 ) -> Tensor:
-    chosen, bounds = torch.empty_like(aims), (levels[:-1] + levels[1:]) / 2
-    for j in range(len(aims)):
-        aim = aims[j] + feedback[j, :j] @ (origins[:j] - chosen[:j])
-        nearest = aim.round() - levels[0] if uniform else torch.bucketize(aim.contiguous(), bounds)
-        chosen[j] = levels[nearest.clamp(0, len(bounds)).long()]
+    chosen, bounds = torch.empty_like(targets), nf4.midpoints(codebook)
+    for j in range(len(targets)):
+        row = targets[j] + feedback[j, :j] @ (origins[:j] - chosen[:j])
+        codes = row.round() - codebook[0] if uniform else torch.bucketize(row.contiguous(), bounds)
+        chosen[j] = codebook[codes.clamp(0, len(bounds)).long()]
     return chosen
 
 
-def _panels(weight: Tensor | Packed, dtype: torch.dtype, unpack: Dequantize) -> Iterator[Tensor]:
-    rows, width = weight.shape
-    step = max(1, _PANEL // width)
-    for first in range(0, rows, step):
-        last = min(first + step, rows)
+def panels(
+    weight: Tensor | Packed, step: int, dtype: torch.dtype, unpack: Dequantize
+) -> Iterator[tuple[slice, Tensor]]:
+    """The weight `step` rows at a time: which rows, and their values."""
+    for first in range(0, weight.shape[0], step):
+        last = min(first + step, weight.shape[0])
         if isinstance(weight, Packed):
-            yield unpack(weight, first, last, dtype)
+            yield slice(first, last), unpack(weight, first, last, dtype)
         else:
-            yield weight[first:last].to(dtype)
+            yield slice(first, last), weight[first:last].to(dtype)
 
 
-class _FrozenProduct(torch.autograd.Function):
+class _FrozenMatmul(torch.autograd.Function):
     """`x @ weight.T`, converting the weight again for the backward instead of keeping a copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | Packed, unpack: Dequantize) -> Tensor:
-        ctx.weight, ctx.unpack = weight, unpack
-        return torch.cat([x @ panel.T for panel in _panels(weight, x.dtype, unpack)], dim=1)
+        ctx.width = weight.shape[1]
+        ctx.panels = partial(panels, weight, max(1, _PANEL // ctx.width), unpack=unpack)
+        return torch.cat([x @ panel.T for _, panel in ctx.panels(x.dtype)], dim=1)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        dx = dy.new_zeros((len(dy), ctx.weight.shape[1]), dtype=torch.float32)
-        rest = dy
-        for panel in _panels(ctx.weight, dy.dtype, ctx.unpack):
-            dx += rest[:, : len(panel)] @ panel
-            rest = rest[:, len(panel) :]
+        dx = dy.new_zeros((len(dy), ctx.width), dtype=torch.float32)
+        for rows, panel in ctx.panels(dy.dtype):
+            dx += dy[:, rows] @ panel
         return dx.to(dy.dtype), None, None
 
 
-def product(x: Tensor, weight: Tensor | Packed, unpack: Dequantize = dequantize) -> Tensor:
-    """`x @ weight.T` in the type of `x`."""
+def matmul(x: Tensor, weight: Tensor | Packed, unpack: Dequantize = dequantize) -> Tensor:
+    """`x @ weight.T` in the dtype of `x`."""
     if isinstance(weight, Tensor) and (weight.requires_grad or weight.dtype == x.dtype):
         return F.linear(x, weight.to(x.dtype))
-    return _FrozenProduct.apply(x, weight, unpack)
-
-
-def product_by(
-    fused: Callable[..., Tensor], precision: Precision, x: Tensor, weight: Tensor | Packed
-) -> Tensor:
-    """`product`, through a backend's own `project` unless the weight is trained."""
-    if learns(weight):
-        return product(x, weight)
-    return fused(x, [Projection(weight)], precision, None, None)
+    return _FrozenMatmul.apply(x, weight, unpack)
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -130,19 +107,14 @@ def prologue(x: Tensor, before: Norm | Gate | None) -> Tensor:
     return (F.silu(gate) if before == "silu" else F.gelu(gate, approximate="tanh")) * up
 
 
-def project(
-    x: Tensor,
-    layers: Sequence[Projection],
-    precision: Precision,
-    before: Norm | Gate | None,
-    residual: Tensor | None,
-    multiply: Callable[[Tensor, Tensor | Packed], Tensor] = product,
+def linear(
+    x: Tensor, op: LinearOp, residual: Tensor | None, multiply: Callable[..., Tensor] = matmul
 ) -> Tensor:
-    x = prologue(x, before).to(ACTIVATION_DTYPES[precision])
-    # PyTorch's bf16 products are very slow on most CPUs that run our int8 ones.
-    lora_input = x.float() if precision == "int8" else x
+    x = prologue(x, op.before).to(op.dtype)
+    # PyTorch's bf16 matmuls are very slow on most CPUs that run our int8 ones.
+    lora_input = x.float() if op.precision == "int8" else x
     outputs = []
-    for weight, bias, lora in layers:
+    for weight, bias, lora in op.layers:
         y = multiply(x, weight)
         if bias is not None:
             y = y + bias.to(y.dtype)
@@ -158,8 +130,8 @@ def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
     pairs = rotation.cos.shape[1]
     first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
     cos, sin = rotation
-    turned = [first * cos - second * sin, second * cos + first * sin, rest]
-    return torch.cat(turned, dim=-1).to(x.dtype)
+    rotated = [first * cos - second * sin, second * cos + first * sin, rest]
+    return torch.cat(rotated, dim=-1).to(x.dtype)
 
 
 def _capped(scores: Tensor, softcap: float) -> Tensor:
@@ -170,15 +142,15 @@ def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
     k, v = (t.repeat_interleave(heads.query // heads.key_value, dim=0) for t in (k, v))
     positions = torch.arange(k.shape[1], device=q.device)
     distance = positions[-q.shape[1] :, None] - positions
-    hidden = (distance < 0) | (distance >= (heads.window or len(positions)))
+    masked = (distance < 0) | (distance >= (heads.window or len(positions)))
     # Qwen2's q·k overflows fp16, and bf16 would round away the differences that softmax sees.
     with torch.autocast(q.device.type, enabled=False):
         scores = _capped((q.float() * heads.scale) @ k.float().mT, heads.softcap)
-    return scores.masked_fill(hidden, -torch.inf).softmax(-1).to(v.dtype) @ v
+    return scores.masked_fill(masked, -torch.inf).softmax(-1).to(v.dtype) @ v
 
 
 def _blocks(q: Tensor, k: Tensor, heads: Heads) -> Iterator[tuple[slice, slice, slice]]:
-    """Some of the queries, and the keys and values that they see."""
+    """Slices of the queries, and of the keys and values that those can attend to."""
     queries, keys = q.shape[1], k.shape[1]
     step = max((_CPU_SCORES if q.is_cpu else _GPU_SCORES) // (heads.query * keys), 1)
     for first in range(0, queries, step):
@@ -232,12 +204,12 @@ def attention(
 
 
 def attend_spans(*qkv: Tensor, heads: Heads, spans: Sequence[Span], cache: Tensor | None) -> Tensor:
-    """Of queries and keys that are turned already, and values: `[heads, tokens, size]` each."""
+    """Attention after RoPE. The queries, keys and values are each `[heads, tokens, size]`."""
     parts = (each.split([span.length for span in spans], dim=1) for each in qkv)
     outputs = []
-    for (length, past, slot), q, k, v in zip(spans, *parts, strict=True):
+    for (length, past, offset), q, k, v in zip(spans, *parts, strict=True):
         if cache is not None:
-            held = cache[:, :, slot : slot + past + length]
+            held = cache[:, :, offset : offset + past + length]
             held[:, :, past:] = torch.stack([k, v])
             k, v = held.to(q.dtype)
         outputs.append(_attend(q, k, v, heads))
@@ -248,7 +220,7 @@ def token_losses(
     hidden: Tensor, head: Tensor | Packed, targets: Tensor, precision: Precision, softcap: float
 ) -> Tensor:
     def losses(rows: Tensor, wanted: Tensor) -> Tensor:
-        logits = product(rows.to(ACTIVATION_DTYPES[precision]), head).float()
+        logits = matmul(rows.to(ACTIVATION_DTYPES[precision]), head).float()
         return F.cross_entropy(_capped(logits, softcap), wanted, reduction="none")
 
     step = max(128, _PANEL // head.shape[0])

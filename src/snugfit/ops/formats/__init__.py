@@ -1,1 +1,1 @@
-"""Number formats and how they are packed."""
+"""The formats of quantized weights. Each is a subclass of `packed.Packed`."""

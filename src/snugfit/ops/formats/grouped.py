@@ -1,7 +1,8 @@
-"""A matrix on a `Scheme`'s grid, with an fp16 scale for each group of a row.
+"""The format of `quantize`: codes of 2 to 8 bits, with an fp16 scale for each group of a row.
 
-A weight is `levels[code] * scale` with no offset, `(code - zero_point) * scale` with a zero point,
-and `code * scale + minimum` with a minimum. Scales may be negative. docs/formats.md has the bytes.
+A weight is `codebook[code] * scale` with no offset, `(code - zero_point) * scale` with a zero
+point, and `code * scale + minimum` with a minimum. Scales may be negative. docs/formats.md has
+the layout of the bytes.
 """
 
 from functools import cache
@@ -15,18 +16,19 @@ from snugfit.ops.formats import nf4
 from snugfit.ops.formats.packed import Packed
 from snugfit.options.scheme import BLOCK, Scheme
 
-# The sixteen values of llama.cpp's IQ4_NL.
-IQ4_NL = torch.tensor(
-    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113],
-    dtype=torch.float32,
-    device="cpu",
-)
+_IQ4_NL = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113  # llama.cpp's
+# Of the 4-bit types, centred on zero.
+CODEBOOKS = {
+    "int4": torch.arange(-8, 8, dtype=torch.float32, device="cpu"),
+    "nf4": nf4.VALUES,
+    "iq4_nl": torch.tensor(_IQ4_NL, dtype=torch.float32, device="cpu"),
+}
 
 
 class _Fields(NamedTuple):
     codes: Tensor  # [rows, bytes]
     scales: Tensor  # [rows or 1, 2 * groups], the bytes of fp16
-    offsets: Tensor | None  # zero points [rows or 1, groups], or minima as the scales are
+    offsets: Tensor | None  # zero points [rows or 1, groups], or minima stored like the scales
     shape: tuple[int, int]
     scheme: Scheme
 
@@ -39,7 +41,7 @@ class Grouped(_Fields, Packed):
 
 
 class Unpacked(NamedTuple):
-    """The same, as numbers."""
+    """A `Grouped` matrix with one number for each code, scale and offset."""
 
     codes: Tensor  # [rows, width], uint8 from 0 to 2 ** bits - 1
     scales: Tensor  # [rows or 1, groups], fp32 that fp16 holds exactly
@@ -47,32 +49,29 @@ class Unpacked(NamedTuple):
     scheme: Scheme
 
     def values(self) -> Tensor:
-        levels_ = _levels_on(self.codes.device, self.scheme)[self.codes.int()]
-        grouped = levels_.unflatten(1, (self.scales.shape[1], -1))
-        return from_levels(grouped, self.scales, self.offsets, self.scheme).flatten(1)
+        values = code_values(self.scheme, self.codes.device)[self.codes.int()]
+        groups = values.unflatten(1, (self.scales.shape[1], -1))
+        return apply_scales(groups, self.scales, self.offsets, self.scheme).flatten(1)
 
 
-def levels(scheme: Scheme) -> Tensor:
-    """What each code stands for, in rising order."""
+@cache  # as each copy to a GPU would wait for it
+def code_values(scheme: Scheme, device: torch.device | str = "cpu") -> Tensor:
+    """The codebook: what each code stands for before scaling, in ascending order."""
     if scheme.is_uniform:
         middle = 1 << (scheme.bits - 1) if scheme.offset == "none" else 0
-        return torch.arange(1 << scheme.bits, dtype=torch.float32, device="cpu") - middle
-    return nf4.VALUES if scheme.grid == "nf4" else IQ4_NL
+        return (torch.arange(1 << scheme.bits, dtype=torch.float32, device="cpu") - middle).to(
+            device
+        )
+    return CODEBOOKS[scheme.grid].to(device)
 
 
-@cache
-def _levels_on(device: torch.device, scheme: Scheme) -> Tensor:
-    """Sent once: each copy to a GPU would wait for it."""
-    return levels(scheme).to(device)
-
-
-def from_levels(grouped: Tensor, scales: Tensor, offsets: Tensor | None, scheme: Scheme) -> Tensor:
-    """`grouped` has one more dimension than the scales: the members of each group."""
+def apply_scales(groups: Tensor, scales: Tensor, offsets: Tensor | None, scheme: Scheme) -> Tensor:
+    """From codebook values to weights. `groups` has a last dimension that the scales lack."""
     if offsets is None:
-        return grouped * scales[..., None]
+        return groups * scales[..., None]
     if scheme.offset == "zero_point":
-        return (grouped - offsets[..., None]) * scales[..., None]
-    return grouped * scales[..., None] + offsets[..., None]
+        return (groups - offsets[..., None]) * scales[..., None]
+    return groups * scales[..., None] + offsets[..., None]
 
 
 def pack(weight: Unpacked) -> Grouped:
@@ -113,27 +112,20 @@ def unpack(weight: Grouped, rows: slice | Tensor = slice(None)) -> Unpacked:
 
 
 def blank(shape: tuple[int, int], scheme: Scheme) -> Grouped:
-    """Something of the right size, for a checkpoint to fill."""
+    """A placeholder with parts of the right sizes, for a checkpoint to fill."""
     scales = torch.ones(scheme.scales_shape(shape))
     offsets = None if scheme.offset == "none" else scales
     return pack(Unpacked(torch.zeros(shape, dtype=torch.uint8), scales, offsets, scheme))
 
 
 def split_rows(weight: Grouped, rows: int) -> list[Grouped]:
-    def piece(part: Tensor, first: int) -> Tensor:
-        return part if len(part) == 1 else part[first : first + rows]
-
-    codes, scales, offsets, (total, width), scheme = weight
-    return [
-        Grouped(
-            piece(codes, first),
-            piece(scales, first),
-            None if offsets is None else piece(offsets, first),
-            (min(rows, total - first), width),
-            scheme,
-        )
-        for first in range(0, total, rows)
-    ]
+    """Views of `rows` rows each. They share a scale that is for the whole tensor."""
+    pieces, (total, width) = [], weight.shape
+    for first in range(0, total, rows):
+        own = slice(first, first + rows)
+        parts = {name: part[own] if len(part) > 1 else part for name, part in weight.parts.items()}
+        pieces.append(weight.with_parts(parts, shape=(min(rows, total - first), width)))
+    return pieces
 
 
 def _shifts(like: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ _SMALLEST_FP16 = 2.0**-24
 
 
 def quantize(weight: Tensor) -> Grouped:
-    """No search for the scale: a run must get the same base from the same weights for good."""
+    """Scales are not searched for: every later release must make the same base for a run."""
     rows, width = weight.shape
     scheme = Scheme("int8", next((n for n in (BLOCK, GROUP_STEP) if width % n == 0), "channel"))
     groups = scheme.scales_shape((rows, width))[1]

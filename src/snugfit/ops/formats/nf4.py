@@ -28,14 +28,14 @@ VALUES = torch.tensor(
 )
 
 
-def _between(values: Tensor) -> Tensor:
+def midpoints(values: Tensor) -> Tensor:
     return (values[:-1] + values[1:]) / 2
 
 
 def _scale_values() -> Tensor:
     """The 8-bit dynamic type: seven decades, each cut twice as finely as the one below."""
     decades = [
-        _between(torch.linspace(0.1, 1, 2**i + 1, dtype=torch.float32, device="cpu"))
+        midpoints(torch.linspace(0.1, 1, 2**i + 1, dtype=torch.float32, device="cpu"))
         * 10 ** (i - 6)
         for i in range(7)
     ]
@@ -63,7 +63,10 @@ class NF4(_Fields, Packed):
         last = -(-last_row * width // BLOCK)
         codes = self.codes[first:last]
         indices = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1).int()
-        values = VALUES.to(self.device)[indices] * unpack_scales(self, first, last)[:, None]
+        groups = torch.arange(first, last, device=self.device) // GROUP
+        spread, mean = self.scale_groups.view(torch.float32)[groups].unbind(1)
+        scales = SCALE_VALUES.to(self.device)[self.scales[first:last].int()] * spread + mean
+        values = VALUES.to(self.device)[indices] * scales[:, None]
         return values.flatten()[skipped:][: (last_row - first_row) * width].view(-1, width)
 
 
@@ -74,7 +77,7 @@ def normalized(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def nearest(table: Tensor, values: Tensor) -> Tensor:
-    bounds = _between(table).to(values.device)
+    bounds = midpoints(table).to(values.device)
     return torch.bucketize(values, bounds, out_int32=True).to(torch.uint8)
 
 
@@ -92,11 +95,3 @@ def pack_scales(scales: Tensor) -> tuple[Tensor, Tensor]:
     indices = nearest(SCALE_VALUES, unit)
     groups = torch.stack([spread, mean.expand_as(spread)], dim=1)
     return indices.flatten()[: len(scales)].clone(), groups.view(torch.uint8)
-
-
-def unpack_scales(weight: NF4, first: int, last: int) -> Tensor:
-    """The fp32 scales of blocks `first` up to `last`."""
-    device = weight.scales.device
-    groups = torch.arange(first, last, device=device) // GROUP
-    spread, mean = weight.scale_groups.view(torch.float32)[groups].unbind(1)
-    return SCALE_VALUES.to(device)[weight.scales[first:last].int()] * spread + mean

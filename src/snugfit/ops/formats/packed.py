@@ -30,9 +30,9 @@ class Packed:
         """By name, leaving out an optional part that this matrix does not have."""
         return {name: part for name in self.PARTS if (part := getattr(self, name)) is not None}
 
-    def with_parts(self, parts: Mapping[str, Any]) -> Self:
-        """The same format and shape on other tensors. Keys that name no part are ignored."""
-        return self._replace(**{name: parts.get(name) for name in self.PARTS})
+    def with_parts(self, parts: Mapping[str, Any], **fields: Any) -> Self:
+        """The same matrix on other tensors. `fields` changes what is no part, such as `shape`."""
+        return self._replace(**{name: parts.get(name) for name in self.PARTS}, **fields)
 
     @property
     def nbytes(self) -> int:

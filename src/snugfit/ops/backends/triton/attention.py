@@ -1,4 +1,4 @@
-"""RoPE, and the attention of single new tokens to a cache. All tensors are contiguous."""
+"""RoPE, and the attention of single new tokens to the KV cache. All tensors are contiguous."""
 
 import torch
 import triton
@@ -13,22 +13,22 @@ _TILE, _KEYS_AT_ONCE = 2048, 32
 
 
 def rotate(qkv: Tensor, heads: Heads, rotation: Rotation, sign: float = 1.0) -> Tensor:
-    """Turn the queries and keys, and copy the values. A `sign` of -1 is the gradient."""
+    """Rotate the queries and keys, and copy the values. A `sign` of -1 is the gradient."""
     out, block = torch.empty_like(qkv), triton.next_power_of_2(heads.size)
     together, count = max(_TILE // block, 1), qkv.numel() // heads.size
-    turning, pairs = heads.query + heads.key_value, rotation.cos.shape[1]
-    shape = turning + heads.key_value, turning, heads.size, pairs, together, block
+    rotated, pairs = heads.query + heads.key_value, rotation.cos.shape[1]
+    shape = rotated + heads.key_value, rotated, heads.size, pairs, together, block
     grid = (triton.cdiv(count, together),)
     launch(_rotate, grid, together * block, out, qkv, *rotation, sign, count, *shape)
     return out
 
 
-def attend_to_cache(qkv: Tensor, heads: Heads, places: Tensor, cache: Tensor) -> Tensor:
-    """Store each row's key and value, and attend. A row of `places` is its `past` and `slot`."""
+def attend_to_cache(qkv: Tensor, heads: Heads, positions: Tensor, cache: Tensor) -> Tensor:
+    """Store each row's key and value, and attend. `positions` has its `past` and cache offset."""
     out = qkv.new_empty((len(qkv), heads.query * heads.size))
     block = triton.next_power_of_2(heads.size)
     shape = heads.query, heads.key_value, heads.size, heads.window, float(heads.softcap)
-    operands = out, qkv, places, cache, cache.shape[2], float(heads.scale)
+    operands = out, qkv, positions, cache, cache.shape[2], float(heads.scale)
     grid = len(qkv), heads.query
     launch(_attend, grid, _KEYS_AT_ONCE * block, *operands, *shape, _KEYS_AT_ONCE, block)
     return out
@@ -36,23 +36,23 @@ def attend_to_cache(qkv: Tensor, heads: Heads, places: Tensor, cache: Tensor) ->
 
 @triton.jit(do_not_specialize=["count"])
 def _rotate(
-    out, qkv, cos, sin, sign, count, HEADS: tl.constexpr, TURNING: tl.constexpr,
+    out, qkv, cos, sin, sign, count, HEADS: tl.constexpr, ROTATED: tl.constexpr,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, TOGETHER: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0).to(tl.int64) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
     channel = tl.arange(0, BLOCK)[None, :]
     at, inside = head * SIZE + channel, (head < count) & (channel < SIZE)
-    turns = inside & (head % HEADS < TURNING) & (channel < 2 * PAIRS)
+    rotates = inside & (head % HEADS < ROTATED) & (channel < 2 * PAIRS)
     angle, is_first = head // HEADS * PAIRS + channel % PAIRS, channel < PAIRS
     own = tl.load(qkv + at, inside, other=0.0).to(tl.float32)
-    twin = tl.load(qkv + at + tl.where(is_first, PAIRS, -PAIRS), turns, other=0.0).to(tl.float32)
-    across = tl.where(is_first, -sign, sign) * tl.load(sin + angle, turns, other=0.0)
-    tl.store(out + at, own * tl.load(cos + angle, turns, other=1.0) + twin * across, inside)
+    twin = tl.load(qkv + at + tl.where(is_first, PAIRS, -PAIRS), rotates, other=0.0).to(tl.float32)
+    across = tl.where(is_first, -sign, sign) * tl.load(sin + angle, rotates, other=0.0)
+    tl.store(out + at, own * tl.load(cos + angle, rotates, other=1.0) + twin * across, inside)
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["capacity"])
 def _attend(
-    out, qkv, places, cache, slots, scale, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    out, qkv, positions, cache, capacity, scale, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     SIZE: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, STEP: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -63,10 +63,10 @@ def _attend(
     query = tl.load(own + head * SIZE, inside, other=0.0).to(tl.float32) * scale
     key = tl.load(own + (QUERIES + group) * SIZE, inside, other=0.0).to(tl.float32)
     value = tl.load(own + (QUERIES + KEYS + group) * SIZE, inside, other=0.0).to(tl.float32)
-    past, slot = tl.load(places + 2 * token), tl.load(places + 2 * token + 1)
-    keys = cache + (group * slots + slot) * SIZE + channel
-    values = cache + ((KEYS + group) * slots + slot) * SIZE + channel
-    # No program reads this slot, so none has to wait for the one of its group that fills it.
+    past, offset = tl.load(positions + 2 * token), tl.load(positions + 2 * token + 1)
+    keys = cache + (group * capacity + offset) * SIZE + channel
+    values = cache + ((KEYS + group) * capacity + offset) * SIZE + channel
+    # No program reads this row of the cache, so none has to wait for the one that writes it.
     if head % (QUERIES // KEYS) == 0:
         tl.store(keys + past * SIZE, key, inside)
         tl.store(values + past * SIZE, value, inside)
@@ -81,9 +81,9 @@ def _attend(
         scores = tl.sum(tl.load(keys[None, :] + at, seen, other=0.0) * query[None, :], 1)
         scores = tl.where(position < past, capped(scores, SOFTCAP), float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 0))
-        weights, fading = tl.exp(scores - higher), tl.exp(highest - higher)
+        weights, rescale = tl.exp(scores - higher), tl.exp(highest - higher)
         held = tl.load(values[None, :] + at, seen, other=0.0)
-        mixed = mixed * fading + tl.sum(held * weights[:, None], 0)
-        total, highest = total * fading + tl.sum(weights, 0), higher
+        mixed = mixed * rescale + tl.sum(held * weights[:, None], 0)
+        total, highest = total * rescale + tl.sum(weights, 0), higher
         first += STEP
     tl.store(out + (token * QUERIES + head) * SIZE + channel, mixed / total, inside)

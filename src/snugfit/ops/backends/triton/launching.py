@@ -1,4 +1,4 @@
-"""Starting a kernel."""
+"""Launching a kernel."""
 
 from contextlib import nullcontext
 from typing import Any

@@ -1,4 +1,4 @@
-"""What is done to each row before a product, and its gradient: RMSNorm, and the MLP's gate.
+"""The prologues of a fused linear, and their gradients: RMSNorm, and the gated activation.
 
 All tensors are contiguous. The arithmetic is in fp32, whatever their types.
 """
@@ -14,14 +14,14 @@ from snugfit.ops.specs import Gate, Norm
 _TILE = 2048
 
 
-def prepare(x: Tensor, before: Norm | Gate, dtype: torch.dtype) -> Tensor:
+def prologue(x: Tensor, before: Norm | Gate, dtype: torch.dtype) -> Tensor:
     width = x.shape[1] if isinstance(before, Norm) else x.shape[1] // 2
     out = x.new_empty((len(x), width), dtype=dtype)
     _run(out, x, before, None)
     return out
 
 
-def prepare_backward(x: Tensor, before: Norm | Gate, dy: Tensor, dtype: torch.dtype) -> Tensor:
+def prologue_backward(x: Tensor, before: Norm | Gate, dy: Tensor, dtype: torch.dtype) -> Tensor:
     dx = torch.empty_like(x, dtype=dtype)
     _run(dx, x, before, dy)
     return dx
@@ -37,9 +37,8 @@ def _run(out: Tensor, x: Tensor, before: Norm | Gate, dy: Tensor | None) -> None
         launch(_norm, grid, tile, out, x, dy, *norm, rows, width, together, block)
     else:
         count = rows * (width // 2)
-        launch(
-            _gate, (triton.cdiv(count, _TILE),), _TILE, out, x, dy, count, width // 2, before, _TILE
-        )
+        grid = (triton.cdiv(count, _TILE),)
+        launch(_gate, grid, _TILE, out, x, dy, count, width // 2, before, _TILE)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -74,10 +73,10 @@ def _gate(out, x, dy, count, WIDTH: tl.constexpr, KIND: tl.constexpr, TILE: tl.c
     else:
         inner = 1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate)
         slope = 1.5957691216057308 * (1.0 + 3 * 0.044715 * gate * gate)
-    opening = tl.sigmoid(inner)
+    sigmoid = tl.sigmoid(inner)
     if dy is None:
-        tl.store(out + index, gate * opening * up, inside)
+        tl.store(out + index, gate * sigmoid * up, inside)
     else:
-        scaled = tl.load(dy + index, inside, other=0.0).to(tl.float32) * opening
-        tl.store(out + at, scaled * up * (1.0 + gate * (1.0 - opening) * slope), inside)
+        scaled = tl.load(dy + index, inside, other=0.0).to(tl.float32) * sigmoid
+        tl.store(out + at, scaled * up * (1.0 + gate * (1.0 - sigmoid) * slope), inside)
         tl.store(out + at + WIDTH, scaled * gate, inside)

@@ -1,4 +1,4 @@
-"""Packed weights: unpacking them for cuBLAS, or multiplying a few rows by them directly.
+"""Packed weights: dequantizing them for cuBLAS, or a GEMV that reads them directly.
 
 The unit is a run of 32 weights in a row, which in every format share one scale.
 """
@@ -21,59 +21,48 @@ _RUN, _RUNS_AT_ONCE, _RUNS_OF_A_ROW = 32, 128, 32
 
 
 def can_read(weight: Packed) -> bool:
-    """NF4's blocks ignore the rows, so in a row of another width a run would have two scales."""
+    """NF4's blocks straddle rows, so at any other width a run could have two scales."""
     return not isinstance(weight, NF4) or weight.shape[1] % _RUN == 0
 
 
-def unpack(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype) -> Tensor:
+def dequantize(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype) -> Tensor:
     width = weight.shape[1]
     out = weight.codes.new_empty((last_row - first_row, width), dtype=dtype)
     runs = len(out) * triton.cdiv(width, _RUN)
     grid, tile = (triton.cdiv(runs, _RUNS_AT_ONCE),), _RUN * _RUNS_AT_ONCE
-    launch(_unpack, grid, tile, out, first_row, runs, _RUNS_AT_ONCE, *_operands(weight))
+    launch(_dequantize, grid, tile, out, first_row, runs, _RUNS_AT_ONCE, *_operands(weight))
     return out
 
 
-def multiply(x: Tensor, weight: Packed, out: Tensor) -> None:
+def gemv(x: Tensor, weight: Packed, out: Tensor) -> None:
     """`out[:] = x @ weight.T`, reading the weight once for each row of `x`, which is contiguous."""
     rows, width = weight.shape
     runs = min(triton.next_power_of_2(triton.cdiv(width, _RUN)), _RUNS_OF_A_ROW)
     together = _RUNS_AT_ONCE // runs
     grid, tile = (triton.cdiv(rows, together), len(x)), _RUN * _RUNS_AT_ONCE
-    launch(_multiply, grid, tile, out, out.stride(0), x, rows, together, runs, *_operands(weight))
+    launch(_gemv, grid, tile, out, out.stride(0), x, rows, together, runs, *_operands(weight))
 
 
 def _operands(weight: Packed) -> tuple[Any, ...]:
     """What `_runs` takes after `wanted`. Storage moves under FSDP, so no view of it is kept."""
-    codes, width = weight.codes, weight.shape[1]
+    codes, scheme, width = weight.codes, weight.scheme, weight.shape[1]
+    table = _table(scheme, codes.device)
     if isinstance(weight, NF4):
         groups = weight.scale_groups.view(torch.float32)
-        return codes, weight.scales, groups, _table(None, codes.device), width, 4, 0, "nested", True
-    scheme, scales = weight.scheme, weight.scales.view(torch.float16)
-    offsets = scales if weight.offsets is None else weight.offsets
+        return codes, weight.scales, groups, table, width, 4, 0, "nested", True
+    scales = weight.parts["scales"].view(torch.float16)
+    offsets = weight.parts.get("offsets", scales)
     if scheme.offset == "minimum":
         offsets = offsets.view(torch.float16)
     group = {"channel": -1, "tensor": 0}.get(str(scheme.group), scheme.group)
-    table = _table(scheme, codes.device)
-    return (
-        codes,
-        scales,
-        offsets,
-        table,
-        width,
-        scheme.bits,
-        group,
-        scheme.offset,
-        not scheme.is_uniform,
-    )
+    looks_up = not scheme.is_uniform
+    return codes, scales, offsets, table, width, scheme.bits, group, scheme.offset, looks_up
 
 
 @cache
-def _table(scheme: Scheme | None, device: torch.device) -> Tensor:
-    """The value of each code. For NF4, the value of each byte of a scale follows."""
-    return (grouped.levels(scheme) if scheme else torch.cat([nf4.VALUES, nf4.SCALE_VALUES])).to(
-        device
-    )
+def _table(scheme: Scheme, device: torch.device) -> Tensor:
+    """The codebook, followed by the table that NF4 decodes its 8-bit scales with."""
+    return torch.cat([grouped.code_values(scheme), nf4.SCALE_VALUES]).to(device)
 
 
 @triton.jit
@@ -125,21 +114,21 @@ def _runs(
         else:
             group = row * (-GROUP) + run * 0
         if LOOKS_UP:
-            level = tl.load(table + code)
+            value = tl.load(table + code)
         elif OFFSET == "none":
-            level = (code - (1 << (BITS - 1))).to(tl.float32)
+            value = (code - (1 << (BITS - 1))).to(tl.float32)
         else:
-            level = code.to(tl.float32)
+            value = code.to(tl.float32)
         if OFFSET == "zero_point":
-            level -= tl.load(offsets + group, wanted, other=0).to(tl.float32)[:, None]
-        values = level * tl.load(scales + group, wanted, other=0.0).to(tl.float32)[:, None]
+            value -= tl.load(offsets + group, wanted, other=0).to(tl.float32)[:, None]
+        values = value * tl.load(scales + group, wanted, other=0.0).to(tl.float32)[:, None]
         if OFFSET == "minimum":
             values += tl.load(offsets + group, wanted, other=0.0).to(tl.float32)[:, None]
     return values
 
 
 @triton.jit(do_not_specialize=["first_row", "runs"])
-def _unpack(
+def _dequantize(
     out, first_row, runs, RUNS: tl.constexpr, codes, scales, offsets, table,
     WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, OFFSET: tl.constexpr,
     LOOKS_UP: tl.constexpr,
@@ -156,7 +145,7 @@ def _unpack(
 
 
 @triton.jit
-def _multiply(
+def _gemv(
     out, out_stride, x, rows, ROWS: tl.constexpr, RUNS: tl.constexpr, codes, scales, offsets, table,
     WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, OFFSET: tl.constexpr,
     LOOKS_UP: tl.constexpr,
