@@ -104,7 +104,7 @@ class Rank:
             values[self.blocks[0].inputs["x"]] = x
             spans = values["batch.spans"]
             values["embedding.rotations"] = {
-                r: r.rotation(spans, x.device) for r in self.model.ropes
+                key: rope.rotation(spans, x.device) for key, rope in self.model.ropes.items()
             }
         for block in self.blocks:
             inputs = block.take(values)

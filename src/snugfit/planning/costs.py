@@ -27,21 +27,36 @@ class Cost:
     update: float = 0.0  # the optimizer's seconds, once a step
 
 
-def block_cost(job: PlanJob, part: Part, work: Work) -> Cost:
-    tally = _Tally(job, work)
-    if isinstance(part, Attention):
-        tally.attention(part)
-    elif isinstance(part, Mlp):
-        tally.mlp(part)
-    elif isinstance(part, Experts):
-        tally.experts(part)
-    elif part == "embedding":
-        tally.embedding()
-    else:
-        tally.head()
-    tally.cost.recompute = tally.cost.forward
-    tally.cost.update = tally.cost.trained * _UPDATE_TRAFFIC / tally.bandwidth
-    return tally.cost
+class CostModel:
+    """The costs of a job's blocks in Megatron-LM. A subclass stands for another trainer."""
+
+    headroom = 1.0  # a device's memory must be this many times the estimate
+    resident = 0  # bytes that are taken whatever a stage holds
+    loading = 0  # the peak while the model loads
+
+    def __init__(self, job: PlanJob) -> None:
+        self.job = job
+
+    def block(self, part: Part, work: Work) -> Cost:
+        tally = _Tally(self.job, work)
+        if isinstance(part, Attention):
+            tally.attention(part)
+        elif isinstance(part, Mlp):
+            tally.mlp(part)
+        elif isinstance(part, Experts):
+            tally.experts(part)
+        elif part == "embedding":
+            tally.embedding()
+        else:
+            assert part == "head", f"no cost is known for {part}"
+            tally.head()
+        tally.cost.recompute = tally.cost.forward
+        tally.cost.update = tally.cost.trained * _UPDATE_TRAFFIC / tally.bandwidth
+        return tally.cost
+
+    def boundary(self, work: Work) -> float:
+        """The bytes that a recomputed layer keeps: its input."""
+        return work.stream_tokens * self.job.spec.hidden_size * self.job.value_bytes
 
 
 class _Tally:

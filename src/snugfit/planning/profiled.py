@@ -11,7 +11,7 @@ from snugfit.families.sublayers import Attention, Experts
 from snugfit.planning.costs import Cost
 from snugfit.planning.job import Part, PlanJob, Work
 from snugfit.planning.loads import BlockCosts
-from snugfit.planning.native import calculated_costs
+from snugfit.planning.native import cost_model
 
 
 def fingerprint(spec: ModelSpec) -> str:
@@ -49,7 +49,7 @@ class ProfiledCosts:
             rank=profile.rank,
             targets=tuple(name.rpartition(".")[2] for name in profile.targets),
         )
-        self._expected = calculated_costs(as_profiled)
+        self._expected = cost_model(as_profiled).block
 
     def __call__(self, part: Part, work: Work) -> Cost:
         cost = self._calculated(part, work)

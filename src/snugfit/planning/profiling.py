@@ -18,12 +18,7 @@ from snugfit.families.spec import ModelSpec
 from snugfit.model import choose_device
 from snugfit.options import DEFAULT_MAX_LENGTH, named_targets
 from snugfit.options.declared import parse_size
-from snugfit.options.method import (
-    BASE_BITS,
-    DEFAULT_BASE_BITS,
-    asked_bits,
-    method_of,
-)
+from snugfit.options.method import BASE_BITS, DEFAULT_BASE_BITS, asked_bits, method_of
 from snugfit.options.profile import ProfileOptions
 from snugfit.planning.collectives import measure_collectives
 from snugfit.planning.profiled import fingerprint
@@ -135,7 +130,7 @@ def _lengths(options: ProfileOptions, spec: ModelSpec | None) -> list[int]:
 
 
 def _machine(options: ProfileOptions, device: torch.device) -> tuple[Machine, int]:
-    """Also the bytes that are free."""
+    """This machine, and the bytes that are free on its device."""
     here, name = place(), hardware.cpu_name() if device.type == "cpu" else str(device)
     if device.type == "cuda":
         name, (free, memory) = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)

@@ -3,12 +3,12 @@
 import dataclasses
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
-from snugfit.planning.job import Choice, PlanJob, Work
+from snugfit.planning.job import Choice, PlanJob
 from snugfit.planning.loads import Loader
-from snugfit.planning.native import NativeCosts, calculated_costs
+from snugfit.planning.native import cost_model
 from snugfit.planning.partition import LayerSplit, fastest_split
 from snugfit.planning.profiled import ProfiledCosts
 from snugfit.planning.space import Pins, Refusal, layouts, variants
@@ -19,16 +19,11 @@ from snugfit.planning.strategy import Strategy, describe
 class Planner:
     def __init__(self, job: PlanJob, pins: Pins, refusal: Refusal | None = None) -> None:
         self.job, self.pins, self._refusal = job, pins, refusal
-        costs, self.headroom = calculated_costs(job), 1.0
-        self.room = Room(job.usable_memory)
-        boundary: Callable[[Work], float] = self._stream_bytes
-        if isinstance(costs, NativeCosts):
-            self.headroom = costs.footprint.headroom
-            self.room = Room(self.room.capacity / self.headroom, costs.resident, costs.loading)
-            boundary = costs.boundary
-        if job.profile:
-            costs = ProfiledCosts(job, job.profile, costs)
-        self._loader = Loader(job, costs, boundary)
+        costs = cost_model(job)
+        self.headroom = costs.headroom
+        self.room = Room(job.usable_memory / costs.headroom, costs.resident, costs.loading)
+        block = ProfiledCosts(job, job.profile, costs.block) if job.profile else costs.block
+        self._loader = Loader(job, block, costs.boundary)
 
     def pipeline(self, choice: Choice) -> Pipeline:
         return Pipeline(self.job, choice, self._loader.loads(choice), self.room)
@@ -36,7 +31,8 @@ class Planner:
     def fastest(self, top: int) -> list[Strategy]:
         """The best that fit, each a different layout in its own best variant."""
         found: list[tuple[LayerSplit, Pipeline]] = []
-        floors = [(self._floor(layout), layout) for layout in self._layouts(self.pins)]
+        every = layouts(self.job, self.pins, self._refusal)
+        floors = [(self._floor(layout), layout) for layout in every]
         for floor, layout in sorted(floors, key=lambda pair: pair[0]):
             below = found[-1][0].seconds if len(found) == top else math.inf
             if floor >= below:
@@ -63,26 +59,17 @@ class Planner:
             strategies.append(describe(self.job, pipeline, split.counts))
         return sorted(strategies, key=lambda strategy: strategy.peak_memory_bytes)
 
-    def _stream_bytes(self, work: Work) -> float:
-        return work.stream_tokens * self.job.spec.hidden_size * self.job.value_bytes
-
-    def _layouts(self, pins: Pins) -> list[Choice]:
-        return layouts(self.job, pins, self._refusal)
-
     def _leanest(self) -> Iterator[Pipeline]:
         pins = self.pins
         lean = dataclasses.replace(pins, vpp=pins.vpp or 1, micro_batch=pins.micro_batch or 1)
-        for layout in self._layouts(lean):
-            choice = self._leanest_variant(layout)
+        for layout in layouts(self.job, lean, self._refusal):
+            choice = max(
+                variants(self.job, layout, pins),
+                key=lambda each: (each.sequence_parallel, each.recompute == "full"),
+            )
             if choice.recompute == "partial" and not pins.recompute_layers:
                 choice = choice._replace(recompute_layers=self._most_recomputed(choice))
             yield self.pipeline(choice)
-
-    def _leanest_variant(self, layout: Choice) -> Choice:
-        return max(
-            variants(self.job, layout, self.pins),
-            key=lambda choice: (choice.sequence_parallel, choice.recompute == "full"),
-        )
 
     def _floor(self, layout: Choice) -> float:
         """Recomputation only adds time, so the first mode bounds the others."""

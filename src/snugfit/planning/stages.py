@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -40,8 +40,8 @@ class Room(NamedTuple):
     """Bytes on each device."""
 
     capacity: float
-    resident: int = 0  # taken whatever the stage holds
-    least: int = 0  # the peak is never lower, as loading the model takes this much
+    resident: int  # taken whatever the stage holds
+    least: int  # the peak is never lower, as loading the model takes this much
 
 
 class Pipeline:
@@ -152,12 +152,9 @@ class Pipeline:
         return total, recomputed
 
     def _sum(self, start: int, end: int) -> Load:
-        total = None
-        for running, load in zip(self._job.running_counts, self._loads.layers, strict=True):
-            count = running[end] - running[start]
-            part = Load._make([count * value for value in load])
-            total = total.plus(part) if total else part
-        return total or Load()
+        kinds = zip(self._job.running_counts, self._loads.layers, strict=True)
+        counted = ((running[end] - running[start], load) for running, load in kinds)
+        return reduce(Load.plus, (Load._make([n * x for x in load]) for n, load in counted))
 
     def _activations(self, index: int, start: int, end: int, recomputed: int) -> float:
         loads = self._loads

@@ -70,6 +70,7 @@ def estimate_footprint(
     threads: int,
     dropout: bool = False,
     on_gpu: bool = False,
+    shards: int = 1,
 ) -> MemoryEstimate:
     """`model` may be a `ModelInfo` where Transformers runs it, since not all of those have a spec.
 
@@ -93,15 +94,17 @@ def estimate_footprint(
     # Our kernels fuse neither inner norms nor anything between a sublayer's last matmul and its
     # residual add, so the copies that these make come from the C allocator.
     inner_norms = any(each.inner_norms for each in sublayers)
-    separate_add = any(each.post_norm or each.residual_scale != 1 for each in sublayers)
-    unfused_steps = sum((inner_norms, separate_add))
+    post_norms = any(each.post_norm for each in sublayers)
+    scaled = any(each.residual_scale != 1 for each in sublayers)
+    unfused_steps = sum((inner_norms, post_norms or scaled))
     if fused:
         # The matmuls' outputs, two inputs from the residual stream, and LoRA's activations.
         layer = value * saved + (2 if precision in ("int8", "bf16") else 6) * hidden
         rank = max(trained // max(sum(map(sum, linears)), 1), _NARROWEST_RANK)
         layer += 4 * rank * len(linears) // layers + hidden * value // 4
         layer += 5 * value * hidden if inner_norms else 0
-        layer += 24 * hidden if separate_add else 0
+        layer += 24 * hidden if post_norms else 0
+        layer += 12 * hidden if scaled else 0
     else:
         # Autograd also keeps the input of every small step, and the allocator leaves holes.
         layer = (3 if native else 4) * value * saved + (14 + 24 * unfused_steps) * hidden
@@ -119,7 +122,7 @@ def estimate_footprint(
         workspace += linear * stored  # transposed copies, beside the mapped file
     loading = 0 if native or on_gpu else model.parameters * stored + _TRANSFORMERS_BYTES
     keys = min((outputs for outputs, _ in linears), default=hidden)  # the narrowest layer
-    return MemoryEstimate(
+    whole = MemoryEstimate(
         layers=layers,
         trained_parameters=trained,
         weight_bytes=weight_bytes,
@@ -136,6 +139,10 @@ def estimate_footprint(
         cache_bytes_per_token=2 * 4 * layers * keys,
         headroom=1.0 if fused and not unfused_steps else _UNFUSED_HEADROOM,
     )
+    if shards == 1:
+        return whole
+    assert isinstance(model, ModelSpec), "only our own decoder can be sharded"
+    return _sharded(whole, model, shards, full, on_gpu)
 
 
 def unsharded_bytes(spec: ModelSpec, full: bool) -> int:
@@ -143,8 +150,8 @@ def unsharded_bytes(spec: ModelSpec, full: bool) -> int:
     return 0 if full or spec.tied else spec.vocab_size * spec.hidden_size * spec.stored_bytes
 
 
-def sharded(
-    whole: MemoryEstimate, spec: ModelSpec, shards: int, full: bool, *, on_gpu: bool
+def _sharded(
+    whole: MemoryEstimate, spec: ModelSpec, shards: int, full: bool, on_gpu: bool
 ) -> MemoryEstimate:
     """For each FSDP rank, which holds a shard of the weights, their gradients and the moments."""
     table = spec.vocab_size * spec.hidden_size * (4 if full else spec.stored_bytes)

@@ -8,7 +8,7 @@ from snugfit.model.base import ModelInfo
 from snugfit.model.lora import choose_targets
 from snugfit.ops.specs import Precision
 from snugfit.options.method import BASE_BITS, Method
-from snugfit.training.footprint import PACKED_BYTES, MemoryEstimate, estimate_footprint, sharded
+from snugfit.training.footprint import PACKED_BYTES, MemoryEstimate, estimate_footprint
 
 
 def estimate_memory(
@@ -31,7 +31,7 @@ def estimate_memory(
     is_cpu = torch.device(device).type == "cpu"
     amx = is_cpu and precision == "bf16" and torch.cpu._is_amx_tile_supported()
     fused = ops.kernels(device) != "reference" and not amx
-    estimate = estimate_footprint(
+    return estimate_footprint(
         info.spec or info,
         bits,
         precision,
@@ -41,11 +41,8 @@ def estimate_memory(
         threads=torch.get_num_threads(),
         dropout=dropout,
         on_gpu=not is_cpu,
+        shards=shards,
     )
-    if shards == 1:
-        return estimate
-    assert info.spec, "only our own decoder can be sharded"
-    return sharded(estimate, info.spec, shards, method == "full", on_gpu=not is_cpu)
 
 
 def weight_bytes(info: ModelInfo, base_bits: int) -> int:
