@@ -1,10 +1,10 @@
 """Made-up NVIDIA cards: ones that PyTorch has no code for, and ones that are too small."""
 
-import dataclasses
 from itertools import product
 
 import pytest
 import torch
+from tiny_models import save_tiny_model
 
 import snugfit
 from snugfit.commands.cli import main
@@ -82,14 +82,17 @@ def test_plan_offers_the_cpu_for_this_machines_small_card(tiny_model, monkeypatc
     assert "--device cpu" not in snugfit.plan(tiny_model, gpu="t4", memory="256MiB").remedies
 
 
-def test_soft_capped_attention_stays_within_its_share_of_the_estimate(tiny_model, monkeypatch):
+def test_soft_capped_attention_stays_within_its_share_of_the_estimate(tmp_path, monkeypatch):
     """On a 64th of a GPU's scale, where all the scores would take 16 times a block's memory."""
     monkeypatch.setattr(reference, "_CPU_SCORES", reference._GPU_SCORES // 64)
     monkeypatch.setattr("snugfit.ops.kernels", lambda _: "triton")
-    info = read_model_info(tiny_model)
-    llama, gemma = (
+    infos = [
+        read_model_info(save_tiny_model(tmp_path / str(cap), "gemma2", attn_logit_softcapping=cap))
+        for cap in (None, 50.0)
+    ]
+    plain, capped = (
         estimate_memory(each, "qlora", "bf16", device="cuda").peak_bytes(1024, False)
-        for each in (info, dataclasses.replace(info, architecture="gemma2"))
+        for each in infos
     )
     qkv = [torch.randn(4, 1024, 2, requires_grad=True) for _ in range(3)]
     with LiveBytes(qkv, float("inf")) as live:
@@ -98,4 +101,4 @@ def test_soft_capped_attention_stays_within_its_share_of_the_estimate(tiny_model
         kept = live.now
         out.sum().backward()
     assert kept <= 2 * out.nbytes
-    assert 0.5 < 64 * live.peak / (gemma - llama) <= 1
+    assert 0.5 < 64 * live.peak / (capped - plain) <= 1
