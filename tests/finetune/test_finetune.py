@@ -11,9 +11,9 @@ from tiny_models import load_peer
 import snugfit
 from snugfit import SnugfitError, hardware
 from snugfit.checkpoints.adapter import read_adapter
+from snugfit.commands.report.run import update_sizes
 from snugfit.data import Tokenizer, load_examples
 from snugfit.model import LanguageModel
-from snugfit.training.outputs import update_sizes
 
 
 @pytest.fixture
@@ -168,7 +168,7 @@ def test_checks_come_before_weights_and_leave_nothing(tune, weightless, tmp_path
     assert not (tmp_path / "run").exists()
 
 
-def test_a_tighter_budget_gives_shorter_passes_and_then_recomputation(tune, tmp_path, monkeypatch):
+def test_a_tighter_budget_gives_less_at_once_and_then_recomputation(tune, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "resident_memory", lambda: 0)
     rows = [{"prompt": str(n), "response": "x" * 100} for n in range(16)]
     chosen, budget = [], None

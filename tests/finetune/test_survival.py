@@ -16,7 +16,7 @@ import snugfit
 from snugfit import SnugfitError
 from snugfit.checkpoints.run_folder import RunFolder
 from snugfit.model import LanguageModel
-from snugfit.training import checkpoint
+from snugfit.training import trainer_checkpoint
 
 
 def contents(folder):
@@ -116,7 +116,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tune, outcome, before_step, tmp_
 
     tune("unbroken")
     with monkeypatch.context() as patch:
-        before_step(3, lambda: patch.setattr(checkpoint, "save_file", fill_up))
+        before_step(3, lambda: patch.setattr(trainer_checkpoint, "save_file", fill_up))
         with pytest.raises(SnugfitError, match="step-3: No space left"):
             tune(save_every=1)
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-2"]
@@ -142,11 +142,49 @@ def test_resuming_with_other_data_settings_or_base_is_refused_by_name(
     assert contents(tmp_path / "run") == before
 
 
+def forget_settings(path, *names):
+    """Makes a record or checkpoint that was written before these options existed."""
+    stored = json.loads(path.read_text())
+    for name in names:
+        del stored.get("extra", stored)["settings"][name]
+    path.write_text(json.dumps(stored))
+
+
+def test_an_option_that_a_stopped_run_lacks_counts_as_its_default(
+    tune, outcome, stop_in_step, tmp_path
+):
+    tune("unbroken")
+    stop_in_step(2)
+    # The default of --warmup is recorded as a number of steps.
+    forget_settings(tmp_path / "run/snugfit_run.json", "clip", "schedule", "warmup", "alpha")
+    with pytest.raises(SnugfitError, match=r": --clip was 1\.0, now 0\.5\. Repeat"):
+        tune(resume=True, clip=0.5)
+    tune(resume=True)
+    assert outcome("run") == outcome("unbroken")
+
+
+def test_an_option_that_stopped_qat_lacks_counts_as_its_default(
+    tiny_model, rows, before_step, tmp_path
+):
+    def train(name, **options):
+        snugfit.quantize(tiny_model, tmp_path / name, method="qat", data=rows, steps=3, **options)
+        return (tmp_path / name / "model.safetensors").read_bytes()
+
+    unbroken = train("unbroken")
+    before_step(2, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt, match="after step 2 of 3"):
+        train("out")
+    forget_settings(tmp_path / "out.qat/checkpoints/step-2/state.json", "batch_size", "loss")
+    with pytest.raises(SnugfitError, match="another batch-size"):
+        train("out", resume=True, batch_size=2)
+    assert train("out", resume=True) == unbroken
+
+
 def test_resuming_a_finished_run_returns_its_result(tune):
     assert tune(samples=1) == tune(samples=1, resume=True)
 
 
-def test_resuming_keeps_precision_and_passes_and_warns_of_other_threads(
+def test_resuming_keeps_precision_and_batching_and_warns_of_other_threads(
     tune, stop_in_step, tmp_path, caplog, monkeypatch
 ):
     stop_in_step(2, precision="fp16", micro_batch=3)
@@ -212,15 +250,15 @@ def test_a_newer_or_damaged_record_is_refused(tune, tmp_path):
 
 @pytest.fixture
 def device_holds(monkeypatch):
-    """Makes a pass of more tokens than this run out of memory, unless it recomputes."""
+    """Makes a micro-batch of more tokens than this run out of memory, unless it recomputes."""
 
     forward = LanguageModel.forward
 
-    def arrange(tokens, after_passes=0):
-        passes = itertools.count()
+    def arrange(tokens, after_calls=0):
+        calls = itertools.count()
 
         def limited(model, batch):
-            if next(passes) >= after_passes and batch.tokens > tokens * (1 + model.recompute):
+            if next(calls) >= after_calls and batch.tokens > tokens * (1 + model.recompute):
                 raise torch.OutOfMemoryError("CUDA out of memory")
             return forward(model, batch)
 
@@ -230,12 +268,12 @@ def device_holds(monkeypatch):
 
 
 @pytest.mark.parametrize("micro_batch", [None, 4])
-def test_running_out_of_memory_gives_leaner_passes_and_the_same_run(
+def test_running_out_of_memory_gives_leaner_batching_and_the_same_run(
     tune, device_holds, micro_batch, caplog
 ):
     options = {"precision": "fp32", "eval_fraction": 0, "micro_batch": micro_batch}
     roomy = tune("roomy", **options)
-    device_holds(45, after_passes=1)
+    device_holds(45, after_calls=1)
     assert tune(**options).train_loss == pytest.approx(roomy.train_loss, 1e-4)
     assert "with recomputation" in caplog.messages[-1]
 
@@ -243,7 +281,7 @@ def test_running_out_of_memory_gives_leaner_passes_and_the_same_run(
 def test_running_out_of_memory_for_good_keeps_the_checkpoint(tune, device_holds, outcome):
     options = {"eval_fraction": 0, "save_every": 1, "precision": "fp32"}
     tune("roomy", **options)
-    device_holds(0, after_passes=2)
+    device_holds(0, after_calls=2)
     with pytest.raises(snugfit.SnugfitError, match=r"ran out of memory in step 3.*--resume"):
         tune(**options)
     device_holds(10**6)

@@ -32,8 +32,8 @@ def stepper(folder, method, precision, device, recompute=False):
     model.recompute = recompute
     model.blocks()[0].offloads = method == "lora"
     trainer = snugfit.Trainer(model, model.token_losses, lr=0.01, precision=precision)
-    passes = random_examples([9, 4]), random_examples([6])
-    return lambda: trainer.step(Batch.pack(each, device) for each in passes)
+    micro_batches = random_examples([9, 4]), random_examples([6])
+    return lambda: trainer.step(Batch.pack(each, device) for each in micro_batches)
 
 
 def assert_same_steps(folder, method, precision, device, waits, recompute=False):

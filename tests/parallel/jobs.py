@@ -9,15 +9,15 @@ from pathlib import Path
 import torch.distributed as dist
 
 import snugfit
-from snugfit.training import learner
-from snugfit.training.trainer import Trainer
+from snugfit import Trainer
+from snugfit.model import Batch
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
 def call(command, stop_after=None, of_last=None, **options):
     """`stop_after` steps, all processes fail. The last process has the options `of_last` too."""
-    step, pack, packed = Trainer.step, learner.Batch.pack, []
+    step, pack, packed = Trainer.step, Batch.pack, []
 
     def failing(trainer, batches):
         if trainer.steps_done == stop_after:
@@ -29,7 +29,7 @@ def call(command, stop_after=None, of_last=None, **options):
         packed.extend(example.ids.tolist() for example in examples)
         return pack(examples, device)
 
-    Trainer.step, learner.Batch.pack = failing, noting
+    Trainer.step, Batch.pack = failing, noting
     try:
         options |= of_last if of_last and RANK == SIZE - 1 else {}
         return dataclasses.asdict(getattr(snugfit, command)(**options, processes=SIZE)) | {
@@ -38,7 +38,7 @@ def call(command, stop_after=None, of_last=None, **options):
     except snugfit.SnugfitError as error:
         return {"error": str(error)}
     finally:
-        Trainer.step, learner.Batch.pack = step, pack
+        Trainer.step, Batch.pack = step, pack
 
 
 folder = Path(sys.argv[1])

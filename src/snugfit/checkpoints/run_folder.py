@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ _CHECKPOINTS = "checkpoints"
 _LOCK = ".lock"
 _REPLACEMENT = ".replacement"
 _EVENT_FILES = f"{EVENTS}/events.out.tfevents.*.snugfit"
-# The first says that a checkpoint is whole.
+# A checkpoint counts as complete only while its state file is there.
 CHECKPOINT_STATE, CHECKPOINT_TENSORS = "state.json", "tensors.safetensors"
 
 
@@ -75,8 +75,9 @@ class RunFolder:
             try:
                 lock.acquire()
             except Timeout:
-                hint = " Under torchrun, pass `processes`." * ("WORLD_SIZE" in os.environ)
-                message = f"Another process is writing the run in {self.path}.{hint}"
+                message = f"Another process is writing the run in {self.path}."
+                if "WORLD_SIZE" in os.environ:
+                    message += " Under torchrun, pass `processes`."
                 raise SnugfitError(message) from None
         try:
             yield
@@ -137,15 +138,14 @@ class RunFolder:
                     except ValueError:
                         return  # the line that a kill cut short
 
-    def finish(
-        self, record: RunRecord, write_outputs: Callable[[Path], None], results: dict[str, Any]
-    ) -> None:
-        """Move in what `write_outputs` puts in the folder it is given, then record the results."""
+    @contextmanager
+    def finishing(self, record: RunRecord, results: dict[str, Any]) -> Iterator[Path]:
+        """Yield a folder for the outputs. They are then moved in, and the results recorded."""
         staging = self.path / f".outputs{atomic.PARTIAL}"
         try:
             with atomic.explaining_failure(self.path):
                 staging.mkdir()
-                write_outputs(staging)
+                yield staging
                 outputs = sorted(staging.iterdir())
                 record = dataclasses.replace(record, files=[path.name for path in outputs])
                 self._set_aside(record.files)
@@ -180,7 +180,7 @@ class RunFolder:
         self.tidy()
 
     def abandon_replacement(self) -> None:
-        """If this is one, it goes, so that --resume means the run that stays."""
+        """Remove this folder if it is a replacement, so that --resume means the older run."""
         if self.path.name == _REPLACEMENT:
             with atomic.explaining_failure(self.path):
                 atomic.remove(self.path)

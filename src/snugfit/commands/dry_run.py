@@ -4,23 +4,27 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from snugfit.commands.cli.tables import excerpt, table
+from snugfit.commands.cli.terminal import highlighted, printable
 from snugfit.data import Example, Tokenizer
+from snugfit.data.examples import counted
+from snugfit.hardware import format_duration, format_size
 from snugfit.planning.duration import step_seconds
 from snugfit.training.job import Plan
-from snugfit.training.results import DryRun, Piece
+from snugfit.training.results import DryRun, PreviewSpan
 
 _PREVIEWS = 3
 _PERCENTILES = {"min": 0, "median": 50, "p95": 95, "max": 100}
 
 
-def preview(plan: Plan) -> DryRun:
-    examples, seconds = plan.examples, step_seconds(plan)
+def preview(job: Plan) -> DryRun:
+    examples, seconds = job.data.examples, step_seconds(job)
     spread = np.unique(np.linspace(0, len(examples) - 1, _PREVIEWS).astype(int))
     return DryRun(
         shape=examples.summary.shape,
         columns=list(examples.summary.used),
         unused_columns=list(examples.summary.unused),
-        prompt_format=plan.tokenizer.format.kind,
+        prompt_format=job.data.tokenizer.format.kind,
         examples=len(examples),
         tokens=examples.tokens,
         trained_tokens=examples.trained_tokens,
@@ -29,26 +33,72 @@ def preview(plan: Plan) -> DryRun:
         duplicates=examples.duplicates,
         lengths={name: int(np.percentile(examples.lengths, q)) for name, q in _PERCENTILES.items()},
         fingerprint=examples.fingerprint,
-        held_out_examples=len(plan.held_out),
-        overlap=plan.overlap,
-        steps=plan.steps,
-        base_bits=plan.base_bits,
-        precision=plan.precision,
-        recompute=plan.passes.recompute,
-        recompute_layers=plan.passes.recomputed(plan.info.layers),
-        predicted_peak_bytes=plan.predicted_peak_bytes,
-        fits=plan.fits,
+        held_out_examples=len(job.data.held_out),
+        overlap=job.data.overlap,
+        steps=job.hyper.steps,
+        base_bits=job.base_bits,
+        precision=job.precision,
+        recompute=job.passes.recompute,
+        recompute_layers=job.passes.recomputed(job.info.layers),
+        predicted_peak_bytes=job.predicted_peak_bytes,
+        fits=job.fits,
         predicted_step_seconds=seconds,
-        predicted_seconds=seconds and seconds * plan.steps,
+        predicted_seconds=seconds and seconds * job.hyper.steps,
         special_tokens=examples.summary.special_tokens,
         quoted_tokens=examples.summary.quoted_tokens,
-        previews=[list(_pieces(plan.tokenizer, examples[int(i)])) for i in spread],
+        previews=[list(_spans(job.data.tokenizer, examples[int(i)])) for i in spread],
     )
 
 
-def _pieces(tokenizer: Tokenizer, example: Example) -> Iterator[Piece]:
+def _spans(tokenizer: Tokenizer, example: Example) -> Iterator[PreviewSpan]:
     quotes, start = tokenizer.quotes(example), 0
     for text, trained in tokenizer.spans(example):
         end = start + len(text)
-        yield Piece(text, trained, [(a - start, b - start) for a, b in quotes if start <= a < end])
+        yield PreviewSpan(
+            text, trained, [(a - start, b - start) for a, b in quotes if start <= a < end]
+        )
         start = end
+
+
+def summary(result: DryRun) -> Iterator[str]:
+    columns = ", ".join(result.columns) or "none"
+    if result.unused_columns:
+        columns += f" (not used: {', '.join(result.unused_columns)})"
+    faults = (
+        f"{result.skipped:,} skipped, {result.truncated:,} cut, {result.duplicates:,} duplicates"
+    )
+    memory = format_size(result.predicted_peak_bytes)
+    if not result.fits:
+        memory += ", which does not fit"
+    if result.recompute:
+        memory += f", with recomputation of {result.recompute_layers} layers"
+    seconds = result.predicted_seconds
+    special = {"special tokens": result.special_tokens, "quoted as text": result.quoted_tokens}
+    yield from table(
+        [
+            ("shape", result.shape),
+            ("columns", columns),
+            ("prompt format", result.prompt_format),
+            ("examples", f"{result.examples:,} ({faults})"),
+            ("tokens", f"{result.tokens:,}, of which {result.trained_tokens:,} are trained"),
+            *((name, counted(counts)) for name, counts in special.items() if counts),
+            ("lengths", ", ".join(f"{name} {n:,}" for name, n in result.lengths.items())),
+            ("held out", f"{result.held_out_examples:,} ({result.overlap:,} overlap training)"),
+            ("fingerprint", result.fingerprint),
+            ("steps", f"{result.steps:,}, in {result.precision}"),
+            ("base", f"{result.base_bits} bits"),
+            ("memory", f"about {memory}"),
+            ("duration", f"about {format_duration(seconds)} in steps" if seconds else "not known"),
+        ]
+    )
+    for index, spans in enumerate(result.previews, 1):
+        yield f"\n--- example {index}, with the trained tokens {highlighted('marked')} ---"
+        shown = ((printable(excerpt(_with_quotes_marked(span))), span.trained) for span in spans)
+        yield "".join(highlighted(text) if trained else text for text, trained in shown)
+
+
+def _with_quotes_marked(span: PreviewSpan) -> str:
+    text = span.text
+    for start, end in reversed(span.quoted):
+        text = f"{text[:start]}(as text: {text[start:end]}){text[end:]}"
+    return text

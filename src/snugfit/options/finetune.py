@@ -89,10 +89,12 @@ class FinetuneOptions(ReadingOptions):
     ] = None
     micro_batch: Annotated[
         int | None,
-        Option("examples in one pass; it changes memory, not the update", at_least=1),
+        Option(
+            "examples in a micro-batch; gradient accumulation keeps the update the same", at_least=1
+        ),
     ] = None
     recompute: Annotated[
-        bool | None, Option("recompute activations to save memory (default: only as needed)")
+        bool | None, Option("gradient checkpointing, to save memory (default: only as needed)")
     ] = None
     recompute_layers: Annotated[
         int | None, Option("recompute only the first N layers", at_least=1)
@@ -150,6 +152,11 @@ class FinetuneOptions(ReadingOptions):
     @property
     def shown_samples(self) -> int:
         return _SAMPLES if self.samples is None else self.samples
+
+    @property
+    def keeps_samples(self) -> bool:
+        """Only when asked for: samples quote the data, and people upload run folders."""
+        return self.samples is not None
 
     @property
     def memory_bytes(self) -> int | None:

@@ -2,10 +2,9 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,19 +15,21 @@ from snugfit.checkpoints.hub import model_identity
 from snugfit.checkpoints.run_folder import RunFolder
 from snugfit.data import Examples
 from snugfit.errors import SnugfitError
-from snugfit.model import Batch, LanguageModel
+from snugfit.model import LanguageModel
 from snugfit.ops.formats.grouped import Grouped, blank
 from snugfit.ops.specs import ACTIVATION_DTYPES
+from snugfit.options.quantize import QuantizeOptions
 from snugfit.options.scheme import Scheme
 from snugfit.progress import log, progress
-from snugfit.quantization.distillation import divergences
 from snugfit.quantization.fake import FakeQuantized, fake_quantize
 from snugfit.quantization.job import Job
 from snugfit.quantization.text import CalibrationText
-from snugfit.signals import Interrupted, deferred_signals
-from snugfit.training import checkpoint
-from snugfit.training.batches import passes_by_examples, passes_by_tokens, shuffled_batches
-from snugfit.training.trainer import Trainer
+from snugfit.training.loop import Checkpointing, Hyperparameters, TrainingLoop
+from snugfit.training.micro_batches import MicroBatching
+from snugfit.training.objectives import Objective
+from snugfit.training.objectives.distillation import Distillation
+from snugfit.training.objectives.supervised import Supervised
+from snugfit.training.trainer_checkpoint import read_state
 
 Packed = Iterable[tuple[str, Grouped]]
 
@@ -39,7 +40,8 @@ _LAST_LOSSES = 5
 _DIVERGED_NATS = 1.0
 # These change neither the start nor the updates. The model and the data are known by content.
 _INERT = {"model", "output", "data", "config", "overwrite", "resume", "save_minutes"}
-_INERT |= {"micro_batch", "device", "verify", "max_length"}  # the last shows in the fingerprint
+_INERT |= {"micro_batch", "device", "verify"}
+_INERT |= {"max_length", "encoding", "special_tokens"}  # these show in the data's fingerprint
 
 
 class Checkpoints:
@@ -53,39 +55,34 @@ class Checkpoints:
                 f"Checkpoints would go in {self.folder.path}, which holds something else; "
                 "move it, or choose another output."
             )
-        self.last = self.folder.checkpoint(saved[-1]) if saved else None
-        if self.last and not (job.options.resume or job.options.overwrite):
+        if saved and not (job.options.resume or job.options.overwrite):
             raise SnugfitError(
                 f"{self.folder.path} holds an unfinished training; add --resume to continue it, "
                 "or --overwrite to start again."
             )
-        if not job.options.resume:
-            self.last = None
-        elif not self.last:
+        if job.options.resume and not saved:
             log.warning(f"{self.folder.path} has no checkpoint, so training starts afresh.")
+        self.step = saved[-1] if saved and job.options.resume else 0  # to resume after
+        self.notes = _read_notes(self.folder.checkpoint(self.step)) if self.step else {}
 
     def text(self, job: Job) -> CalibrationText:
-        """That of the training to resume. Without `own_text`, it took any model for untuned."""
-        if not self.last or job.options.data is not None:
-            return job.text
-        if "own_text" in checkpoint.read_state(self.last)["extra"]:
+        """The text to train on. A training without `own_text` takes any model for untuned."""
+        if not self.step or self.notes["own_text"] or job.options.data is not None:
             return job.text
         precision = job.stored.precision if job.stored.adapter else "auto"
         untuned = replace(job.stored, record=None, is_fine_tuned=False, precision=precision)
         return CalibrationText(untuned, job.tokenizer, job.options, job.device)
 
     def schemes(self, settings: Mapping[str, Any]) -> dict[str, Scheme] | None:
-        """Those of the training to resume, if there is one."""
-        if self.last is None:
+        """Those of the training to resume, if there is one. It must have had these `settings`."""
+        if not self.step:
             return None
-        extra = checkpoint.read_state(self.last)["extra"]
-        for key, value in extra["settings"].items():  # an option that is newer had no part in it
-            if key in settings and settings[key] != value:
-                raise SnugfitError(
-                    f"Cannot resume: the training in {self.folder.path} had another "
-                    f"{key.replace('_', '-')}; repeat its command, or use --overwrite instead."
-                )
-        return {name: Scheme.parse(text) for name, text in extra["schemes"].items()}
+        if changed := [key for key in settings if settings[key] != self.notes["settings"][key]]:
+            raise SnugfitError(
+                f"Cannot resume: the training in {self.folder.path} had another "
+                f"{changed[0].replace('_', '-')}; repeat its command, or use --overwrite instead."
+            )
+        return {name: Scheme.parse(text) for name, text in self.notes["schemes"].items()}
 
     def remove(self) -> None:
         self.folder.tidy()
@@ -100,7 +97,14 @@ class Checkpoints:
         others = {*outer.glob("*"), *inner.glob("*")} - {inner, *saved}
         if any(each.suffix != PARTIAL and each.name != ".DS_Store" for each in others):
             return False
-        return all("schemes" in checkpoint.read_state(each).get("extra", ()) for each in saved)
+        return all("schemes" in read_state(each).get("extra", ()) for each in saved)
+
+
+def _read_notes(checkpoint: Path) -> dict[str, Any]:
+    """What `trained` keeps in a checkpoint. An option that it lacks counts as its default."""
+    notes = {"own_text": False} | read_state(checkpoint)["extra"]
+    defaults = {field.name: str(field.default) for field in fields(QuantizeOptions)}
+    return notes | {"settings": defaults | notes["settings"]}
 
 
 def settings_of(job: Job, examples: Examples) -> dict[str, Any]:
@@ -131,12 +135,11 @@ def trained(
     blanks = ((name, blank(source.linears[name], each)) for name, each in linears.items())
     starts = {}
     with progress("Calibrating", len(linears), "tensor") as advance:
-        for name, weight in blanks if checkpoints.last else start(linears):
+        for name, weight in blanks if checkpoints.step else start(linears):
             starts[name] = weight
             advance()
     student = source.whole(without=set(schemes))
     student.precision = ops.choose_precision(options.precision, job.device, False, trains_base=True)
-    student.recompute = options.rank is not None
     for name, weight in tables.items():
         source.layers[name].hold(weight.to(job.device))
     torch.manual_seed(options.seed)
@@ -146,65 +149,45 @@ def trained(
     }
     for name, fake in fakes.items():
         fake_quantize(source.layers[name], fake, ACTIVATION_DTYPES[student.precision])
-    extra = {
+    notes = checkpoints.notes or {
         "settings": settings_of(job, examples),
         "own_text": True,
         "schemes": {name: str(scheme) for name, scheme in schemes.items()},
         "lr": options.lr or statistics.median(fake.usual_rate() for fake in fakes.values()),
     }
-    if checkpoints.last:
-        extra = checkpoint.read_state(checkpoints.last)["extra"]
-    _train(job, student, examples, checkpoints, extra)
+    _train(job, student, examples, checkpoints, notes)
     yield from tables.items()
     yield from ((name, fake.packed()) for name, fake in fakes.items())
 
 
 def _train(
-    job: Job, student: LanguageModel, examples: Examples, saved: Checkpoints, extra: dict[str, Any]
+    job: Job, student: LanguageModel, examples: Examples, saved: Checkpoints, notes: dict[str, Any]
 ) -> None:
     options = job.options
-    loss: Callable[[Batch], torch.Tensor] = student.token_losses
+    objective: Objective = Supervised()
     if options.loss == "distill":
-        loss = partial(divergences, student, job.stored.load(student.precision, options.device))
-    trainer = Trainer(
-        student,
-        loss,
-        lr=extra["lr"],
+        objective = Distillation(job.stored.load(student.precision, options.device))
+    hyper = Hyperparameters(
         steps=options.steps,
+        batch_size=options.batch_size,
+        lr=notes["lr"],
         schedule="cosine",
         warmup=math.ceil(_WARMUP * options.steps),
         weight_decay=0.0,
-        precision=student.precision,
+        clip=1.0,
+        seed=options.seed,
     )
-    if saved.last:
-        trainer.load(saved.last)
-        log.info("Resuming after step %d.", trainer.steps_done)
+    batching = MicroBatching(options.micro_batch, _TOKENS_AT_ONCE, options.rank is not None)
+    checkpointing = Checkpointing(saved.folder, options.save_minutes)
+    loop = TrainingLoop(student, job.device, objective, examples, hyper, batching, checkpointing)
+    if saved.step:
+        loop.resume(saved.step)
     else:
         saved.remove()  # of an earlier training, now that this one is sure to start
-    log.info(f"Training for {options.steps:,} steps at a peak rate of {extra['lr']:.2g}.")
-    done, saved_at, losses = trainer.steps_done, time.monotonic(), []
-    batches = shuffled_batches(len(examples), options.batch_size, options.seed, done)
-    with deferred_signals() as signals, progress("Training", options.steps, "step", done) as bar:
-        while trainer.steps_done < options.steps:
-            batch = examples.subset(next(batches))
-            passes = passes_by_tokens(batch.lengths.tolist(), _TOKENS_AT_ONCE)
-            if options.micro_batch:
-                passes = passes_by_examples(len(batch), options.micro_batch)
-            step = trainer.step(Batch.pack(batch.subset(each), job.device) for each in passes)
-            losses += [] if step.loss is None else [step.loss]
-            bar(1, "step skipped" if step.loss is None else f"loss {step.loss:.4f}")
-            if stop := list(signals) or time.monotonic() - saved_at >= 60 * options.save_minutes:
-                trainer.save(saved.folder.checkpoint(trainer.steps_done), extra)
-                saved.folder.keep_checkpoints(trainer.steps_done)
-                saved_at = time.monotonic()
-            if stop and signals:
-                raise Interrupted(
-                    f"Stopped and saved after step {trainer.steps_done} of {options.steps}; "
-                    "repeat the command with --resume to go on.",
-                    signals[0],
-                )
-    if trainer.steps_skipped:
-        log.warning(f"{trainer.steps_skipped} steps were not finite, and were skipped.")
+    log.info(f"Training for {hyper.steps:,} steps at a peak rate of {hyper.lr:.2g}.")
+    history: list[dict[str, Any]] = []
+    loop.run(notes, lambda metrics, _: history.append(metrics))
+    losses = [metrics["loss"] for metrics in history if metrics["loss"] is not None]
     if losses and (last := statistics.fmean(losses[-_LAST_LOSSES:])) > 2 * losses[0]:
         rise = f"The loss rose from {losses[0]:.3g} to {last:.3g}"
         if last > losses[0] + _DIVERGED_NATS:

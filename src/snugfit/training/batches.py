@@ -1,4 +1,4 @@
-"""Which examples each step trains on, and how a step is cut into shares and passes."""
+"""Which examples each step trains on, and how a step is cut into micro-batches."""
 
 import heapq
 import itertools
@@ -39,22 +39,22 @@ def shares(lengths: Sequence[int], processes: int) -> list[list[int]]:
     return [sorted(share) for share in found]
 
 
-def passes_by_examples(count: int, most: int) -> list[list[int]]:
+def split_by_count(count: int, most: int) -> list[list[int]]:
     return [list(range(start, min(start + most, count))) for start in range(0, count, most)]
 
 
 def passes_by_tokens(lengths: Sequence[int], most: int) -> list[list[int]]:
-    """Spread positions evenly over few passes of at most `most` tokens; a longer one goes alone."""
+    """Positions in few, even micro-batches of up to `most` tokens. A longer one goes alone."""
     longest_first = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     alone = [[i] for i in longest_first if lengths[i] > most]
     rest = longest_first[len(alone) :]
-    passes: list[list[int]] = [[] for _ in range(math.ceil(sum(lengths[i] for i in rest) / most))]
-    loads = [(0, number) for number in range(len(passes))]
+    parts: list[list[int]] = [[] for _ in range(math.ceil(sum(lengths[i] for i in rest) / most))]
+    loads = [(0, number) for number in range(len(parts))]
     for i in rest:
         if loads[0][0] + lengths[i] > most:
-            heapq.heappush(loads, (0, len(passes)))
-            passes.append([])
+            heapq.heappush(loads, (0, len(parts)))
+            parts.append([])
         load, emptiest = loads[0]
-        passes[emptiest].append(i)
+        parts[emptiest].append(i)
         heapq.heapreplace(loads, (load + lengths[i], emptiest))
-    return alone + passes
+    return alone + parts

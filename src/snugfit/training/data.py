@@ -73,7 +73,7 @@ def _draw(
     fraction = _eval_fraction(options, examples)
     train, held_out = hold_out(examples, fraction, options.seed)
     if resumed and resumed.data["held_out_fingerprint"] != held_out.fingerprint:
-        # A run whose record is of version 1 told prompts apart by their exact text.
+        # Its fingerprint may be that of the other draw, which tells prompts apart by exact text.
         return hold_out(examples, fraction, options.seed, exact=True)
     return train, held_out
 

@@ -1,4 +1,4 @@
-"""Fitting a run into memory: the bits of its base, and the fastest passes that leave room."""
+"""Fitting a run into memory: its base's bits, and the fastest micro-batching that fits."""
 
 import bisect
 import itertools
@@ -16,18 +16,18 @@ from snugfit.options.finetune import FinetuneOptions
 from snugfit.options.method import DEFAULT_BASE_BITS
 from snugfit.progress import log
 from snugfit.training.footprint import MemoryEstimate
-from snugfit.training.micro_batches import Passes, Workload
+from snugfit.training.micro_batches import MicroBatching, Workload
 
-_CPU_TOKENS = 1024  # longer passes gain a CPU no speed
+_CPU_TOKENS = 1024  # larger micro-batches gain a CPU no speed
 _ACCELERATOR_TOKENS = 8192
 # The choice weighs these two. They are not measured at the start, so that it is repeatable.
-_PASS_COST = 72  # in tokens: reading every weight, and Python's share
+_MICRO_BATCH_COST = 72  # in tokens: reading every weight, and Python's share
 _RECOMPUTE_COST = 0.35  # of a step, for all layers
 _GPU_CONTEXT_BYTES = 1 << 30
 
 
 class Fit(NamedTuple):
-    passes: Passes
+    batching: MicroBatching
     peak_bytes: int
     fits: bool  # only a dry run goes on without
 
@@ -41,13 +41,13 @@ class Fitter:
         work: Workload,
         device: torch.device,
         estimate: Callable[[int, Precision], MemoryEstimate],
-        recorded: Passes | None,
+        recorded: MicroBatching | None,
     ) -> None:
-        """`estimate` takes the base's bits and the precision. A resumed run keeps its passes."""
+        """`estimate` takes the base's bits and the precision. A resumed run keeps `recorded`."""
         self._options, self._work, self._device = options, work, device
         self._estimate, self._recorded = estimate, recorded
-        self._largest = cache(lambda size, tokens: work.largest(Passes(size, tokens, False)))
-        self._sizes = cache(lambda size, tokens: work.sizes(Passes(size, tokens, False)))
+        self._largest = cache(lambda size, tokens: work.largest(MicroBatching(size, tokens, False)))
+        self._sizes = cache(lambda size, tokens: work.sizes(MicroBatching(size, tokens, False)))
         if device.type == "cuda":
             self._held = torch.cuda.memory_reserved(device)
             free, total = torch.cuda.mem_get_info(device)
@@ -89,28 +89,32 @@ class Fitter:
         log.warning("%s", problem)
         return Fit(leanest, self._peak(estimate, leanest), False)
 
-    def _peak(self, estimate: MemoryEstimate, passes: Passes, longest: int | None = None) -> int:
-        """With `longest`, as if no pass had more tokens than that."""
-        tokens, evaluated = self._largest(passes.micro_batch, passes.pass_tokens)
+    def _peak(
+        self, estimate: MemoryEstimate, batching: MicroBatching, longest: int | None = None
+    ) -> int:
+        """With `longest`, as if no micro-batch had more tokens than that."""
+        tokens, evaluated = self._largest(batching.examples, batching.tokens)
         if longest is not None:
             tokens, evaluated = min(tokens, longest), min(evaluated, longest)
         beyond = max(evaluated - tokens, 0) * estimate.working_bytes_per_token
         # Answers are written while the buffers of training are still held.
         answering = self._work.sample_tokens * estimate.cache_bytes_per_token
-        again = passes.recomputed(estimate.layers)
+        again = batching.recomputed(estimate.layers)
         return (
-            self._held + answering + beyond + estimate.peak_bytes(tokens, passes.recompute, again)
+            self._held + answering + beyond + estimate.peak_bytes(tokens, batching.recompute, again)
         )
 
-    def _needed(self, estimate: MemoryEstimate, passes: Passes, longest: int | None = None) -> int:
-        return int(self._peak(estimate, passes, longest) * estimate.headroom)
+    def _needed(
+        self, estimate: MemoryEstimate, batching: MicroBatching, longest: int | None = None
+    ) -> int:
+        return int(self._peak(estimate, batching, longest) * estimate.headroom)
 
-    def _cost(self, estimate: MemoryEstimate, passes: Passes) -> float:
-        tokens = self._sizes(passes.micro_batch, passes.pass_tokens)
-        share = passes.recomputed(estimate.layers) / estimate.layers
-        return (sum(tokens) + _PASS_COST * len(tokens)) * (1 + _RECOMPUTE_COST * share)
+    def _cost(self, estimate: MemoryEstimate, batching: MicroBatching) -> float:
+        tokens = self._sizes(batching.examples, batching.tokens)
+        share = batching.recomputed(estimate.layers) / estimate.layers
+        return (sum(tokens) + _MICRO_BATCH_COST * len(tokens)) * (1 + _RECOMPUTE_COST * share)
 
-    def _candidates(self, estimate: MemoryEstimate) -> Iterator[Passes]:
+    def _candidates(self, estimate: MemoryEstimate) -> Iterator[MicroBatching]:
         options, layers = self._options, estimate.layers
         depths: Sequence[int] = range(layers + 1)
         if options.recompute_layers is not None:
@@ -125,9 +129,9 @@ class Fitter:
         halvings = range(1 if options.micro_batch else most.bit_length())
         for depth, halving in itertools.product(depths, halvings):
             some = depth if 0 < depth < layers else None
-            yield Passes(options.micro_batch, most >> halving, depth > 0, some)
+            yield MicroBatching(options.micro_batch, most >> halving, depth > 0, some)
 
-    def _shortfall(self, estimate: MemoryEstimate, leanest: Passes, bits: int) -> str:
+    def _shortfall(self, estimate: MemoryEstimate, leanest: MicroBatching, bits: int) -> str:
         options, group, lengths = self._options, self._work.group, self._work.lengths
         room = bisect.bisect_right(
             range(1, lengths.max()), self._budget, key=lambda n: self._needed(estimate, leanest, n)

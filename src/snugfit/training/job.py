@@ -11,7 +11,7 @@ from snugfit import ops
 from snugfit.checkpoints.adapter import Adapter, LoraSettings
 from snugfit.checkpoints.hub import ModelSource, find_model
 from snugfit.checkpoints.run import RunRecord
-from snugfit.data import Columns, Examples, Tokenizer
+from snugfit.data import Examples, Tokenizer
 from snugfit.errors import SnugfitError
 from snugfit.model import ModelInfo, choose_device
 from snugfit.model.lora import choose_targets
@@ -22,12 +22,15 @@ from snugfit.options.finetune import FinetuneOptions
 from snugfit.options.method import BASE_BITS, DEFAULT_BASE_BITS, Method, asked_bits, method_of
 from snugfit.progress import log
 from snugfit.training.batches import steps_per_epoch
-from snugfit.training.data import load_data
+from snugfit.training.data import TrainingData, load_data
 from snugfit.training.distributed.process_group import ProcessGroup
 from snugfit.training.fitting import Fitter
 from snugfit.training.footprint import MemoryEstimate
+from snugfit.training.loop import Hyperparameters
 from snugfit.training.memory import estimate_memory
-from snugfit.training.micro_batches import Passes, Workload
+from snugfit.training.micro_batches import MicroBatching, Workload
+from snugfit.training.objectives import Objective
+from snugfit.training.objectives.supervised import Supervised
 
 _ADAPTER_LR, _FULL_LR = 5e-4, 5e-5
 _SMALL_DATA, _SMALL_DATA_EPOCHS = 1000, 3
@@ -42,19 +45,10 @@ class Plan:
     start: StoredModel
     base_bits: int
     why_these_bits: str
-    tokenizer: Tokenizer
-    columns: Columns
-    max_length: int | None
-    examples: Examples  # all of `options.data`
-    train: Examples
-    held_out: Examples
-    overlap: int
+    data: TrainingData
+    objective: Objective
     lora: LoraSettings | None
-    steps: int
-    warmup: int
-    lr: float
-    eval_every: int | None
-    keep_best: bool
+    hyper: Hyperparameters
     group: ProcessGroup
     is_sharded: bool
     device: torch.device
@@ -62,7 +56,7 @@ class Plan:
     checks_precision: bool  # it is int8 by `auto`, and yet to be tried on this model
     workload: Workload
     fitter: Fitter
-    passes: Passes
+    passes: MicroBatching
     predicted_peak_bytes: int
     fits: bool  # only a dry run goes on without
 
@@ -75,9 +69,8 @@ class Plan:
         return self.start.info
 
     @property
-    def adapter(self) -> Adapter | None:
-        """To start from."""
-        return self.start.adapter
+    def train(self) -> Examples:
+        return self.data.train
 
     @property
     def method(self) -> Method:
@@ -92,7 +85,7 @@ class Plan:
         )
 
 
-def make_plan(
+def make_job(
     options: FinetuneOptions, group: ProcessGroup, resumed: RunRecord | None = None
 ) -> Plan:
     device = choose_device(options.device)
@@ -114,27 +107,19 @@ def make_plan(
         return _with_saved_modules(found, start.adapter, shards) if start.adapter else found
 
     if lora:
-        choose_targets(start.info.linears, lora.targets)  # a wrong one shows before the data's
-    data = load_data(options, start, resumed)
-    tokenizer, train, held_out = data.tokenizer, data.train, data.held_out
-
-    keep_best = options.keep_best or options.patience is not None
-    if (keep_best or options.eval_every) and not held_out:
-        raise SnugfitError(
-            "--eval-every, --keep-best and --patience need held-out examples, and there are none; "
-            "give --eval-data or a higher --eval-fraction."
-        )
-    steps = _steps(options, len(train))
-    warmup = math.ceil(round(options.warmup * (steps if options.warmup < 1 else 1), 6))
-    if warmup > steps:
-        log.warning(f"--warmup {warmup} outlasts the run's {steps} steps, so --lr is not reached.")
+        choose_targets(start.info.linears, lora.targets)  # fails before the slow reading of data
+    data, objective = load_data(options, start, resumed), Supervised()
+    train, held_out = objective.rows(data.train), objective.rows(data.held_out)
+    hyper = _hyperparameters(options, len(train), len(held_out))
     if group.size > options.batch_size:
         log.warning(
             f"--batch-size {options.batch_size} leaves some of {group.size} processes idle."
         )
-    answered = 0 if shards > 1 else _sample_tokens(options, tokenizer, held_out or train)
-    work = Workload(options, group, steps, train.lengths, held_out.lengths, answered)
-    fitter = Fitter(options, work, device, estimate, _passes(options, group, resumed))
+    answered = (
+        0 if shards > 1 else _sample_tokens(options, data.tokenizer, data.held_out or data.train)
+    )
+    work = Workload(options, group, hyper.steps, train.lengths, held_out.lengths, answered)
+    fitter = Fitter(options, work, device, estimate, _recorded_batching(options, group, resumed))
     if bits is None:
         bits, why = fitter.choose_bits(precision)
     passes, peak, fits = fitter.fit(bits, precision)
@@ -143,19 +128,10 @@ def make_plan(
         start=start,
         base_bits=bits,
         why_these_bits=why,
-        tokenizer=tokenizer,
-        columns=data.columns,
-        max_length=data.max_length,
-        examples=data.examples,
-        train=train,
-        held_out=held_out,
-        overlap=data.overlap,
+        data=data,
+        objective=objective,
         lora=lora,
-        steps=steps,
-        warmup=warmup,
-        lr=options.lr or (_ADAPTER_LR if lora else _FULL_LR),
-        eval_every=options.eval_every or (math.ceil(steps / 10) if keep_best else None),
-        keep_best=keep_best,
+        hyper=hyper,
         group=group,
         is_sharded=shards > 1,
         device=device,
@@ -169,10 +145,10 @@ def make_plan(
     )
 
 
-def agreed(plan: Plan) -> Plan:
-    """That which the process with the least memory can follow."""
-    bits, why = min(plan.group.all_gather((plan.base_bits, plan.why_these_bits)))
-    return dataclasses.replace(plan, why_these_bits=why).refitted(bits, plan.precision)
+def agreed(job: Plan) -> Plan:
+    """The job that the process with the least memory can run, for all of them to follow."""
+    bits, why = min(job.group.all_gather((job.base_bits, job.why_these_bits)))
+    return dataclasses.replace(job, why_these_bits=why).refitted(bits, job.precision)
 
 
 def _settled_bits(
@@ -252,9 +228,32 @@ def _with_saved_modules(estimate: MemoryEstimate, adapter: Adapter, shards: int)
     )
 
 
-def _steps(options: FinetuneOptions, examples: int) -> int:
-    epochs = options.epochs or (_SMALL_DATA_EPOCHS if examples <= _SMALL_DATA else 1)
-    return options.steps or max(1, round(epochs * steps_per_epoch(examples, options.batch_size)))
+def _hyperparameters(options: FinetuneOptions, train: int, held_out: int) -> Hyperparameters:
+    """`train` and `held_out` count rows."""
+    keep_best = options.keep_best or options.patience is not None
+    if (keep_best or options.eval_every) and not held_out:
+        raise SnugfitError(
+            "--eval-every, --keep-best and --patience need held-out examples, and there are none; "
+            "give --eval-data or a higher --eval-fraction."
+        )
+    epochs = options.epochs or (_SMALL_DATA_EPOCHS if train <= _SMALL_DATA else 1)
+    steps = options.steps or max(1, round(epochs * steps_per_epoch(train, options.batch_size)))
+    warmup = math.ceil(round(options.warmup * (steps if options.warmup < 1 else 1), 6))
+    if warmup > steps:
+        log.warning(f"--warmup {warmup} outlasts the run's {steps} steps, so --lr is not reached.")
+    return Hyperparameters(
+        steps=steps,
+        batch_size=options.batch_size,
+        lr=options.lr or (_FULL_LR if options.method == "full" else _ADAPTER_LR),
+        schedule=options.schedule,
+        warmup=warmup,
+        weight_decay=options.weight_decay,
+        clip=options.clip,
+        seed=options.seed,
+        eval_every=options.eval_every or (math.ceil(steps / 10) if keep_best else None),
+        keep_best=keep_best,
+        patience=options.patience,
+    )
 
 
 def _sample_tokens(options: FinetuneOptions, tokenizer: Tokenizer, pool: Examples) -> int:
@@ -264,10 +263,10 @@ def _sample_tokens(options: FinetuneOptions, tokenizer: Tokenizer, pool: Example
     return min(options.shown_samples, len(pool)) * (len(prompt) + _ANSWER_TOKENS)
 
 
-def _passes(
+def _recorded_batching(
     options: FinetuneOptions, group: ProcessGroup, resumed: RunRecord | None
-) -> Passes | None:
-    """The recorded passes, unless new ones are asked for: the run may have died for memory."""
+) -> MicroBatching | None:
+    """That of the resumed run, unless another is asked for: it may have run out of memory."""
     if resumed is None:
         return None
     was = resumed.execution
@@ -278,4 +277,6 @@ def _passes(
         for key in ("micro_batch", "recompute", "recompute_layers", "memory")
     ) or (options.recompute and was["recompute_layers"]):
         return None
-    return Passes(was["micro_batch"], was["pass_tokens"], was["recompute"], was["recompute_layers"])
+    return MicroBatching(
+        was["micro_batch"], was["pass_tokens"], was["recompute"], was["recompute_layers"]
+    )

@@ -1,301 +1,298 @@
-"""A run from its loaded weights to its finished folder."""
+"""The one training loop: steps, held-out loss, checkpoints and stopping, for any objective."""
 
-import dataclasses
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NoReturn
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from statistics import fmean
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from snugfit import hardware, ops
-from snugfit.checkpoints.run import RunRecord
-from snugfit.checkpoints.run_folder import EVENTS, RunFolder
-from snugfit.checkpoints.weights import Whole
-from snugfit.errors import SnugfitError
-from snugfit.hardware import format_size
-from snugfit.model import Batch
+from snugfit import hardware
+from snugfit.checkpoints.run_folder import RunFolder
+from snugfit.model import Batch, LanguageModel
+from snugfit.options import Schedule
 from snugfit.progress import log, progress
 from snugfit.signals import Interrupted, deferred_signals
-from snugfit.training.batches import shuffled_batches, steps_per_epoch
-from snugfit.training.events import EventLog
-from snugfit.training.job import Plan
-from snugfit.training.learner import Learner
-from snugfit.training.outputs import write_outputs
-from snugfit.training.record import make_record
-from snugfit.training.results import FinetuneResult
-from snugfit.training.samples import Samples
+from snugfit.training.batches import shares, shuffled_batches, steps_per_epoch
+from snugfit.training.distributed.process_group import ProcessGroup
+from snugfit.training.micro_batches import MicroBatching
+from snugfit.training.objectives import Objective, Rows
+from snugfit.training.trainer import Step, Trainer
 
-_DIVERGED_NATS = 1.0
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """With the model and the data, these decide the trained weights."""
+
+    steps: int
+    batch_size: int
+    lr: float
+    schedule: Schedule
+    warmup: int
+    weight_decay: float
+    clip: float
+    seed: int
+    eval_every: int | None = None
+    keep_best: bool = False
+    patience: int | None = None
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    """Besides these times, a checkpoint is taken on a signal and at each new best."""
+
+    folder: RunFolder
+    minutes: float
+    every: int | None = None
+    at_end: bool = False
+    resume_with: str = "--resume"  # what a stopped training tells the user to add
 
 
 @dataclass
 class Tally:
-    """What a checkpoint holds besides the trainer's own state."""
+    """The loop's part of a checkpoint."""
 
-    loss_before: float | None = None
-    answers_before: list[str] = field(default_factory=list)
     tokens: int = 0
     trained_tokens: int = 0
     seconds: float = 0.0
     peak_memory_bytes: int = 0
     first_loss: float | None = None  # of the first step
-    last_loss: float | None = None
+    last_loss: float | None = None  # this and the next are held-out losses
     best_loss: float | None = None
     best_step: int | None = None
     evaluations_since_best: int = 0
 
 
-class Training:
-    """Every process runs this. All see the same losses, and rank 0 alone keeps the folder."""
+@dataclass
+class TrainingLoop:
+    """Every process of `group` runs this on its share of each batch, and sees the same losses."""
 
-    def __init__(self, plan: Plan, record: RunRecord, folder: RunFolder) -> None:
-        if plan.lora:
-            log.info("The frozen base is held in %d bits, %s.", plan.base_bits, plan.why_these_bits)
-        if plan.is_sharded:
-            from snugfit.training.sharded_learner import ShardedLearner
+    model: LanguageModel
+    device: torch.device
+    objective: Objective
+    train: Rows
+    hyper: Hyperparameters
+    micro_batching: MicroBatching
+    checkpointing: Checkpointing
+    held_out: Rows | None = None
+    group: ProcessGroup = ProcessGroup()  # noqa: RUF009 (it is frozen)
 
-        self.learner = ShardedLearner(plan) if plan.is_sharded else Learner(plan)
-        plan = self.learner.plan
-        if (plan.base_bits, plan.precision) != (record.base_bits, record.precision):
-            record = make_record(plan)  # the weights turned out to need finer ones
-        self.plan, self.record, self.folder, self.group = plan, record, folder, plan.group
-        each = f" in each of {self.group.size} processes" if self.group.size > 1 else ""
-        log.info("Using %s%s, in %s.", ops.describe_kernels(plan.device), each, plan.precision)
-        self.model, self.trainer = self.learner.model, self.learner.trainer
-        self.events: EventLog | None = None
-        self.tally = Tally()
-
-    def run(self, resume: bool) -> FinetuneResult:
-        self._announce()
-        torch.manual_seed(self.plan.options.seed)
-        if saved := self.group.broadcast(resume and self.folder.saved_steps()):
-            self.tally = Tally(**self.trainer.load(self.folder.checkpoint(saved[-1])))
-            samples = self._samples(len(self.tally.answers_before))
-            log.info("Resuming after step %d.", saved[-1])
-        else:
-            samples = self._samples(self.plan.options.shown_samples)
-            self.tally = Tally(self._held_out_loss(), samples.answers(self.model))
-        if self.group.is_rank_0:
-            self._begin(resume)
-        self._train()
-        return self._finish(samples)
-
-    def _samples(self, count: int) -> Samples:
-        """A sharded model would have to be gathered for every token of an answer."""
-        return Samples(self.plan, count if self.group.is_rank_0 and not self.plan.is_sharded else 0)
-
-    def _begin(self, resume: bool) -> None:
-        self.folder.begin(self.record, resume)
-        history = self.folder.rewind_metrics(self.trainer.steps_done)
-        if self.plan.options.log:
-            self.events = EventLog(self.folder.path / EVENTS)
-            for row in [{"step": 0, "eval_loss": self.tally.loss_before}, *history]:
-                self.events.add(row)
-
-    def _announce(self) -> None:
-        plan = self.plan
-        trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
-        log.info(
-            f"Training {trained:,} parameters ({plan.method}) for {plan.steps:,} steps on "
-            f"{len(plan.train):,} examples, with {len(plan.held_out):,} held out."
+    def __post_init__(self) -> None:
+        self._use(self.micro_batching)
+        self.trainer = Trainer(
+            self.model,
+            self._losses,
+            lr=self.hyper.lr,
+            steps=self.hyper.steps,
+            schedule=self.hyper.schedule,
+            warmup=self.hyper.warmup,
+            weight_decay=self.hyper.weight_decay,
+            clip=self.hyper.clip,
+            precision=self.model.precision,
         )
-        peak = format_size(plan.predicted_peak_bytes)
-        peak += " in each process" * (self.group.size > 1)
-        log.info(f"Memory should peak near {peak}, in {plan.passes.describe()}.")
+        self.trainer.group = self.group
+        self.tally = Tally()
+        self._metrics: dict[str, list[Tensor]] = defaultdict(list)
+        self._filler: Batch | None = None
 
-    def _train(self) -> None:
-        plan, options, trainer = self.plan, self.plan.options, self.trainer
-        done = trainer.steps_done
-        batches = shuffled_batches(len(plan.train), options.batch_size, options.seed, done)
+    def resume(self, step: int) -> dict[str, Any]:
+        """Go on from that step's checkpoint. Returns the `notes` that were saved in it."""
+        notes = self.trainer.load(self.checkpointing.folder.checkpoint(step))
+        self.tally = Tally(**{f.name: notes.pop(f.name) for f in fields(Tally) if f.name in notes})
+        log.info("Resuming after step %d.", step)
+        return notes
+
+    def run(
+        self, notes: Mapping[str, Any], on_step: Callable[[dict[str, Any], bool], None]
+    ) -> None:
+        """Train to the end, or until a signal. `notes` is any JSON to keep in the checkpoints.
+
+        `on_step` is given each step's metrics, and whether a checkpoint is about to be taken.
+        """
+        hyper, group, done = self.hyper, self.group, self.trainer.steps_done
+        batches = shuffled_batches(len(self.train), hyper.batch_size, hyper.seed, done)
         saved_at = time.monotonic()
-        with deferred_signals() as signals, progress("Training", plan.steps, "step", done) as bar:
+        with deferred_signals() as signals, progress("Training", hyper.steps, "step", done) as bar:
             while not self._is_over():
-                row = self._step(next(batches))
+                metrics = self._step(next(batches))
                 # Clocks and signals differ between processes, and all must act alike.
-                wishes = self.group.all_gather((list(signals), self._checkpoint_is_due(saved_at)))
-                stops = [number for received, _ in wishes for number in received]
-                save = bool(stops) or wishes[0][1]
-                if self.group.is_rank_0:
-                    self.folder.append_metrics(row, durable=save)
-                if self.events:
-                    self.events.add(row)
-                if save:
-                    self._save()
+                states = group.all_gather((list(signals), self._checkpoint_is_due(saved_at)))
+                stops = [number for received, _ in states for number in received]
+                saves = bool(stops) or states[0][1]
+                on_step(metrics, saves)
+                if saves:
+                    self._save(notes)
                     saved_at = time.monotonic()
-                    stops += [number for each in self.group.all_gather(signals) for number in each]
-                bar(1, self._status(row))
+                    stops += [number for each in group.all_gather(signals) for number in each]
+                bar(1, self._status(metrics))
                 if stops:
-                    instead = " in place of --overwrite" if options.overwrite else ""
                     raise Interrupted(
-                        f"Stopped and saved after step {trainer.steps_done} of {plan.steps}; "
-                        f"repeat the command with --resume{instead} to go on.",
+                        f"Stopped and saved after step {metrics['step']} of {hyper.steps}; "
+                        f"repeat the command with {self.checkpointing.resume_with} to go on.",
                         stops[0],
                     )
+        done, skipped = self.trainer.steps_done, self.trainer.steps_skipped
+        if skipped:
+            log.warning(f"{skipped} of {done} steps were not finite, and were skipped.")
+        if done < hyper.steps:
+            log.info(f"Stopped early after step {done}: the held-out loss no longer fell.")
+
+    def held_out_loss(self) -> float | None:
+        """None if nothing is held out, or if the loss is not finite."""
+        if not self.held_out:
+            return None
+
+        def micro_batches(rows: Rows) -> Iterator[Batch]:
+            size = self.hyper.batch_size  # so that no micro-batch outgrows those of training
+            with progress("Held-out loss", len(rows), "example") as bar:
+                for start in range(0, len(rows), size):
+                    indices = range(start, min(start + size, len(rows)))
+                    yield from self._micro_batches(rows, indices)
+                    bar(len(indices))
+
+        loss = self.trainer.evaluate(micro_batches(self.held_out))
+        return loss if math.isfinite(loss) else None
+
+    def first_batch_loss(self) -> float:
+        """With the weights as they are now, to compare with `tally.first_loss`."""
+        first = next(shuffled_batches(len(self.train), self.hyper.batch_size, self.hyper.seed))
+        return self.trainer.evaluate(self._micro_batches(self.train, first))
+
+    def peak_memory(self) -> int:
+        """Of any one process, before a resume too."""
+        if self.device.type == "cuda":
+            peak = torch.cuda.max_memory_reserved(self.device)
+        else:
+            peak = hardware.peak_memory()
+        return max(*self.group.all_gather(peak), self.tally.peak_memory_bytes)
 
     def _step(self, indices: list[int]) -> dict[str, Any]:
-        """Train on these examples, evaluate if it is time to, and return a row of metrics."""
-        plan, tally = self.plan, self.tally
-        started = time.perf_counter()
-        step = self.learner.step(indices)
-        seconds = time.perf_counter() - started
-        done = self.trainer.steps_done
-        row = {
+        """Train on these rows, evaluate if it is time to, and return the metrics."""
+        hyper, tally, started = self.hyper, self.tally, time.perf_counter()
+        step = self._update(indices)
+        seconds, done = time.perf_counter() - started, self.trainer.steps_done
+        metrics = {
             "step": done,
-            "epoch": round(done / steps_per_epoch(len(plan.train), plan.options.batch_size), 4),
-            **dataclasses.asdict(step),
-            "tokens": int(plan.train.lengths[indices].sum()),
-            "trained_tokens": int(plan.train.trained_lengths[indices].sum()),
+            "epoch": round(done / steps_per_epoch(len(self.train), hyper.batch_size), 4),
+            **asdict(step),
+            **self._take_metrics(),
+            "tokens": int(self.train.lengths[indices].sum()),
+            "trained_tokens": int(self.train.trained_lengths[indices].sum()),
             "seconds": seconds,
             "memory_bytes": hardware.resident_memory(),
         }
         if done == 1:
             tally.first_loss = step.loss
-        tally.tokens += row["tokens"]
-        tally.trained_tokens += row["trained_tokens"]
+        tally.tokens += metrics["tokens"]
+        tally.trained_tokens += metrics["trained_tokens"]
         tally.seconds += seconds
-        if plan.held_out and (
-            done == plan.steps or (plan.eval_every and done % plan.eval_every == 0)
-        ):
-            row["eval_loss"] = tally.last_loss = self._held_out_loss()
-            self._rank(tally.last_loss)
-        return row
+        if self.held_out and (done == hyper.steps or _falls_on(done, hyper.eval_every)):
+            loss = metrics["eval_loss"] = tally.last_loss = self.held_out_loss()
+            metrics |= self._take_metrics("eval_")
+            tally.evaluations_since_best += 1
+            best = math.inf if tally.best_loss is None else tally.best_loss
+            if hyper.keep_best and loss is not None and loss < best:
+                tally.best_loss, tally.best_step, tally.evaluations_since_best = loss, done, 0
+        return metrics
 
-    def _rank(self, loss: float | None) -> None:
-        tally = self.tally
-        tally.evaluations_since_best += 1
-        best = math.inf if tally.best_loss is None else tally.best_loss
-        if self.plan.keep_best and loss is not None and loss < best:
-            tally.best_loss, tally.best_step = loss, self.trainer.steps_done
-            tally.evaluations_since_best = 0
+    def _update(self, indices: list[int]) -> Step:
+        """One optimizer step. If a GPU runs out of memory, it starts again with leaner batching."""
+        if self.group.size > 1:
+            # Dropout differs between processes, yet a checkpoint needs no random state of each.
+            key = self.hyper.seed, self.trainer.steps_done, self.group.rank
+            torch.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+        can_repeat = not self.trainer.is_sharded  # the others would be left in a collective
 
-    def _held_out_loss(self) -> float | None:
-        held_out = self.plan.held_out
-        if not held_out:
-            return None
+        def micro_batches() -> Iterator[Batch]:
+            nonlocal can_repeat
+            yield from self._micro_batches(self.train, indices)
+            can_repeat = False  # what follows changes the weights
 
-        def batches() -> Iterator[Batch]:
-            size = self.plan.options.batch_size  # so that no pass outgrows those of training
-            with progress("Held-out loss", len(held_out), "example") as bar:
-                for start in range(0, len(held_out), size):
-                    indices = range(start, min(start + size, len(held_out)))
-                    yield from self.learner.batches(held_out, indices)
-                    bar(len(indices))
+        self._metrics.clear()
+        try:
+            return self.trainer.step(micro_batches())
+        except torch.OutOfMemoryError:
+            own = self._split(self.train, indices)[self.group.rank]
+            lengths = self.train.lengths[[i for part in own for i in part]].tolist()
+            if not (can_repeat and own and (leaner := self.micro_batching.leaner(lengths))):
+                raise
+        log.warning(f"The device ran out of memory; going on in {leaner.describe()}.")
+        self._use(leaner)
+        return self._update(indices)
 
-        loss = self.trainer.evaluate(batches())
-        return loss if math.isfinite(loss) else None
+    def _micro_batches(self, rows: Rows, indices: Sequence[int]) -> Iterator[Batch]:
+        """This process's part of a batch of these rows."""
+        by_rank = self._split(rows, indices)
+        own = by_rank[self.group.rank]
+        for chosen in own:
+            yield Batch.pack(rows.subset(chosen), self.device)
+        # A sharded model needs every process in every micro-batch, so those with fewer run fillers.
+        if self.trainer.is_sharded:
+            shortest = min(indices, key=lambda i: rows.lengths[i])
+            self._filler = Batch.pack(rows.subset([shortest]), self.device)
+            yield from [self._filler] * (max(map(len, by_rank)) - len(own))
+
+    def _split(self, rows: Rows, indices: Sequence[int]) -> list[list[list[int]]]:
+        """For each process, the rows of each micro-batch."""
+        by_rank = []
+        for share in shares(rows.lengths[list(indices)].tolist(), self.group.size):
+            own = [indices[i] for i in share]
+            parts = self.micro_batching.split(rows.lengths[own].tolist())
+            by_rank.append([[own[i] for i in part] for part in parts])
+        return by_rank
+
+    def _losses(self, batch: Batch) -> Tensor:
+        losses, metrics = self.objective.losses(self.model, batch)
+        if batch is self._filler:
+            return losses[:0]  # it counts for nothing, yet every weight gets a gradient
+        for name, values in metrics.items():
+            self._metrics[name].append(values.detach())
+        return losses
+
+    def _take_metrics(self, prefix: str = "") -> dict[str, float | None]:
+        """The means of the objective's metrics since the last call, over all processes."""
+        own = {name: torch.cat(parts).tolist() for name, parts in self._metrics.items()}
+        self._metrics.clear()
+        pooled = defaultdict(list)
+        for each in self.group.all_gather(own):
+            for name, values in each.items():
+                pooled[prefix + name] += filter(math.isfinite, values)
+        return {name: fmean(values) if values else None for name, values in pooled.items()}
+
+    def _use(self, micro_batching: MicroBatching) -> None:
+        self.micro_batching = micro_batching
+        self.model.recompute = micro_batching.recompute
+        self.model.recomputed_layers = micro_batching.recompute_layers
 
     def _is_over(self) -> bool:
-        patience = self.plan.options.patience or math.inf
-        return (
-            self.trainer.steps_done >= self.plan.steps
-            or self.tally.evaluations_since_best >= patience
-        )
+        is_stale = self.tally.evaluations_since_best >= (self.hyper.patience or math.inf)
+        return self.trainer.steps_done >= self.hyper.steps or is_stale
 
     def _checkpoint_is_due(self, saved_at: float) -> bool:
-        options, done = self.plan.options, self.trainer.steps_done
         return (
-            self._is_over()
-            or done == self.tally.best_step
-            or (options.save_every is not None and done % options.save_every == 0)
-            or time.monotonic() - saved_at >= 60 * options.save_minutes
+            (self.checkpointing.at_end and self._is_over())
+            or self.trainer.steps_done == self.tally.best_step
+            or _falls_on(self.trainer.steps_done, self.checkpointing.every)
+            or time.monotonic() - saved_at >= 60 * self.checkpointing.minutes
         )
 
-    def _save(self) -> None:
-        done = self.trainer.steps_done
-        self.tally.peak_memory_bytes = self._peak_memory()
-        stored = self.tally
-        if self.plan.options.samples is None:
-            stored = dataclasses.replace(stored, answers_before=[])
-        self.trainer.save(self.folder.checkpoint(done), dataclasses.asdict(stored))
+    def _save(self, notes: Mapping[str, Any]) -> None:
+        folder, done = self.checkpointing.folder, self.trainer.steps_done
+        self.tally.peak_memory_bytes = self.peak_memory()
+        self.trainer.save(folder.checkpoint(done), {**notes, **asdict(self.tally)})
         if self.group.is_rank_0:
-            self.folder.keep_checkpoints(done, self.tally.best_step)
+            folder.keep_checkpoints(done, self.tally.best_step)
 
-    def _peak_memory(self) -> int:
-        if self.plan.device.type == "cuda":
-            peak = torch.cuda.max_memory_reserved(self.plan.device)
-        else:
-            peak = hardware.peak_memory()
-        return max(*self.group.all_gather(peak), self.tally.peak_memory_bytes)
-
-    def _status(self, row: dict[str, Any]) -> str:
-        loss = "step skipped" if row["skipped"] else f"loss {row['loss']:.3f}"
+    def _status(self, metrics: Mapping[str, Any]) -> str:
+        loss = "step skipped" if metrics["skipped"] else f"loss {metrics['loss']:.4g}"
         speed = self.tally.tokens / self.tally.seconds
-        return f"{loss}, {speed:,.0f} tokens/s, {format_size(row['memory_bytes'])}"
-
-    def _refuse_divergence(self) -> None:
-        """Overfitting raises only the held-out loss. Divergence raises that of the data too."""
-        plan, before = self.plan, self.tally.first_loss
-        first = next(shuffled_batches(len(plan.train), plan.options.batch_size, plan.options.seed))
-        after = self.trainer.evaluate(self.learner.batches(plan.train, first))
-        if before is not None and not after <= before + _DIVERGED_NATS:
-            self._give_up(
-                f"The training diverged, as the loss of its first batch rose from {before:.3g} to "
-                f"{after:.3g}"
-            )
-
-    def _give_up(self, cause: str, other_remedy: str = "") -> NoReturn:
-        if self.group.is_rank_0:
-            self.folder.abandon_replacement()
-        raise SnugfitError(
-            f"{cause}, so no model was written; start again with --overwrite and a lower "
-            f"--lr{other_remedy}."
-        )
-
-    def _finish(self, samples: Samples) -> FinetuneResult:
-        plan, tally = self.plan, self.tally
-        steps, skipped = self.trainer.steps_done, self.trainer.steps_skipped
-        loss_after = tally.best_loss if plan.keep_best else tally.last_loss
-        if skipped == steps or (plan.held_out and loss_after is None):
-            self._give_up("The loss or its gradient is not finite", ", or --precision fp32")
-        if skipped:
-            log.warning(f"{skipped} of {steps} steps were not finite, and were skipped.")
-        if steps < plan.steps:
-            log.info(f"Stopped early after step {steps}: the held-out loss no longer fell.")
-        if tally.best_step:
-            self.trainer.load(self.folder.checkpoint(tally.best_step))
-        rose = loss_after is not None and loss_after > (tally.loss_before or math.inf)
-        if rose or loss_after is None:
-            self._refuse_divergence()
-        if rose:
-            log.warning("The held-out loss rose; try a lower --lr, fewer steps or more data.")
-        answers = samples.answers(self.model)
-        metrics = list(self.folder.metrics()) if self.group.is_rank_0 else []
-        result = FinetuneResult(
-            output=str(Path(str(plan.options.output))),
-            steps=steps,
-            skipped_steps=skipped,
-            best_step=tally.best_step,
-            tokens=tally.tokens,
-            trained_tokens=tally.trained_tokens,
-            seconds=tally.seconds,
-            tokens_per_second=tally.tokens / tally.seconds,
-            peak_memory_bytes=self._peak_memory(),
-            train_loss=_recent_loss(metrics),
-            eval_loss_before=tally.loss_before,
-            eval_loss_after=loss_after,
-            kernels=ops.kernels(plan.device),
-            base_bits=plan.base_bits,
-            precision=plan.precision,
-            samples=samples.compare(tally.answers_before[: len(answers)], answers),
-            processes=self.group.size,
-            base_bytes=max(self.group.all_gather(self.learner.base_bytes())),
-        )
-        results = dataclasses.asdict(result)
-        if plan.options.samples is None:
-            results["samples"] = []  # they quote the data, and people upload run folders
-        contents = self.model, plan.source.folder, self.record, results, metrics
-
-        def write(whole: Whole) -> None:
-            self.folder.finish(self.record, lambda to: write_outputs(to, *contents, whole), results)
-
-        self.learner.lend_weights(write)
-        return self.group.broadcast(result)
+        return f"{loss}, {speed:,.0f} tokens/s, {hardware.format_size(metrics['memory_bytes'])}"
 
 
-def _recent_loss(metrics: list[dict[str, Any]]) -> float | None:
-    rows = [row for row in metrics if not row["skipped"]][-math.ceil(len(metrics) / 10) :]
-    tokens = sum(row["trained_tokens"] for row in rows)
-    return sum(row["loss"] * row["trained_tokens"] for row in rows) / tokens if tokens else None
+def _falls_on(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

@@ -1,4 +1,4 @@
-"""How many tokens go through the model at once, and what is recomputed."""
+"""Gradient accumulation and gradient checkpointing: how a step is made to fit in memory."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,42 +8,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.options.finetune import FinetuneOptions
-from snugfit.training.batches import passes_by_examples, passes_by_tokens, shares, shuffled_batches
+from snugfit.training.batches import passes_by_tokens, shares, shuffled_batches, split_by_count
 from snugfit.training.distributed.process_group import ProcessGroup
 
-_STEPS_READ = 200  # a longer run is taken to meet its worst possible pass
+_STEPS_READ = 200  # a longer run is taken to meet its worst possible micro-batch
 
 
 @dataclass(frozen=True)
-class Passes:
-    micro_batch: int | None  # examples in a pass; without it, `pass_tokens` is the limit
-    pass_tokens: int
+class MicroBatching:
+    examples: int | None  # in a micro-batch; without it, `tokens` is the limit
+    tokens: int
     recompute: bool
     recompute_layers: int | None = None  # with `recompute`: the first so many, or else all
 
     def split(self, lengths: Sequence[int]) -> list[list[int]]:
-        if self.micro_batch:
-            return passes_by_examples(len(lengths), self.micro_batch)
-        return passes_by_tokens(lengths, self.pass_tokens)
+        if self.examples:
+            return split_by_count(len(lengths), self.examples)
+        return passes_by_tokens(lengths, self.tokens)
 
     def recomputed(self, layers: int) -> int:
-        return self.recompute * (self.recompute_layers or layers)
+        return (self.recompute_layers or layers) if self.recompute else 0
 
-    def leaner(self, lengths: Sequence[int]) -> "Passes | None":
+    def leaner(self, lengths: Sequence[int]) -> "MicroBatching | None":
         """Half the size for a step of these examples, or at the least size, all recomputed."""
         if several := [part for part in self.split(lengths) if len(part) > 1]:
             tokens = max(sum(lengths[i] for i in part) for part in several)
-            examples = self.micro_batch and max(map(len, several)) // 2
-            return replace(self, micro_batch=examples, pass_tokens=tokens // 2)
+            examples = self.examples and max(map(len, several)) // 2
+            return replace(self, examples=examples, tokens=tokens // 2)
         recomputing = replace(self, recompute=True, recompute_layers=None)
         return None if recomputing == self else recomputing
 
     def describe(self) -> str:
-        size = (
-            f"{self.micro_batch} examples" if self.micro_batch else f"{self.pass_tokens:,} tokens"
-        )
-        some = f" of {self.recompute_layers} layers" * bool(self.recompute_layers)
-        return f"passes of up to {size}" + f", with recomputation{some}" * self.recompute
+        size = f"{self.examples} examples" if self.examples else f"{self.tokens:,} tokens"
+        text = f"micro-batches of up to {size}"
+        if self.recompute:
+            text += ", with recomputation"
+        if self.recompute_layers:
+            text += f" of {self.recompute_layers} layers"
+        return text
 
 
 class Workload:
@@ -70,7 +72,7 @@ class Workload:
 
         self.group, divided = group, [shared(train[batch]) for batch in batches]
         self._shares = [share for step in divided for share in step]
-        self.steps = [max(step, key=sum) for step in divided]  # the shares that the others wait for
+        self.steps = [max(step, key=sum) for step in divided]  # the largest share sets the pace
         self._unread = np.sort(train)[::-1][:size] if steps > _STEPS_READ else None
         self._held_out = [
             share
@@ -80,19 +82,19 @@ class Workload:
         self.lengths = np.concatenate([train, held_out])
         self.sample_tokens = sample_tokens  # of the answers before and after, with their prompts
 
-    def sizes(self, passes: Passes) -> list[int]:
-        """The tokens in each pass of `steps`."""
-        return _sizes(passes, self.steps)
+    def sizes(self, batching: MicroBatching) -> list[int]:
+        """The tokens in each micro-batch of `steps`."""
+        return _sizes(batching, self.steps)
 
-    def largest(self, passes: Passes) -> tuple[int, int]:
-        """The most tokens in a pass of training, and in one of evaluation."""
-        tokens = max(_sizes(passes, self._shares))
+    def largest(self, batching: MicroBatching) -> tuple[int, int]:
+        """The most tokens in a micro-batch of training, and in one of evaluation."""
+        tokens = max(_sizes(batching, self._shares))
         if (longest := self._unread) is not None:
-            tokens = int(longest[: passes.micro_batch].sum())
-            if not passes.micro_batch:
-                tokens = max(int(longest[0]), min(tokens, passes.pass_tokens))
-        return tokens, max(_sizes(passes, self._held_out), default=0)
+            tokens = int(longest[: batching.examples].sum())
+            if not batching.examples:
+                tokens = max(int(longest[0]), min(tokens, batching.tokens))
+        return tokens, max(_sizes(batching, self._held_out), default=0)
 
 
-def _sizes(passes: Passes, steps: list[list[int]]) -> list[int]:
-    return [sum(step[i] for i in part) for step in steps for part in passes.split(step)]
+def _sizes(batching: MicroBatching, steps: list[list[int]]) -> list[int]:
+    return [sum(step[i] for i in part) for step in steps for part in batching.split(step)]

@@ -1,7 +1,6 @@
 """`--precision auto` keeps int8 only if its gradient agrees with that of a finer precision."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,29 +11,29 @@ from snugfit.data import Example, Examples
 from snugfit.model import Batch, LanguageModel
 from snugfit.ops.specs import Precision
 from snugfit.progress import log
+from snugfit.training.distributed.process_group import local_shard
 from snugfit.training.job import Plan
 
 _SAMPLE_TOKENS = 192
 _LEAST_COSINE = 0.93  # SmolLM2 gives 0.94 to 0.99, and under 0.81 with huge channels in its MLPs
 
 
-def with_safe_precision(plan: Plan, model: LanguageModel, own: Callable[[Tensor], Tensor]) -> Plan:
-    """`own` gives this process's slice of a gradient."""
-    finer = ops.choose_precision("auto", plan.device, quantized=False)
-    batch = _sample(plan.train, plan.device)
+def with_safe_precision(job: Plan, model: LanguageModel) -> Plan:
+    finer = ops.choose_precision("auto", job.device, quantized=False)
+    batch = _sample(job.data.train, job.device)
     model.recompute, model.recomputed_layers = True, None
 
     def gradient(precision: Precision) -> list[Tensor]:
         model.precision = precision
         with ops.releasing_buffers():
             model.token_losses(batch).sum().backward()
-        found = [own(each.grad) for each in model.parameters() if each.grad is not None]
+        found = [local_shard(each.grad) for each in model.parameters() if each.grad is not None]
         model.zero_grad()
         return found
 
-    coarse, fine = gradient(plan.precision), gradient(finer)
+    coarse, fine = gradient(job.precision), gradient(finer)
     pairs = (coarse, fine), (coarse, coarse), (fine, fine)
-    sums = plan.group.all_gather([_dot(*pair) for pair in pairs])
+    sums = job.group.all_gather([_dot(*pair) for pair in pairs])
     dot, coarse_square, fine_square = map(sum, zip(*sums, strict=True))
     # A gradient that is zero or not finite in the finer precision is no fault of int8.
     if 0 < fine_square < math.inf:
@@ -44,9 +43,9 @@ def with_safe_precision(plan: Plan, model: LanguageModel, own: Callable[[Tensor]
                 f"This model's gradient in int8 has a cosine of only {cosine:.2f} to that in "
                 f"{finer}, so it trains in {finer}."
             )
-            plan = plan.refitted(plan.base_bits, finer)
-    model.precision = plan.precision
-    return plan
+            job = job.refitted(job.base_bits, finer)
+    model.precision = job.precision
+    return job
 
 
 def _sample(examples: Examples, device: torch.device) -> Batch:

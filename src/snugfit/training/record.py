@@ -1,4 +1,4 @@
-"""Recording a plan, and telling whether a recorded run may be resumed with it."""
+"""Recording a job, and telling whether a recorded run may be resumed with it."""
 
 import dataclasses
 import hashlib
@@ -13,6 +13,7 @@ from snugfit.checkpoints.hub import find_model, model_identity
 from snugfit.checkpoints.run import Base, RunRecord
 from snugfit.errors import SnugfitError
 from snugfit.options.declared import flag
+from snugfit.options.finetune import FinetuneOptions
 from snugfit.progress import log
 from snugfit.training.job import Plan
 
@@ -20,69 +21,71 @@ from snugfit.training.job import Plan
 _ROUNDING = ("kernels", "threads", "processes", "micro_batch", "pass_tokens", "torch", "snugfit")
 
 
-def make_record(plan: Plan) -> RunRecord:
+def make_record(job: Plan) -> RunRecord:
     """Downloads the weights if need be, since the base is known by their digest."""
-    options, lora = plan.options, plan.lora
+    options, lora, data, adapter = job.options, job.lora, job.data, job.start.adapter
     assert options.output is not None
-    source = find_model(plan.source.name, plan.source.revision)
+    source = find_model(job.source.name, job.source.revision)
     return RunRecord(
         base=Base(source.name, source.revision, model_identity(source.folder)),
-        method=plan.method,
-        base_bits=plan.base_bits,
-        precision=plan.precision,
-        prompt_format=plan.tokenizer.format.to_json(),
-        columns=dataclasses.asdict(plan.columns),
-        max_length=plan.max_length,
+        method=job.method,
+        base_bits=job.base_bits,
+        precision=job.precision,
+        prompt_format=data.tokenizer.format.to_json(),
+        columns=dataclasses.asdict(data.columns),
+        max_length=data.max_length,
         settings={
-            "method": plan.method,
+            "method": job.method,
             "rank": lora and lora.rank,
             "alpha": lora and lora.alpha,
             "dropout": lora and lora.dropout,
             "targets": lora and (_joined(lora.targets) or None),
-            "precision": plan.precision,
-            "max_length": plan.max_length,
-            "steps": plan.steps,
-            "batch_size": options.batch_size,
-            "lr": plan.lr,
-            "schedule": options.schedule,
-            "warmup": plan.warmup,
-            "weight_decay": options.weight_decay,
-            "clip": options.clip,
-            "seed": options.seed,
-            "eval_every": plan.eval_every,
-            "keep_best": plan.keep_best,
-            "patience": options.patience,
+            "precision": job.precision,
+            "max_length": data.max_length,
+            **dataclasses.asdict(job.hyper),
         },
         data={
             "files": options.files,
             "files_from_run": [_seen_from(Path(options.output), each) for each in options.files],
-            "starting_adapter": plan.adapter and _digest(plan.adapter),
-            "shape": plan.examples.summary.shape,
-            "columns": list(plan.examples.summary.used),
-            "skipped": plan.examples.skipped,
-            "truncated": plan.examples.truncated,
-            "training_examples": len(plan.train),
-            "held_out_examples": len(plan.held_out),
-            "fingerprint": plan.examples.fingerprint,
-            "held_out_fingerprint": plan.held_out.fingerprint,
+            "starting_adapter": adapter and _digest(adapter),
+            "shape": data.examples.summary.shape,
+            "columns": list(data.examples.summary.used),
+            "skipped": data.examples.skipped,
+            "truncated": data.examples.truncated,
+            "training_examples": len(data.train),
+            "held_out_examples": len(data.held_out),
+            "fingerprint": data.examples.fingerprint,
+            "held_out_fingerprint": data.held_out.fingerprint,
         },
         execution={
-            "device": str(plan.device),
+            "device": str(job.device),
             "cpu": hardware.cpu_name(),
-            "kernels": ops.describe_kernels(plan.device),
+            "kernels": ops.describe_kernels(job.device),
             "threads": torch.get_num_threads(),
-            "processes": plan.group.size,
+            "processes": job.group.size,
             "shard": options.shard,
-            **dataclasses.asdict(plan.passes),
+            "micro_batch": job.passes.examples,
+            "pass_tokens": job.passes.tokens,
+            "recompute": job.passes.recompute,
+            "recompute_layers": job.passes.recompute_layers,
             "memory": options.memory_bytes,
-            "predicted_peak_bytes": plan.predicted_peak_bytes,
+            "predicted_peak_bytes": job.predicted_peak_bytes,
             "torch": str(torch.__version__),
             "snugfit": __version__,
         },
     )
 
 
-def refuse_differences(was: RunRecord, now: RunRecord, folder: Path) -> None:
+def refuse_differences(
+    was: RunRecord, now: RunRecord, options: FinetuneOptions, folder: Path
+) -> None:
+    """`now` is the record of `options`. An option that `was` lacks counts as its default."""
+    defaults = {}
+    for name in now.settings.keys() - was.settings.keys():
+        default = getattr(FinetuneOptions, name)
+        # Settings are recorded as resolved, which for a default of None may be any value.
+        defaults[name] = now.settings[name] if getattr(options, name) == default else default
+    was = dataclasses.replace(was, settings=was.settings | defaults)
     if differences := _differences(was, now):
         raise SnugfitError(
             f"Cannot resume {folder}: {'; '.join(differences)}. Repeat its first command, or "
@@ -94,9 +97,8 @@ def refuse_other_jobs(records: list[RunRecord]) -> None:
     """`records` are those of all processes, whose machines may hold other files by one name."""
     for rank, record in enumerate(records):
         differences = _differences(records[0], record)
-        differences += ["--shard differs"] * (
-            records[0].execution["shard"] != record.execution["shard"]
-        )
+        if records[0].execution["shard"] != record.execution["shard"]:
+            differences.append("--shard differs")
         if differences:
             raise SnugfitError(
                 f"Process {rank} was given another job than process 0: {'; '.join(differences)}. "
@@ -130,7 +132,7 @@ def warn_of_new_machine(was: RunRecord, now: RunRecord) -> None:
     changes = [
         f"{key.replace('_', ' ')}: {_shown(was.execution[key])}, now {_shown(now.execution[key])}"
         for key in _ROUNDING
-        if was.execution[key] != now.execution[key]
+        if key in was.execution and was.execution[key] != now.execution[key]
     ]
     if changes:
         log.warning(

@@ -32,7 +32,7 @@ class FinetuneResult:
     precision: str
     samples: list[Sample]
     processes: int = 1
-    base_bytes: int | None = None  # the most that one process holds of the model, between passes
+    base_bytes: int | None = None  # the most that one process holds of the model, at rest
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -41,7 +41,7 @@ class FinetuneResult:
 
 
 @dataclass(frozen=True)
-class Piece:
+class PreviewSpan:
     text: str
     trained: bool
     quoted: list[tuple[int, int]]  # ranges of `text` that only spell a special token
@@ -76,4 +76,4 @@ class DryRun:
     predicted_seconds: float | None  # in optimizer steps
     special_tokens: dict[str, int]  # how often the data writes each
     quoted_tokens: dict[str, int]  # how often it spells one that stays text
-    previews: list[list[Piece]]
+    previews: list[list[PreviewSpan]]

@@ -12,14 +12,15 @@ _MOST_TOKENS, _SPARE_TOKENS = 32, 4
 
 
 class Samples:
-    def __init__(self, plan: Plan, count: int) -> None:
-        self._tokenizer = plan.tokenizer
-        pool = plan.held_out or plan.train
-        count = min(count, len(pool))
+    def __init__(self, job: Plan, count: int) -> None:
+        self._tokenizer = job.data.tokenizer
+        pool = job.data.held_out or job.data.train
+        # A sharded model would have to be gathered for every token of an answer.
+        count = min(count, len(pool)) if job.group.is_rank_0 and not job.is_sharded else 0
         # Short ones cost least. They are spread out, as a file may be sorted by its answers.
         short = np.sort(np.argsort(pool.lengths, kind="stable")[: max(count, len(pool) // 2)])
         chosen = short[np.linspace(0, len(short) - 1, count).astype(int)]
-        self._pairs = [plan.tokenizer.prompt_and_answer(pool[int(i)]) for i in chosen]
+        self._pairs = [job.data.tokenizer.prompt_and_answer(pool[int(i)]) for i in chosen]
         expected = pool.lengths[chosen] - [len(prompt) for prompt, _ in self._pairs]
         self._sampling = Sampling(min(int(expected.max(initial=0)) + _SPARE_TOKENS, _MOST_TOKENS))
 

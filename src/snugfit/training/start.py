@@ -1,4 +1,4 @@
-"""Training a fine-tuned model further must start from that model, and not from less."""
+"""Checking that rounding the base of a fine-tuned model does not undo the fine-tune."""
 
 import dataclasses
 
@@ -19,37 +19,37 @@ from snugfit.training.job import Plan
 _MOST_NATS = 0.05
 
 
-def with_harmless_base(plan: Plan) -> Plan:
+def with_harmless_base(job: Plan) -> Plan:
     """Where the default 8 bits would change the model, the base is left as it is stored."""
-    start, bits, options = plan.start, plan.base_bits, plan.options
-    if not (harm := plan.group.broadcast(_harm(plan))):
-        return plan
+    start, bits, options = job.start, job.base_bits, job.options
+    if not (harm := job.group.broadcast(_harm(job))):
+        return job
     if start.rounds_base:
         raise SnugfitError(
             f"{start.name} was trained on a 4-bit base, and on another {harm}; leave out "
             "--method and --base-bits, or merge it with `snugfit export` and train that."
         )
     if bits == 8 and not asked_bits(options.method, options.base_bits):
-        precision = ops.choose_precision(options.precision, plan.device, quantized=False)
+        precision = ops.choose_precision(options.precision, job.device, quantized=False)
         why = f"as in 8 bits {harm}"
-        plan = dataclasses.replace(plan, why_these_bits=why, checks_precision=False)
-        return plan.refitted(16, precision)
+        job = dataclasses.replace(job, why_these_bits=why, checks_precision=False)
+        return job.refitted(16, precision)
     raise SnugfitError(
-        f"The base would be held in {bits} bits, {plan.why_these_bits}, which changes "
+        f"The base would be held in {bits} bits, {job.why_these_bits}, which changes "
         f"{start.name}: {harm}. Use --base-bits {2 * bits}, or calibrate the {bits} bits with "
         "`snugfit quantize --method gptq` and train its output."
     )
 
 
-def _harm(plan: Plan) -> str | None:
-    start, bits = plan.start, plan.base_bits
+def _harm(job: Plan) -> str | None:
+    start, bits = job.start, job.base_bits
     is_foreign = start.adapter and start.precision == "auto"  # its base may well have been NF4
     is_as_it_was = bits == start.base_bits or (bits >= 16 and not start.rounds_base)
     if not start.is_fine_tuned or start.prequantized or is_foreign or is_as_it_was:
         return None
     log.info("Checking %s on a base of %d bits.", start.name, bits)
-    order = next(shuffled_batches(len(plan.train), SAMPLE_TOKENS, plan.options.seed))
-    batch = sample_of(plan.train.subset(order), SAMPLE_TOKENS, plan.device)
+    order = next(shuffled_batches(len(job.data.train), SAMPLE_TOKENS, job.options.seed))
+    batch = sample_of(job.data.train.subset(order), SAMPLE_TOKENS, job.device)
     logits = logits_of(start, batch), logits_of(start, batch, bits)
     own, new = (-float(log_probabilities(each, batch).mean()) for each in logits)
     if new > own + _MOST_NATS:

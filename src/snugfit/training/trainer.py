@@ -5,6 +5,7 @@ import math
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.options import Schedule
-from snugfit.training import checkpoint
+from snugfit.training import trainer_checkpoint as checkpoint
 from snugfit.training.adamw import AdamW
+from snugfit.training.distributed.process_group import ProcessGroup, is_sharded, local_shard
 from snugfit.training.scaler import LossScaler
 from snugfit.training.schedule import rate_factor
 
@@ -40,7 +42,7 @@ class Trainer(Generic[Batch]):
     """AdamW on the parameters of `model` that require a gradient.
 
     `loss(batch)` returns one loss for each token or item, unreduced. A step minimises their mean
-    over all of its micro-batches, so how a batch is split does not change the update.
+    over all of its micro-batches, so gradient accumulation does not change the update.
 
     The rate rises to `lr` over `warmup` steps; a cosine or linear schedule then takes it to zero
     at `steps`. `clip` is the largest gradient norm, and 0 is no limit.
@@ -74,6 +76,10 @@ class Trainer(Generic[Batch]):
             raise SnugfitError("lr, warmup, weight_decay and clip must be finite and at least 0.")
 
         self._model, self._loss, self._clip = model, loss, clip
+        # In a larger group each process gives its own part of a step, which may be none. If FSDP
+        # has sharded the model, each updates its own slices, and all need as many micro-batches.
+        self.group = ProcessGroup()
+        self.is_sharded = any(map(is_sharded, self._parameters.values()))
         self._rate = lambda done: lr * rate_factor(schedule, done, warmup, steps)
         self._device = next(iter(self._parameters.values())).device
         if precision == "auto":
@@ -87,8 +93,7 @@ class Trainer(Generic[Batch]):
             for name, p in self._parameters.items()
             if p.element_size() < 4 or not p.is_contiguous()
         }
-        self._masters = {name: self._own(p.detach()) for name, p in self._parameters.items()}
-        self._masters |= self._copies
+        self._masters = self._local_weights() | self._copies
         self._optimizer = AdamW(self._masters, weight_decay)
         self.steps_done = 0
         self.steps_skipped = 0
@@ -97,14 +102,14 @@ class Trainer(Generic[Batch]):
     def step(self, micro_batches: Iterable[Batch]) -> Step:
         """Take one optimizer step. If the loss or a gradient is not finite, skip and count it."""
         scale = self._scaler.scale if self._scaler else 1.0
-        total, count, gradients = self._pooled(*self._accumulate(micro_batches, scale))
+        total, count, gradients = self._all_reduce(*self._accumulate(micro_batches, scale))
         if not count or not gradients:
             raise SnugfitError("This step has no loss that depends on a trained parameter.")
         unscale, lr = 1 / (scale * count), self._rate(self.steps_done)
         norm = self._norm(list(gradients.values())) * unscale
         shrink = (self._clip / (norm + 1e-6)).clamp(max=1) if self._clip else torch.ones_like(norm)
         self._optimizer.step(gradients, unscale * shrink, ~(total + norm).isfinite(), lr)
-        self._publish()
+        self._copy_back()
         # The step's one wait for the device, once all of its work is queued.
         loss, size = torch.stack([total / count, norm]).tolist()
         skipped = not math.isfinite(loss + size)
@@ -126,6 +131,8 @@ class Trainer(Generic[Batch]):
             for module, training in modes:
                 module.training = training
             self._set_random_state(random_state)
+        if self.is_sharded:
+            typing.cast(Any, self._model).reshard()  # FSDP kept the root whole for a backward pass
         if not (everywhere := self._sum(count)):
             raise SnugfitError("There is nothing to evaluate: the batches gave no loss.")
         return self._sum(total) / everywhere
@@ -141,46 +148,55 @@ class Trainer(Generic[Batch]):
             "scaler": dataclasses.asdict(self._scaler) if self._scaler else None,
             "extra": dict(extra or {}),
         }
-        self._write(Path(folder), self._tensors() | self._random_state(), state)
+        tensors = self._tensors() | self._random_state()
+        self.group.gathering(tensors, partial(checkpoint.write, Path(folder), tensors, state))
 
     def load(self, folder: str | PathLike[str]) -> dict[str, Any]:
         """Continue from a checkpoint of a trainer with the same arguments; return its `extra`."""
-        state = self._read(Path(folder))
-        self._publish()
+        state = self.group.on_rank_0(partial(checkpoint.read_state, Path(folder)))
+        # Several processes are seeded afresh for each step, so they need no stored random state.
+        random_state = self._random_state() if self.group.size == 1 else {}
+        checkpoint.restore(Path(folder), self._tensors() | random_state, self.group)
+        if random_state:
+            self._set_random_state(random_state)
+        self._copy_back()
         self.steps_done, self.steps_skipped = state["steps_done"], state["steps_skipped"]
         self._skips_in_a_row = state["skips_in_a_row"]
         if self._scaler and state["scaler"]:
             self._scaler = LossScaler(**state["scaler"])
         return state["extra"]
 
-    # A group of processes does these six in other ways.
+    def _local_weights(self) -> dict[str, Tensor]:
+        return {name: local_shard(p.detach()) for name, p in self._parameters.items()}
 
-    @staticmethod
-    def _own(tensor: Tensor) -> Tensor:
-        return tensor
-
-    def _pooled(
+    def _all_reduce(
         self, total: Tensor, count: int, gradients: dict[str, Tensor]
     ) -> tuple[Tensor, int, dict[str, Tensor]]:
-        return total, count, gradients
+        """What `_accumulate` gave, summed over all processes."""
+        if self.is_sharded:
+            # FSDP has summed the gradients. It may also have moved the slices, to pad them.
+            self._masters |= self._local_weights()
+            self.group.all_reduce([total])
+        elif self.group.size > 1:
+            used = set().union(*self.group.all_gather(set(gradients)))  # no other gets an update
+            gradients = {
+                name: gradients[name] if name in gradients else torch.zeros_like(weight)
+                for name, weight in self._masters.items()
+                if name in used
+            }
+            self.group.all_reduce([total, *gradients.values()])
+        return total, int(self._sum(count)), gradients
 
     def _sum(self, value: float) -> float:
-        return value
+        return sum(self.group.all_gather(value))
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
-        return torch.stack(
-            [each.to(self._device) for each in torch._foreach_norm(gradients)]
-        ).norm()
-
-    def _write(self, folder: Path, tensors: dict[str, Tensor], state: Mapping[str, Any]) -> None:
-        checkpoint.write(folder, tensors, state)
-
-    def _read(self, folder: Path) -> dict[str, Any]:
-        state, random_state = checkpoint.read_state(folder), self._random_state()
-        # The run may have begun on another kind of device.
-        checkpoint.read_into(folder, self._tensors() | random_state, optional=["random/device"])
-        self._set_random_state(random_state)
-        return state
+        norms = [each.to(self._device) for each in torch._foreach_norm(gradients)]
+        norm = torch.stack(norms).norm()
+        if self.is_sharded:
+            self.group.all_reduce([norm.square_()])
+            norm.sqrt_()
+        return norm
 
     def _losses(self, batch: Batch) -> Tensor:
         if self._autocast_type is None:
@@ -211,13 +227,13 @@ class Trainer(Generic[Batch]):
         for name in names:
             parameter = self._parameters[name]
             if parameter.grad is not None:
-                gradient = self._own(parameter.grad).to_dense()
+                gradient = local_shard(parameter.grad).to_dense()
                 gradient = gradient.to(self._masters[name].dtype).contiguous()
                 sums[name] = sums[name].add_(gradient) if name in sums else gradient
                 parameter.grad = None
 
     @torch.no_grad()
-    def _publish(self) -> None:
+    def _copy_back(self) -> None:
         for name, master in self._copies.items():
             self._parameters[name].copy_(master)
 
@@ -238,20 +254,25 @@ class Trainer(Generic[Batch]):
         stored = self._model.state_dict(keep_vars=True)
         buffers = {name: b for name, b in self._model.named_buffers() if name in stored}
         weights = {f"weight/{name}": t for name, t in (self._masters | buffers).items()}
-        return weights | self._optimizer.state()
+        tensors = weights | self._optimizer.state()
+        if self.is_sharded:
+            from snugfit.training.distributed.sharding import as_shards
+
+            tensors |= as_shards(tensors, self._parameters)
+        return tensors
 
     def _random_state(self) -> dict[str, Tensor]:
         state = {"random/cpu": torch.get_rng_state()}
         if self._device.type != "cpu":
             module = torch.get_device_module(self._device)
-            state["random/device"] = module.get_rng_state(self._device)
+            state[checkpoint.DEVICE_RANDOM_STATE] = module.get_rng_state(self._device)
         return state
 
     def _set_random_state(self, state: Mapping[str, Tensor]) -> None:
         torch.set_rng_state(state["random/cpu"])
         if self._device.type != "cpu":
             module = torch.get_device_module(self._device)
-            module.set_rng_state(state["random/device"], self._device)
+            module.set_rng_state(state[checkpoint.DEVICE_RANDOM_STATE], self._device)
 
 
 def _finite(value: float) -> float | None:

@@ -1,1 +1,1 @@
-"""A run as people see it: `report.html`, and TensorBoard events."""
+"""The HTML reports of `finetune`, `eval` and `plan`."""

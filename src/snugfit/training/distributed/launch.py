@@ -34,11 +34,9 @@ def needs_launching(group: ProcessGroup) -> bool:
 def threads_of_each(group: ProcessGroup) -> int:
     """`OMP_NUM_THREADS` counts for each process, as under torchrun."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return (
-        int(asked)
-        if asked.isdecimal() and int(asked)
-        else max(hardware.usable_cpus() // group.per_node, 1)
-    )
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    return max(hardware.usable_cpus() // group.per_node, 1)
 
 
 def launch(
@@ -57,7 +55,7 @@ def launch(
 
         def forward(number: int, _frame: object) -> None:
             if number == signal.SIGINT and number in received:
-                raise KeyboardInterrupt  # kills them: one that waits in a collective heeds nothing
+                raise KeyboardInterrupt  # kills them: one that is in a collective ignores signals
             received.append(number)
             for worker in workers:
                 worker.send_signal(number)
@@ -72,8 +70,8 @@ def launch(
         }
     # The first to fail for a reason of its own is the cause.
     failures = [each for each in outcomes.values() if isinstance(each, BaseException)]
-    for failure in sorted(failures, key=lambda each: isinstance(each, LostProcess)):
-        raise failure
+    if failures:
+        raise min(failures, key=lambda each: isinstance(each, LostProcess))
     return outcomes[0]
 
 
@@ -115,5 +113,6 @@ def _outcome(folder: Path, rank: int, status: int, remedy: str) -> Any:
     fate = f"ended with status {status}"
     if status < 0:
         fate = f"was killed by signal {-status}"
-        fate += ", perhaps for want of memory" * (status == -signal.SIGKILL)
+    if status == -signal.SIGKILL:
+        fate += ", perhaps for want of memory"
     return SnugfitError(f"Process {rank} {fate}; {remedy}.")

@@ -1,4 +1,4 @@
-"""Which of how many processes this one is, as its launcher's variables say."""
+"""This process's rank and the world size, from its launcher's environment variables."""
 
 import os
 from typing import NamedTuple
@@ -8,19 +8,19 @@ from snugfit.errors import SnugfitError
 RENDEZVOUS = "SNUGFIT_RENDEZVOUS"  # a file, which `--processes` names in place of a port
 
 
-class Place(NamedTuple):
+class Ranks(NamedTuple):
     rank: int
     processes: int
     local_rank: int
     processes_per_node: int
 
 
-def place() -> Place:
+def place() -> Ranks:
     known = os.environ.keys()
     if not ({"RANK", "WORLD_SIZE"} <= known and {"MASTER_ADDR", RENDEZVOUS} & known):
-        return Place(0, 1, 0, 1)
+        return Ranks(0, 1, 0, 1)
     rank, processes = _number("RANK", 0), _number("WORLD_SIZE", 1)
-    return Place(
+    return Ranks(
         rank, processes, _number("LOCAL_RANK", rank), _number("LOCAL_WORLD_SIZE", processes)
     )
 

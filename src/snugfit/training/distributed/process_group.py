@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from snugfit import hardware
+from snugfit.checkpoints.weights import Whole
 from snugfit.errors import SnugfitError
 from snugfit.progress import silenced
 from snugfit.training.distributed.place import RENDEZVOUS, place
@@ -38,7 +39,7 @@ class ProcessGroup:
 
     @property
     def is_rank_0(self) -> bool:
-        """Rank 0 alone writes and speaks."""
+        """Rank 0 alone writes files and logs."""
         return self.rank == 0
 
     def all_gather(self, value: Value) -> list[Value]:
@@ -56,7 +57,7 @@ class ProcessGroup:
         return box[0]
 
     def on_rank_0(self, job: Callable[[], Value]) -> Value:
-        """What `job` gives rank 0. If it refuses, all do, rather than lose touch with it."""
+        """Run `job` on rank 0. Every process gets its result, or raises its SnugfitError."""
         try:
             outcome = job() if self.is_rank_0 else None
         except SnugfitError as refusal:
@@ -65,6 +66,28 @@ class ProcessGroup:
         if isinstance(shared := self.broadcast(outcome), SnugfitError):
             raise shared
         return shared
+
+    def gathering(self, tensors: Mapping[str, Tensor], job: Callable[[Whole], None]) -> None:
+        """Run `job` on rank 0, with a function that makes any one of `tensors` whole.
+
+        The other processes wait, and join the all-gather of each sharded tensor that it names.
+        """
+        names = {id(tensor): name for name, tensor in tensors.items()}
+
+        def all_gather(name: str) -> Tensor:
+            return tensors[name].detach().full_tensor()  # type: ignore[attr-defined]
+
+        def whole(tensor: Tensor) -> Tensor:
+            if is_sharded(tensor):
+                return all_gather(self.broadcast(names[id(tensor)]))
+            return tensor.detach()
+
+        if self.is_rank_0:
+            job(whole)
+            self.broadcast(None)
+        else:
+            while (name := self.broadcast()) is not None:
+                all_gather(name)
 
     def broadcast_tensor(self, tensor: Tensor) -> None:
         if self.size > 1:
@@ -80,6 +103,15 @@ class ProcessGroup:
                 torch._foreach_copy_(parts, flat.split([len(part) for part in parts]))
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # it is a DTensor, a class that takes a second to import
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """This process's slice of a sharded tensor, or all of any other."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
     size = 0
@@ -93,7 +125,7 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def expected_group(processes: int | None, device: torch.device) -> ProcessGroup:
-    """The group that `processes` will be, if this machine can hold its part of it."""
+    """The group that `processes` will form. Refuses one whose part this machine cannot run."""
     here = place()
     if (processes or 1) == 1:
         return ProcessGroup()
@@ -125,7 +157,7 @@ def expected_group(processes: int | None, device: torch.device) -> ProcessGroup:
 
 @contextmanager
 def joined(group: ProcessGroup, device: torch.device, remedy: str) -> Iterator[None]:
-    """Meet the others. Inside, `cuda` is this process's own GPU, and only rank 0 logs."""
+    """Join the process group. Inside, `cuda` is this process's own GPU, and only rank 0 logs."""
     if group.size == 1:
         yield
         return
@@ -136,7 +168,7 @@ def joined(group: ProcessGroup, device: torch.device, remedy: str) -> Iterator[N
             try:
                 yield
             except SnugfitError:
-                # Most faults are met by all. torchrun ends this wait once the first has told of it.
+                # Most errors occur in all processes. The first reports, then torchrun ends all.
                 if own and RENDEZVOUS not in os.environ:
                     time.sleep(_HEAD_START_SECONDS)
                 raise

@@ -1,4 +1,4 @@
-"""The processes that `torchrun`, or `--processes`, started."""
+"""Starting `torch.distributed` among the processes of `torchrun` or `--processes`."""
 
 import os
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from snugfit.training.distributed.place import RENDEZVOUS, place
 
 # Machines download and read a large model at different speeds. A process that dies is noticed
 # at once, by its closed connections.
-_PATIENCE = timedelta(hours=1)
+_TIMEOUT = timedelta(hours=1)
 
 
 @contextmanager
 def rendezvous(device: torch.device) -> Iterator[None]:
-    """Of all the processes, or of this one alone. A group that exists is left as it is."""
+    """Initialize the default process group, even for one process, unless it exists already."""
     on_gpu = device.type == "cuda"
     if on_gpu and device.index is not None:
         torch.cuda.set_device(device)
@@ -33,7 +33,7 @@ def rendezvous(device: torch.device) -> Iterator[None]:
         store = dist.HashStore()  # type: ignore[attr-defined]
     elif RENDEZVOUS in os.environ:
         store = dist.FileStore(os.environ[RENDEZVOUS], size)  # type: ignore[attr-defined]
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
     try:
         yield
     except BaseException:

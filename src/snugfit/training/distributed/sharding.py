@@ -3,7 +3,7 @@
 Importing this takes a second or two, so it is left until a run is sharded.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from snugfit.checkpoints.weights import Whole
 from snugfit.training.distributed.process_group import ProcessGroup
 
 
@@ -40,35 +39,18 @@ def _parameters_start_frozen() -> Iterator[None]:
         new.__defaults__ = defaults
 
 
-def own_part(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def as_part_of(part: Tensor, like: Any) -> Tensor:
-    """`part`, known to be this process's slice of a tensor that is sharded as `like` is."""
-    return DTensor.from_local(
-        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
+def as_shards(tensors: Mapping[str, Tensor], parameters: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The local weights and moments among `tensors`, as DTensors laid out like their parameter."""
+    return {
+        name: DTensor.from_local(
+            local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+        )
+        for name, local in tensors.items()
+        if local.ndim and (like := parameters.get(name.partition("/")[2])) is not None
+    }
 
 
 def scatter(whole: Tensor, sharded: Any) -> None:
-    """Fill `sharded` from rank 0's `whole`. The others' only gives the shape."""
-    own_part(sharded).copy_(
-        own_part(distribute_tensor(whole, sharded.device_mesh, sharded.placements))
-    )
-
-
-def lend(group: ProcessGroup, tensors: Mapping[str, Tensor], job: Callable[[Whole], None]) -> None:
-    """Rank 0 does `job`, which is given a function that makes any one of `tensors` whole."""
-
-    def gathered(name: str) -> Tensor:
-        tensor = tensors[name].detach()
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-    if group.is_rank_0:
-        names = {id(tensor): name for name, tensor in tensors.items()}
-        job(lambda tensor: gathered(group.broadcast(names[id(tensor)])))
-        group.broadcast(None)
-    else:
-        while (name := group.broadcast()) is not None:
-            gathered(name)
+    """Fill `sharded` from rank 0's `whole`. On other ranks, `whole` only gives the shape."""
+    scattered = distribute_tensor(whole, sharded.device_mesh, sharded.placements)
+    sharded.to_local().copy_(scattered.to_local())

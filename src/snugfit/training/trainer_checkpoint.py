@@ -1,8 +1,12 @@
-"""A checkpoint is a folder: tensors in safetensors, everything else in JSON."""
+"""The trainer's checkpoint, a folder: tensors in safetensors, and everything else in JSON.
+
+It is the same for any number of processes. Only rank 0 touches it, so machines share no disk.
+"""
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -17,29 +21,26 @@ from snugfit.checkpoints.documents import read_versioned
 from snugfit.checkpoints.run_folder import CHECKPOINT_STATE, CHECKPOINT_TENSORS
 from snugfit.checkpoints.weights import Whole, write_safetensors
 from snugfit.errors import SnugfitError
+from snugfit.training.distributed.process_group import ProcessGroup, is_sharded
 
 VERSION = 1
+DEVICE_RANDOM_STATE = "random/device"  # optional: a run may have begun on another kind of device
 _PART_BYTES = 16 << 20
 
 
-def write(
-    folder: Path,
-    tensors: Mapping[str, Tensor],
-    state: Mapping[str, Any],
-    whole: Whole | None = None,
-) -> None:
+def write(folder: Path, tensors: Mapping[str, Tensor], state: dict[str, Any], whole: Whole) -> None:
     """Make `folder`, complete or not at all. `whole` gathers sharded tensors, one at a time."""
     if folder.exists():
         raise SnugfitError(f"{folder} exists; give each checkpoint a new folder.")
-    with atomic.writing(folder) as partial:
-        partial.mkdir(parents=True)
-        if whole:
-            write_safetensors(partial / CHECKPOINT_TENSORS, tensors, whole)
+    with atomic.writing(folder) as staging:
+        staging.mkdir(parents=True)
+        if any(map(is_sharded, tensors.values())):
+            write_safetensors(staging / CHECKPOINT_TENSORS, tensors, whole)
         else:  # any module's tensors, of types that our own writer need not know
             save_file(
-                {name: t.contiguous() for name, t in tensors.items()}, partial / CHECKPOINT_TENSORS
+                {name: t.contiguous() for name, t in tensors.items()}, staging / CHECKPOINT_TENSORS
             )
-        (partial / CHECKPOINT_STATE).write_text(
+        (staging / CHECKPOINT_STATE).write_text(
             json.dumps({"version": VERSION, **state}, allow_nan=False)
         )
 
@@ -49,8 +50,22 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def read_into(folder: Path, tensors: Mapping[str, Tensor], optional: Collection[str] = ()) -> None:
-    """Fill `tensors` from the stored ones of the same names, one at a time."""
+def restore(folder: Path, tensors: Mapping[str, Tensor], group: ProcessGroup) -> None:
+    """Fill each process's `tensors` from the stored ones of the same names."""
+    replicated = {name: tensor for name, tensor in tensors.items() if not is_sharded(tensor)}
+    group.on_rank_0(partial(_read_into, folder, replicated))
+    for name, tensor in tensors.items():
+        if name in replicated:
+            group.broadcast_tensor(tensor)
+        else:
+            from snugfit.training.distributed.sharding import scatter
+
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            group.on_rank_0(partial(_read_into, folder, {name: whole}))
+            scatter(whole, tensor)
+
+
+def _read_into(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     try:
         with safe_open(folder / CHECKPOINT_TENSORS, "pt") as stored:
             names = tensors.keys() & stored.keys()
@@ -58,7 +73,7 @@ def read_into(folder: Path, tensors: Mapping[str, Tensor], optional: Collection[
             tensors = {
                 name: tensor
                 for name, tensor in tensors.items()
-                if name not in optional or shapes.get(name) == list(tensor.shape)
+                if name != DEVICE_RANDOM_STATE or shapes.get(name) == list(tensor.shape)
             }
             for name, tensor in tensors.items():
                 if shapes.get(name) != list(tensor.shape):

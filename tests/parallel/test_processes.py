@@ -122,7 +122,7 @@ def run_group(size, models, folder):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_a_team_does_what_one_process_does(size, models, alone, tmp_path, subtests):
+def test_a_process_group_does_what_one_process_does(size, models, alone, tmp_path, subtests):
     """One test, since the processes take longer to start than all their jobs do to run."""
     first, *others = everyone = run_group(size, models, tmp_path)
     for split, flags in SPLITS.items():

@@ -1,0 +1,247 @@
+"""A fine-tuning run, from claiming its folder to writing its weights and its report."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from snugfit import ops
+from snugfit.checkpoints.adapter import Adapter, write_adapter
+from snugfit.checkpoints.output import refuse_to_replace
+from snugfit.checkpoints.run import RunRecord, is_run, read_record
+from snugfit.checkpoints.run_folder import EVENTS, REPORT, RunFolder
+from snugfit.checkpoints.weights import Whole
+from snugfit.errors import SnugfitError
+from snugfit.hardware import format_size
+from snugfit.model import choose_device, extract_adapter, save_model
+from snugfit.options.finetune import FinetuneOptions
+from snugfit.progress import log
+from snugfit.training.distributed.process_group import ProcessGroup
+from snugfit.training.events import EventLog
+from snugfit.training.job import Plan, agreed, make_job
+from snugfit.training.loading import base_bytes, load_trainable
+from snugfit.training.loop import Checkpointing, TrainingLoop
+from snugfit.training.precision import with_safe_precision
+from snugfit.training.record import (
+    make_record,
+    refuse_differences,
+    refuse_other_jobs,
+    warn_of_new_machine,
+)
+from snugfit.training.results import FinetuneResult
+from snugfit.training.samples import Samples
+from snugfit.training.start import with_harmless_base
+
+Metrics = Sequence[Mapping[str, Any]]
+# Makes report.html from a run's record, results and metrics, and its adapter if it has one.
+Reporter = Callable[[RunRecord, Mapping[str, Any], Metrics, Adapter | None], str]
+
+_DIVERGED_NATS = 1.0
+
+
+def run(options: FinetuneOptions, group: ProcessGroup, reporter: Reporter) -> FinetuneResult:
+    """Every process calls this, and rank 0 alone touches the folder."""
+    assert options.output is not None
+    folder = RunFolder(Path(options.output))
+    with ExitStack() as lock:
+        previous, replaces = group.on_rank_0(lambda: _claim(folder, options, lock))
+        # NCCL takes its buffers at first use, which must come before free memory is measured.
+        group.all_reduce([torch.zeros(1, device=choose_device(options.device))])
+        job = agreed(make_job(options, group, previous))
+        if replaces:
+            refuse_to_replace(folder.path, [*options.inputs, *job.start.folders])
+        record, own_folder = make_record(job), folder.replacement if replaces else folder
+        refuse_other_jobs(group.all_gather(record))
+        if previous:
+            refuse_differences(previous, record, options, own_folder.path)
+        elif options.resume:
+            log.info("There is no run in %s yet, so it starts from the beginning.", folder.path)
+
+        if previous and previous.results is not None:
+            log.info("The run in %s has already finished.", folder.path)
+            result = FinetuneResult.from_json({**previous.results, "output": str(folder.path)})
+        else:
+            if previous:
+                warn_of_new_machine(previous, record)
+            else:
+                job = with_harmless_base(job)
+            result = _Run(job, record, own_folder, reporter).train(resume=previous is not None)
+        group.on_rank_0(folder.take_replacement if replaces else folder.tidy)
+    return result
+
+
+def _claim(
+    folder: RunFolder, options: FinetuneOptions, lock: ExitStack
+) -> tuple[RunRecord | None, bool]:
+    """Lock the folder. Returns the run to resume, and whether it is to replace another."""
+    folder.existing(options.resume, options.overwrite)  # before a lock file is put there
+    folder.refuse_to_lie_in(options.files)
+    lock.enter_context(folder.locked())
+    previous = folder.existing(options.resume, options.overwrite)
+    if previous and options.overwrite:
+        refuse_to_replace(folder.path, options.inputs)
+        return None, True
+    if is_run(folder.replacement.path):
+        return read_record(folder.replacement.path), True
+    return previous, False
+
+
+class _Run:
+    """The part of a run that needs the weights."""
+
+    def __init__(self, job: Plan, record: RunRecord, folder: RunFolder, reporter: Reporter) -> None:
+        if job.lora:
+            log.info("The frozen base is held in %d bits, %s.", job.base_bits, job.why_these_bits)
+        self.model, options = load_trainable(job), job.options
+        if job.checks_precision:
+            job = with_safe_precision(job, self.model)
+        if (job.base_bits, job.precision) != (record.base_bits, record.precision):
+            record = make_record(job)  # the weights turned out to need finer ones
+        self.job, self.record, self.folder, self.reporter = job, record, folder, reporter
+        self.group = job.group
+        self.events: EventLog | None = None
+        resume_with = "--resume in place of --overwrite" if options.overwrite else "--resume"
+        checkpointing = Checkpointing(
+            folder, options.save_minutes, options.save_every, at_end=True, resume_with=resume_with
+        )
+        self.loop = TrainingLoop(
+            self.model,
+            job.device,
+            job.objective,
+            job.objective.rows(job.data.train),
+            job.hyper,
+            job.passes,
+            checkpointing,
+            job.objective.rows(job.data.held_out),
+            job.group,
+        )
+
+    def train(self, resume: bool) -> FinetuneResult:
+        job, loop = self.job, self.loop
+        self._announce()
+        torch.manual_seed(job.options.seed)
+        if saved := self.group.broadcast(resume and self.folder.saved_steps()):
+            notes = loop.resume(saved[-1])
+            samples = Samples(job, len(notes["answers_before"]))
+            loss_before, answers = notes["loss_before"], notes["answers_before"]
+        else:
+            samples = Samples(job, job.options.shown_samples)
+            loss_before, answers = loop.held_out_loss(), samples.answers(self.model)
+        if self.group.is_rank_0:
+            self.folder.begin(self.record, resume)
+            history = self.folder.rewind_metrics(loop.trainer.steps_done)
+            if job.options.log:
+                self.events = EventLog(self.folder.path / EVENTS)
+                for row in [{"step": 0, "eval_loss": loss_before}, *history]:
+                    self.events.add(row)
+        kept = answers if job.options.keeps_samples else []
+        try:
+            loop.run({"loss_before": loss_before, "answers_before": kept}, self._log)
+        except torch.OutOfMemoryError:
+            raise SnugfitError(
+                f"The device ran out of memory in step {loop.trainer.steps_done + 1}. Any "
+                "checkpoint is intact: free some memory or lower --memory, and add --resume; or "
+                "start again with --device cpu or a lower --max-length."
+            ) from None
+        return self._finish(loss_before, samples, answers)
+
+    def _announce(self) -> None:
+        job, loop = self.job, self.loop
+        each = f" in each of {self.group.size} processes" if self.group.size > 1 else ""
+        log.info("Using %s%s, in %s.", ops.describe_kernels(job.device), each, job.precision)
+        trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        log.info(
+            f"Training {trained:,} parameters ({job.method}) for {job.hyper.steps:,} steps on "
+            f"{len(loop.train):,} examples, with {len(loop.held_out or ()):,} held out."
+        )
+        peak = format_size(job.predicted_peak_bytes)
+        log.info(f"Memory should peak near {peak}{each}, in {job.passes.describe()}.")
+
+    def _log(self, metrics: dict[str, Any], before_checkpoint: bool) -> None:
+        if self.group.is_rank_0:
+            self.folder.append_metrics(metrics, durable=before_checkpoint)
+        if self.events:
+            self.events.add(metrics)
+
+    def _finish(
+        self, loss_before: float | None, samples: Samples, answers_before: list[str]
+    ) -> FinetuneResult:
+        job, trainer, tally = self.job, self.loop.trainer, self.loop.tally
+        steps, skipped = trainer.steps_done, trainer.steps_skipped
+        loss_after = tally.best_loss if job.hyper.keep_best else tally.last_loss
+        if skipped == steps or (job.data.held_out and loss_after is None):
+            self._give_up("The loss or its gradient is not finite", ", or --precision fp32")
+        if tally.best_step:
+            trainer.load(self.folder.checkpoint(tally.best_step))
+        rose = loss_after is not None and loss_after > (loss_before or math.inf)
+        if rose or loss_after is None:
+            self._refuse_divergence()
+        if rose:
+            log.warning("The held-out loss rose; try a lower --lr, fewer steps or more data.")
+        answers = samples.answers(self.model)
+        metrics = list(self.folder.metrics()) if self.group.is_rank_0 else []
+        result = FinetuneResult(
+            output=str(Path(str(job.options.output))),
+            steps=steps,
+            skipped_steps=skipped,
+            best_step=tally.best_step,
+            tokens=tally.tokens,
+            trained_tokens=tally.trained_tokens,
+            seconds=tally.seconds,
+            tokens_per_second=tally.tokens / tally.seconds,
+            peak_memory_bytes=self.loop.peak_memory(),
+            train_loss=_recent_loss(metrics),
+            eval_loss_before=loss_before,
+            eval_loss_after=loss_after,
+            kernels=ops.kernels(job.device),
+            base_bits=job.base_bits,
+            precision=job.precision,
+            samples=samples.compare(answers_before[: len(answers)], answers),
+            processes=self.group.size,
+            base_bytes=max(self.group.all_gather(base_bytes(self.model))),
+        )
+        results = dataclasses.asdict(result)
+        if not job.options.keeps_samples:
+            results["samples"] = []
+        weights = dict(self.model.named_parameters())
+        self.group.gathering(weights, lambda whole: self._write(results, metrics, whole))
+        return self.group.broadcast(result)
+
+    def _write(self, results: dict[str, Any], metrics: Metrics, whole: Whole) -> None:
+        base, adapter = self.record.base, None
+        with self.folder.finishing(self.record, results) as staging:
+            if self.job.lora:
+                adapter = extract_adapter(self.model, base.name, base.revision, whole)
+                write_adapter(staging, adapter)
+            else:
+                save_model(self.model, self.job.source.folder, staging, whole)
+            page = self.reporter(self.record, results, metrics, adapter)
+            (staging / REPORT).write_text(page, encoding="utf-8", errors="replace")
+
+    def _refuse_divergence(self) -> None:
+        """Overfitting raises only the held-out loss. Divergence raises the training loss too."""
+        before, after = self.loop.tally.first_loss, self.loop.first_batch_loss()
+        if before is not None and not after <= before + _DIVERGED_NATS:
+            self._give_up(
+                f"The training diverged, as the loss of its first batch rose from {before:.3g} to "
+                f"{after:.3g}"
+            )
+
+    def _give_up(self, cause: str, other_remedy: str = "") -> NoReturn:
+        if self.group.is_rank_0:
+            self.folder.abandon_replacement()
+        raise SnugfitError(
+            f"{cause}, so no model was written; start again with --overwrite and a lower "
+            f"--lr{other_remedy}."
+        )
+
+
+def _recent_loss(metrics: Metrics) -> float | None:
+    """The mean over the trained tokens of the last tenth of the steps."""
+    rows = [row for row in metrics if not row["skipped"]][-math.ceil(len(metrics) / 10) :]
+    tokens = sum(row["trained_tokens"] for row in rows)
+    return sum(row["loss"] * row["trained_tokens"] for row in rows) / tokens if tokens else None
