@@ -90,7 +90,7 @@ class FinetuneOptions(ReadingOptions):
     micro_batch: Annotated[
         int | None,
         Option(
-            "examples in a micro-batch; gradient accumulation keeps the update the same", at_least=1
+            "examples in a micro-batch, for gradient accumulation", at_least=1
         ),
     ] = None
     recompute: Annotated[

@@ -11,7 +11,7 @@ from snugfit import ops
 from snugfit.checkpoints.adapter import Adapter, LoraSettings
 from snugfit.checkpoints.hub import ModelSource, find_model
 from snugfit.checkpoints.run import RunRecord
-from snugfit.data import Examples, Tokenizer
+from snugfit.data import Examples
 from snugfit.errors import SnugfitError
 from snugfit.model import ModelInfo, choose_device
 from snugfit.model.lora import choose_targets
@@ -115,9 +115,7 @@ def make_job(
         log.warning(
             f"--batch-size {options.batch_size} leaves some of {group.size} processes idle."
         )
-    answered = (
-        0 if shards > 1 else _sample_tokens(options, data.tokenizer, data.held_out or data.train)
-    )
+    answered = 0 if shards > 1 else _sample_tokens(options, data)
     work = Workload(options, group, hyper.steps, train.lengths, held_out.lengths, answered)
     fitter = Fitter(options, work, device, estimate, _recorded_batching(options, group, resumed))
     if bits is None:
@@ -256,10 +254,11 @@ def _hyperparameters(options: FinetuneOptions, train: int, held_out: int) -> Hyp
     )
 
 
-def _sample_tokens(options: FinetuneOptions, tokenizer: Tokenizer, pool: Examples) -> int:
+def _sample_tokens(options: FinetuneOptions, data: TrainingData) -> int:
     """Samples are drawn from the shorter half, and get short answers."""
+    pool = data.held_out or data.train
     middle = int(pool.lengths.argsort()[len(pool) // 2])
-    prompt, _ = tokenizer.prompt_and_answer(pool[middle])
+    prompt, _ = data.tokenizer.prompt_and_answer(pool[middle])
     return min(options.shown_samples, len(pool)) * (len(prompt) + _ANSWER_TOKENS)
 
 

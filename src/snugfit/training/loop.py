@@ -4,10 +4,11 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
@@ -103,7 +104,7 @@ class TrainingLoop:
     def resume(self, step: int) -> dict[str, Any]:
         """Go on from that step's checkpoint. Returns the `notes` that were saved in it."""
         notes = self.trainer.load(self.checkpointing.folder.checkpoint(step))
-        self.tally = Tally(**{f.name: notes.pop(f.name) for f in fields(Tally) if f.name in notes})
+        self.tally = msgspec.convert(notes, Tally)
         log.info("Resuming after step %d.", step)
         return notes
 

@@ -1,8 +1,6 @@
 """What `finetune` returns. The fields are those of `--json`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -33,11 +31,6 @@ class FinetuneResult:
     samples: list[Sample]
     processes: int = 1
     base_bytes: int | None = None  # the most that one process holds of the model, at rest
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        values = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
-        return cls(**{**values, "samples": [Sample(**sample) for sample in stored["samples"]]})
 
 
 @dataclass(frozen=True)

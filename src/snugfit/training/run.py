@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
 import torch
 
 from snugfit import ops
@@ -63,7 +64,9 @@ def run(options: FinetuneOptions, group: ProcessGroup, reporter: Reporter) -> Fi
 
         if previous and previous.results is not None:
             log.info("The run in %s has already finished.", folder.path)
-            result = FinetuneResult.from_json({**previous.results, "output": str(folder.path)})
+            result = msgspec.convert(
+                previous.results | {"output": str(folder.path)}, FinetuneResult
+            )
         else:
             if previous:
                 warn_of_new_machine(previous, record)
