@@ -17,12 +17,14 @@ RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 def call(command, stop_after=None, of_last=None, **options):
     """`stop_after` steps, all processes fail. The last process has the options `of_last` too."""
-    step, pack, packed = Trainer.step, Batch.pack, []
+    step, pack, packed, trained_on = Trainer.step, Batch.pack, [], []
 
     def failing(trainer, batches):
         if trainer.steps_done == stop_after:
             raise snugfit.SnugfitError("stopped")
-        return step(trainer, batches)
+        before, result = len(packed), step(trainer, batches)
+        trained_on.extend(packed[before:])
+        return result
 
     def noting(examples, device):
         examples = list(examples)
@@ -32,9 +34,8 @@ def call(command, stop_after=None, of_last=None, **options):
     Trainer.step, Batch.pack = failing, noting
     try:
         options |= of_last if of_last and RANK == SIZE - 1 else {}
-        return dataclasses.asdict(getattr(snugfit, command)(**options, processes=SIZE)) | {
-            "saw": packed
-        }
+        result = getattr(snugfit, command)(**options, processes=SIZE)
+        return dataclasses.asdict(result) | {"saw": packed, "trained_on": trained_on}
     except snugfit.SnugfitError as error:
         return {"error": str(error)}
     finally:

@@ -153,7 +153,7 @@ def test_a_process_group_does_what_one_process_does(size, models, alone, tmp_pat
             assert first[f"plain {run}"]["base_bytes"] == alone[run]["base_bytes"]
             assert first[f"sharded {run}"]["base_bytes"] <= 1.1 / size * alone[run]["base_bytes"]
     with subtests.test("an epoch takes each example once"):
-        seen = [tuple(ids) for each in everyone for ids in each["epoch"]["saw"]]
+        seen = [tuple(ids) for each in everyone for ids in each["epoch"]["trained_on"]]
         assert len(seen) == len(set(seen)) == len(ROWS)
     with subtests.test("machines with other files are refused, and need no shared disk"):
         assert f"Process {size - 1} was given another job" in first["other data"]["error"]

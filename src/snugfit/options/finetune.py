@@ -89,9 +89,7 @@ class FinetuneOptions(ReadingOptions):
     ] = None
     micro_batch: Annotated[
         int | None,
-        Option(
-            "examples in a micro-batch, for gradient accumulation", at_least=1
-        ),
+        Option("examples in a micro-batch, for gradient accumulation", at_least=1),
     ] = None
     recompute: Annotated[
         bool | None, Option("gradient checkpointing, to save memory (default: only as needed)")
