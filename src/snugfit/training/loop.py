@@ -22,7 +22,7 @@ from snugfit.signals import Interrupted, deferred_signals
 from snugfit.training.batches import shares, shuffled_batches, steps_per_epoch
 from snugfit.training.distributed.process_group import ProcessGroup
 from snugfit.training.micro_batches import MicroBatching
-from snugfit.training.objectives import Objective, Rows
+from snugfit.training.objectives import Objective, TrainingRows
 from snugfit.training.trainer import Step, Trainer
 
 
@@ -76,11 +76,11 @@ class TrainingLoop:
     model: LanguageModel
     device: torch.device
     objective: Objective
-    train: Rows
+    train: TrainingRows
     hyper: Hyperparameters
     micro_batching: MicroBatching
     checkpointing: Checkpointing
-    held_out: Rows | None = None
+    held_out: TrainingRows | None = None
     group: ProcessGroup = ProcessGroup()  # noqa: RUF009 (it is frozen)
 
     def __post_init__(self) -> None:
@@ -148,7 +148,7 @@ class TrainingLoop:
         if not self.held_out:
             return None
 
-        def micro_batches(rows: Rows) -> Iterator[Batch]:
+        def micro_batches(rows: TrainingRows) -> Iterator[Batch]:
             size = self.hyper.batch_size  # so that no micro-batch outgrows those of training
             with progress("Held-out loss", len(rows), "example") as bar:
                 for start in range(0, len(rows), size):
@@ -226,7 +226,7 @@ class TrainingLoop:
         self._use(leaner)
         return self._update(indices)
 
-    def _micro_batches(self, rows: Rows, indices: Sequence[int]) -> Iterator[Batch]:
+    def _micro_batches(self, rows: TrainingRows, indices: Sequence[int]) -> Iterator[Batch]:
         """This process's part of a batch of these rows."""
         by_rank = self._split(rows, indices)
         own = by_rank[self.group.rank]
@@ -238,7 +238,7 @@ class TrainingLoop:
             self._filler = Batch.pack(rows.subset([shortest]), self.device)
             yield from [self._filler] * (max(map(len, by_rank)) - len(own))
 
-    def _split(self, rows: Rows, indices: Sequence[int]) -> list[list[list[int]]]:
+    def _split(self, rows: TrainingRows, indices: Sequence[int]) -> list[list[list[int]]]:
         """For each process, the rows of each micro-batch."""
         by_rank = []
         for share in shares(rows.lengths[list(indices)].tolist(), self.group.size):
@@ -259,7 +259,7 @@ class TrainingLoop:
         """The means of the objective's metrics since the last call, over all processes."""
         own = {name: torch.cat(parts).tolist() for name, parts in self._metrics.items()}
         self._metrics.clear()
-        pooled = defaultdict(list)
+        pooled: dict[str, list[float]] = defaultdict(list)
         for each in self.group.all_gather(own):
             for name, values in each.items():
                 pooled[prefix + name] += filter(math.isfinite, values)

@@ -8,19 +8,19 @@ from snugfit.errors import SnugfitError
 RENDEZVOUS = "SNUGFIT_RENDEZVOUS"  # a file, which `--processes` names in place of a port
 
 
-class Ranks(NamedTuple):
+class ProcessPlace(NamedTuple):
     rank: int
     processes: int
     local_rank: int
     processes_per_node: int
 
 
-def place() -> Ranks:
+def place() -> ProcessPlace:
     known = os.environ.keys()
     if not ({"RANK", "WORLD_SIZE"} <= known and {"MASTER_ADDR", RENDEZVOUS} & known):
-        return Ranks(0, 1, 0, 1)
+        return ProcessPlace(0, 1, 0, 1)
     rank, processes = _number("RANK", 0), _number("WORLD_SIZE", 1)
-    return Ranks(
+    return ProcessPlace(
         rank, processes, _number("LOCAL_RANK", rank), _number("LOCAL_WORLD_SIZE", processes)
     )
 

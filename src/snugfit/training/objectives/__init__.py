@@ -16,7 +16,7 @@ from snugfit.model import Batch, LanguageModel
 Losses = tuple[Tensor, dict[str, Tensor]]
 
 
-class Rows(Protocol):
+class TrainingRows(Protocol):
     """The units that are shuffled and batched. A row's sequences stay in one micro-batch."""
 
     @property
@@ -31,7 +31,7 @@ class Rows(Protocol):
 
 
 class Objective(ABC):
-    def rows(self, examples: Examples) -> Rows:
+    def rows(self, examples: Examples) -> TrainingRows:
         """By default each sequence is a row. This is called before any weight is loaded."""
         return examples
 
