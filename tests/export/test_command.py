@@ -194,11 +194,22 @@ def test_tensors_that_pass_in_many_pieces_give_the_same_export(qlora, tmp_path, 
     whole = snugfit.export(qlora, tmp_path / "a/out", **options)
     for module in ("snugfit.model.merging", "snugfit.checkpoints.gguf_file"):
         monkeypatch.setattr(f"{module}._PANEL", 2000)
-    monkeypatch.setattr("snugfit.checkpoints.state_dict._REMAP_BYTES", 50_000)
+    monkeypatch.setattr("snugfit.checkpoints.streaming.lazy.BLOCK_BYTES", 3000)
     pieces = snugfit.export(qlora, tmp_path / "b/out", **options)
     assert pieces.check.kl == pytest.approx(whole.check.kl, rel=0.01)
     [name] = [name for name in whole.files if name.endswith((".safetensors", ".bin", ".gguf"))]
     assert (tmp_path / "a/out" / name).read_bytes() == (tmp_path / "b/out" / name).read_bytes()
+
+
+def test_a_calibrated_export_may_have_shards_smaller_than_its_tensors(base, tmp_path):
+    options = {"format": "bitsandbytes", "data": ROWS, "calibration_tokens": 256}
+    snugfit.export(base, tmp_path / "one", **options)
+    snugfit.export(base, tmp_path / "many", shard_size=5000, **options)
+    shards = [load_file(path) for path in (tmp_path / "many").glob("*.safetensors")]
+    joined = {name: tensor for shard in shards for name, tensor in shard.items()}
+    whole = load_file(tmp_path / "one/model.safetensors")
+    torch.testing.assert_close(joined, whole, atol=0, rtol=0)
+    assert len(shards) > 2
 
 
 @pytest.mark.parametrize(

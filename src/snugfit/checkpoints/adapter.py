@@ -4,24 +4,24 @@ import dataclasses
 import math
 import re
 import shutil
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import torch
 from torch import Tensor
 
 from snugfit.checkpoints.base_model import read_adapter_config
 from snugfit.checkpoints.documents import write_config
-from snugfit.checkpoints.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_FILES
+from snugfit.checkpoints.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER_FILES, no_safetensors
 from snugfit.checkpoints.weights import Weights, write_safetensors
 from snugfit.errors import SnugfitError
 from snugfit.progress import log
 
 _PREFIX = "base_model.model."
 _MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-_WHOLE = re.compile(r"base_model\.model\.(?!.*\b(?:lora_|base_layer))(.+\.(?:weight|bias))")
+_WHOLE = re.compile(r"base_model\.model\.(?!.*\b(?:lora_|base_layer))(.+)")
 # After a resize PEFT also stores both halves of its wrapper, and loads neither.
 _WRAPPER_COPY = re.compile(r".+\.(modules_to_save|original_module)\.weight")
 _READ = {
@@ -55,6 +55,10 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 _OFF: tuple[object, ...] = (None, [], {})
+_Rank = Annotated[int, msgspec.Meta(gt=0)]
+_Integer = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
+_Alpha = _Integer | Annotated[float, msgspec.Meta(gt=-1e308, lt=1e308)]
+_Dropout = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class LoraSettings:
 
     @property
     def scale(self) -> float:
-        """Of a module for which no exception is made."""
+        """Of a module that has no rank or alpha of its own."""
         return self._scale(self.alpha, self.rank)
 
     def rank_of(self, module: str) -> int:
@@ -146,14 +150,12 @@ def read_adapter(folder: Path) -> Adapter:
     settings = _read_settings(config, folder / ADAPTER_CONFIG)
     path = folder / ADAPTER_WEIGHTS
     if not path.is_file() and (folder / "adapter_model.bin").is_file():
-        raise SnugfitError(
-            f"{folder} has only pickled weights (adapter_model.bin), which can run code when "
-            "loaded; convert them to safetensors."
-        )
+        raise no_safetensors(str(folder), {"adapter_model.bin"})
     weights = Weights([path])
     halves: dict[str, dict[str, Tensor]] = {}
     whole = {}
     for name in weights.entries:
+        weights.lazy(name, integers=False)
         if match := _MATRIX.fullmatch(name):
             halves.setdefault(match[1], {})[match[2]] = weights.read(name).to(torch.float32)
         elif not (match := _WHOLE.fullmatch(name)):
@@ -162,8 +164,7 @@ def read_adapter(folder: Path) -> Adapter:
                 "nor part of a saved module."
             )
         elif not _WRAPPER_COPY.fullmatch(name):
-            weights.check(name)
-            whole[match[1]] = weights.map(name)
+            whole[match[1]] = weights.checked(name).map()
     for module, pair in halves.items():
         if len(pair) < 2:
             raise SnugfitError(f"{path}: {module!r} has a lora_{next(iter(pair))} with no partner.")
@@ -191,56 +192,38 @@ def _read_settings(config: dict[str, Any], path: Path) -> LoraSettings:
         off = value is False or value in _OFF
         if not (off or key in _READ or key in _INERT or value in _ALLOWED.get(key, ())):
             raise SnugfitError(f"{path}: the adapter option {key!r} = {value!r} is not supported.")
-    rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)  # PEFT's defaults
-    dropout, targets = config.get("lora_dropout") or 0.0, config.get("target_modules") or []
-    ranks, alphas = config.get("rank_pattern") or {}, config.get("alpha_pattern") or {}
-    whole = config.get("modules_to_save") or []
-    for key, valid in {
-        "r": _is_rank(rank),
-        "lora_alpha": _is_alpha(alpha),
-        "rank_pattern": _are_patterns(ranks) and all(map(_is_rank, ranks.values())),
-        "alpha_pattern": _are_patterns(alphas) and all(map(_is_alpha, alphas.values())),
-        "modules_to_save": isinstance(whole, list) and all(isinstance(x, str) for x in whole),
-        "lora_dropout": isinstance(dropout, int | float) and 0 <= dropout < 1,
-        "target_modules": isinstance(targets, str | list),
-    }.items():
-        if not valid:
-            raise SnugfitError(f"{path}: {key} cannot be {config[key]!r}.")
-    if targets == "all-linear":
-        targets = []
-    if isinstance(targets, list):
-        targets = tuple(map(str, targets))
+
+    # Any empty value turns an option off, but a rank or an alpha cannot be off.
+    given = {key: value for key, value in config.items() if value or key in ("r", "lora_alpha")}
+
+    def read(key: str, kind: Any, default: Any) -> Any:
+        try:
+            return msgspec.convert(given.get(key, default), kind)
+        except msgspec.ValidationError:
+            raise SnugfitError(f"{path}: {key} cannot be {config[key]!r}.") from None
+
+    def read_patterns(key: str, kind: Any) -> tuple[tuple[str, Any], ...]:
+        patterns = read(key, dict[str, kind], {})
+        try:
+            for pattern in patterns:
+                _ends("", pattern)
+        except re.error:
+            raise SnugfitError(f"{path}: {key} cannot be {config[key]!r}.") from None
+        return tuple(patterns.items())
+
+    targets = read("target_modules", str | tuple[str, ...], ())
     return LoraSettings(
-        rank,
-        alpha,
-        dropout,
-        targets,
+        rank=read("r", _Rank, 8),  # this and alpha default as in PEFT
+        alpha=read("lora_alpha", _Alpha, 8),
+        dropout=read("lora_dropout", _Dropout, 0.0),
+        targets=() if targets == "all-linear" else targets,
         rank_stabilized=bool(config.get("use_rslora")),
-        ranks=tuple(ranks.items()),
-        alphas=tuple(alphas.items()),
-        trained_whole=tuple(whole),
+        ranks=read_patterns("rank_pattern", _Rank),
+        alphas=read_patterns("alpha_pattern", _Alpha),
+        trained_whole=read("modules_to_save", tuple[str, ...], ()),
         keeps_tie=bool(config.get("ensure_weight_tying")),
     )
 
 
 def _ends(module: str, pattern: str) -> bool:
     return re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module) is not None
-
-
-def _is_rank(value: object) -> bool:
-    return isinstance(value, int) and value > 0
-
-
-def _is_alpha(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
-
-
-def _are_patterns(value: object) -> bool:
-    if not isinstance(value, dict):
-        return False
-    try:
-        for pattern in value:
-            _ends("", pattern)
-    except re.error:
-        return False
-    return True

@@ -20,7 +20,7 @@ from snugfit.errors import SnugfitError
 
 
 def find_config(model: str | os.PathLike[str]) -> Path:
-    """That of its base, if the model is an adapter. It takes no weights and no PyTorch."""
+    """A model's config.json, or for an adapter its base's. Needs neither weights nor PyTorch."""
     source = find_model(model, weights=False)
     if (source.folder / CONFIG).is_file():
         return source.folder / CONFIG
@@ -89,10 +89,11 @@ def _find_folder(adapter: ModelSource, name: str, identity: str | None) -> Path:
             f"The base model of {adapter.name} is no longer at {name}; "
             f"put it, or a link to it, there or at {beside}."
         )
-    for folder in found if identity and len(found) > 1 else []:
-        with suppress(SnugfitError):  # it has no weights
-            if model_identity(folder) == identity:
-                return folder
+    if identity and len(found) > 1:
+        for folder in found:
+            with suppress(SnugfitError):  # it has no weights
+                if model_identity(folder) == identity:
+                    return folder
     return found[0]
 
 

@@ -1,63 +1,79 @@
-"""A model folder's tensors, read one at a time, whether it is plain, ours or bitsandbytes'."""
+"""A model folder: its config and its tensors, which are dense or quantized."""
 
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from snugfit.checkpoints.bitsandbytes import find_matrices, is_bitsandbytes
+from snugfit.checkpoints.bitsandbytes import StoredNF4, find_matrices, is_bitsandbytes
 from snugfit.checkpoints.documents import read_json
 from snugfit.checkpoints.hub import CONFIG, weight_files
-from snugfit.checkpoints.quantization_config import PackedTensor, read_quantization
+from snugfit.checkpoints.quantization_config import PackedTensor, parse_quantization
 from snugfit.checkpoints.weights import Weights, check_finite
 from snugfit.errors import SnugfitError
 from snugfit.ops.formats.grouped import Grouped
-from snugfit.ops.formats.nf4 import NF4
+from snugfit.ops.formats.packed import Packed
 from snugfit.options.scheme import BLOCK
 
 _SCALES, _OFFSETS = "_scales", "_offsets"
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, integers: bool = False) -> None:
-        self.quantization = read_quantization(folder)
+    """The config is parsed once, here. The weights need not be downloaded until they are used."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.config = folder, read_json(folder / CONFIG)
+        self.quantization = parse_quantization(self.config, folder / CONFIG)
         self.packed = self.quantization.tensors if self.quantization else {}
-        self.weights = Weights(weight_files(folder), integers)  # the tensors that are not packed
-        foreign = is_bitsandbytes(read_json(folder / CONFIG), folder / CONFIG)
-        self.quantized = bool(foreign or self.quantization)
-        self._parts = Weights(weight_files(folder) if self.quantized else [], integers=True)
-        self.bitsandbytes = find_matrices(self._parts, folder) if foreign else {}
-        for matrix in self.bitsandbytes.values():
-            for part in matrix.parts:
-                del self.weights.entries[part]
-        for name, tensor in self.packed.items():
-            for part, wanted in packed_layout(name, tensor).items():
-                found = self.weights.entries.pop(part, None)
-                if not found or (found.shape, self._parts.dtype(part)) != (
-                    wanted.shape,
-                    wanted.dtype,
-                ):
-                    raise SnugfitError(
-                        f"{folder} is damaged: {part!r} is missing, or is not as its config says."
-                    )
+
+    @property
+    def is_bitsandbytes(self) -> bool:
+        return is_bitsandbytes(self.config, self.folder / CONFIG)
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.quantization or self.is_bitsandbytes)
+
+    @cached_property
+    def weights(self) -> Weights:
+        """The tensors as they are stored, so a packed one is several."""
+        weights = Weights(weight_files(self.folder))
+        for part, wanted in self._packed_parts().items():
+            found = weights.entries.get(part)
+            if not found or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+                raise SnugfitError(
+                    f"{self.folder} is damaged: {part!r} is missing, or is not as its config says."
+                )
+        return weights
+
+    @cached_property
+    def bitsandbytes(self) -> dict[str, StoredNF4]:
+        return find_matrices(self.weights, self.folder) if self.is_bitsandbytes else {}
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the original tensors."""
-        tensors = self.weights.entries | self.packed | self.bitsandbytes
+        parts = set(self._packed_parts()).union(*(x.parts for x in self.bitsandbytes.values()))
+        dense = {name: each for name, each in self.weights.entries.items() if name not in parts}
+        tensors = dense | self.packed | self.bitsandbytes
         return {name: each.shape for name, each in tensors.items()}
+
+    def _packed_parts(self) -> dict[str, Tensor]:
+        layouts = (packed_layout(name, tensor) for name, tensor in self.packed.items())
+        return {part: like for layout in layouts for part, like in layout.items()}
 
     def is_packed(self, name: str) -> bool:
         return name in self.packed or name in self.bitsandbytes
 
-    def read(self, name: str) -> Tensor | Grouped | NF4:
+    def read(self, name: str) -> Tensor | Packed:
         """A packed tensor comes as `PackedTensor.matrix`."""
         if name in self.bitsandbytes:
-            return self.bitsandbytes[name].read(self._parts)
+            return self.bitsandbytes[name].read(self.weights)
         if name not in self.packed:
             return self.weights.read(name)
         tensor = self.packed[name]
-        parts = [self._parts.map(part).clone() for part in packed_layout(name, tensor)]
+        parts = [self.weights.lazy(part).read() for part in packed_layout(name, tensor)]
         for part in parts[1:]:
             check_finite(part, name)
         codes, scales, *offsets = (part.flatten(1).view(torch.uint8) for part in parts)
@@ -77,10 +93,8 @@ def packed_layout(name: str, tensor: PackedTensor) -> dict[str, Tensor]:
         name + _SCALES: (groups, torch.float16),
     }
     if scheme.offset != "none":
-        parts[name + _OFFSETS] = (
-            groups,
-            torch.float16 if scheme.offset == "minimum" else torch.uint8,
-        )
+        dtype = torch.float16 if scheme.offset == "minimum" else torch.uint8
+        parts[name + _OFFSETS] = groups, dtype
     return {
         part: torch.empty(shape, dtype=dtype, device="meta")
         for part, (shape, dtype) in parts.items()
@@ -91,6 +105,5 @@ def packed_parts(name: str, weight: Grouped) -> dict[str, Tensor]:
     layout = packed_layout(name, PackedTensor(weight.scheme, weight.shape))
     return {
         part: values.view(like.dtype).view(like.shape)
-        for (part, like), values in zip(layout.items(), weight[:3], strict=False)
-        if values is not None
+        for (part, like), values in zip(layout.items(), weight.parts.values(), strict=True)
     }

@@ -98,7 +98,7 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
     if not (folder / WEIGHTS_INDEX).is_file():
-        raise _no_safetensors(str(folder), _names_in(folder))
+        raise no_safetensors(str(folder), _names_in(folder))
     shards = [folder / name for name in _shard_names(folder / WEIGHTS_INDEX)]
     for shard in shards:
         if not shard.is_file():
@@ -150,7 +150,7 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(names))
 
 
-def _no_safetensors(model: str, files: Set[str]) -> SnugfitError:
+def no_safetensors(model: str, files: Set[str]) -> SnugfitError:
     if pickles := sorted(name for name in files if name.endswith((".bin", ".pt", ".pth"))):
         return SnugfitError(
             f"{model} has only pickled weights ({pickles[0]}), which can run code when loaded; "
@@ -227,13 +227,13 @@ def _fetch(repository: Repository, files: Set[str], weights: bool) -> ModelSourc
     is_whole = CONFIG in files and files & {WEIGHTS, WEIGHTS_INDEX}
     if ADAPTER_CONFIG in files and not is_whole:
         if "adapter_model.bin" in files and ADAPTER_WEIGHTS not in files:
-            raise _no_safetensors(name, {"adapter_model.bin"})
+            raise no_safetensors(name, {"adapter_model.bin"})
         folder = repository.fetch([*(small - {CONFIG}), *adapter])
         return ModelSource(name, folder, repository.commit)
     if CONFIG not in files:
         raise SnugfitError(f"{name} is not a Hugging Face model: it has no {CONFIG}.")
     if weights and not is_whole:
-        raise _no_safetensors(name, files)
+        raise no_safetensors(name, files)
     if repository.online:
         log.info("Downloading %s%s.", "" if weights else "the config and tokenizer of ", name)
     folder = repository.fetch(small)

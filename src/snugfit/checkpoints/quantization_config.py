@@ -59,8 +59,11 @@ class QuantizationConfig:
 
 def read_quantization(folder: Path) -> QuantizationConfig | None:
     """None for a model that `quantize` did not write."""
-    path = folder / CONFIG
-    stored = read_json(path).get(KEY)
+    return parse_quantization(read_json(folder / CONFIG), folder / CONFIG)
+
+
+def parse_quantization(config: dict[str, Any], path: Path) -> QuantizationConfig | None:
+    stored = config.get(KEY)
     if not isinstance(stored, dict) or stored.get("quant_method") != _OURS:
         return None
     return parse_record(QuantizationConfig, stored, path, VERSION, _upgrade, complete=True)
@@ -68,7 +71,7 @@ def read_quantization(folder: Path) -> QuantizationConfig | None:
 
 def _upgrade(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["version"] == 1:  # assuming that the model is fine-tuned only adds calibration
-        stored |= {"fine_tuned": True, "float_activations": False, "licences": []}
+        stored = stored | {"fine_tuned": True, "float_activations": False, "licences": []}
     # A scheme is stored as text, and a tensor's orientation has no safe default.
     tensors = {
         name: each | {"scheme": Scheme.parse(each["scheme"]), "transposed": each["transposed"]}

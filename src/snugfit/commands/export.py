@@ -1,24 +1,16 @@
 """`export`: a model in another tool's format, read back and compared with its source."""
 
-import re
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit import hardware, ops
-from snugfit.checkpoints.base_model import remember_base
-from snugfit.checkpoints.export_note import NOTE, AdapterBase, ExportNote, read_export_note
-from snugfit.checkpoints.hub import model_identity
 from snugfit.checkpoints.output import Output
 from snugfit.commands.cli.check import describe_check
 from snugfit.commands.cli.tables import table
 from snugfit.commands.cli.terminal import one_line
-from snugfit.conversion import bitsandbytes, compressed_tensors, dense, peft
-from snugfit.conversion.card import write_card
-from snugfit.conversion.check import check_export
-from snugfit.conversion.target import Source, Target, TypeShare
-from snugfit.errors import SnugfitError
+from snugfit.conversion.exporting import choose_target, is_earlier_export, write_export
+from snugfit.conversion.target import Source, TypeShare
 from snugfit.hardware import format_size
 from snugfit.inference.fidelity import Check
 from snugfit.model import choose_device
@@ -45,16 +37,16 @@ class ExportResult:
 @ops.releasing_buffers()
 def export(options: ExportOptions) -> ExportResult:
     path, device = Path(options.output).expanduser(), choose_device(options.device)
-    output = Output(path, options.overwrite, lambda found: _is_earlier(found, options))
+    output = Output(path, options.overwrite, lambda found: is_earlier_export(found, options))
     output.check(options.inputs)
     stored = open_model(options.model)
     output.check(stored.folders)
-    target = _target(Source(stored, options, device))
+    target = choose_target(Source(stored, options, device))
     options.warn_of_unused_reading()
     if not target.calibrated:
-        unused = (
-            ["calibration_tokens", "method"] if options.method == "gptq" else ["calibration_tokens"]
-        )
+        unused = ["calibration_tokens"]
+        if options.method == "gptq":
+            unused.append("method")
         if options.verify is False or target.source.text.own is not None:
             unused.append("data")  # not even for the check
         options.warn_of_unused(unused, "where nothing is calibrated")
@@ -64,15 +56,7 @@ def export(options: ExportOptions) -> ExportResult:
         log.warning("%s", note)
 
     with output.writing() as partial:
-        if not options.is_one_file:
-            partial.mkdir()
-        target.write(partial)
-        check = check_export(target, partial) if options.verify is not False else None
-        if not options.is_one_file:
-            for name, file in stored.licences.items():
-                shutil.copyfile(file, partial / name)
-            write_card(partial, target, check)
-            _note(target.source, partial).write(partial)
+        check = write_export(target, partial)
     files = [path] if options.is_one_file else sorted(path.iterdir())
     return ExportResult(
         output=str(path),
@@ -84,51 +68,6 @@ def export(options: ExportOptions) -> ExportResult:
         calibration_tokens=target.calibrated.tokens if target.calibrated else 0,
         check=check,
         peak_memory_bytes=hardware.peak_memory(),
-    )
-
-
-def _target(source: Source) -> Target:
-    options, info = source.options, source.stored.info
-    general = {"hf": dense.HuggingFace, "pytorch": dense.StateDict, "peft": peft.Peft}
-    if options.format in general:
-        return general[options.format](source)
-    if not info.native:
-        raise SnugfitError(
-            f"--format {options.format} is not supported for {info.architecture}, which runs "
-            "through Transformers; use --format hf, pytorch or peft."
-        )
-    if options.format == "bitsandbytes":
-        return bitsandbytes.Bitsandbytes(source)
-    if options.format == "compressed-tensors":
-        return compressed_tensors.CompressedTensors(source)
-    from snugfit.conversion.gguf import (
-        lora,  # the `gguf` package is slow to import
-        model,  # the `gguf` package is slow to import
-    )
-
-    return lora.GgufLora(source) if options.adapter_only else model.GgufModel(source)
-
-
-def _note(source: Source, folder: Path) -> ExportNote:
-    stored, base = source.stored, None
-    if source.options.format == "peft":
-        base = AdapterBase(model_identity(stored.base.folder), stored.base_bits, stored.precision)
-        if not stored.base.revision:
-            remember_base(base.identity, stored.base.folder)
-    names = sorted(file.name for file in folder.iterdir())
-    return ExportNote(str(source.options.format), names, stored.is_fine_tuned, base)
-
-
-def _is_earlier(path: Path, options: ExportOptions) -> bool:
-    """A GGUF model or LoRA, as is to be written, or a folder of nothing but an export."""
-    if path.is_file():
-        with path.open("rb") as file:
-            head = file.read(1024)
-        is_lora = re.search(rb"(?s)general\.type.{12}adapter", head) is not None
-        return head.startswith(b"GGUF") and options.is_one_file and is_lora == options.adapter_only
-    note = read_export_note(path)
-    return note is not None and all(
-        file.name in (NOTE, ".DS_Store", *note.files) for file in path.iterdir()
     )
 
 

@@ -44,7 +44,8 @@ class Bitsandbytes(Folder):
             )
         elif not self._keeps_codes:
             self.is_faithful = False
-            self.note(f"The weights are rounded to NF4{' a second time' * stored.quantized}.")
+            again = " a second time" if stored.quantized else ""
+            self.note(f"The weights are rounded to NF4{again}.")
         elif any(map(self.merged.checkpoint.is_packed, (EMBEDDING, HEAD))):
             self.note("The quantized embedding or head is written out: only the blocks stay NF4.")
 
@@ -57,12 +58,12 @@ class Bitsandbytes(Folder):
         return stored_parts("weight", weight, self._dtype)
 
     def config(self) -> dict[str, Any]:
-        dense = [name for name in (HEAD, *self.merged.modules) if name not in self.packed]
         checkpoint = self.merged.checkpoint
         single = checkpoint.packed or any(x.mean is None for x in checkpoint.bitsandbytes.values())
+        # Double quantization, unless the scales are to stay the fp16 ones that they are.
         nested = not (self.calibrated or (single and self._keeps_codes))
-        modules = [name.removesuffix(".weight") for name in dense]
-        return super().config() | {KEY: quantization_config(nested, self._dtype, modules)}
+        quantization = quantization_config(nested, self._dtype, self.dense_modules())
+        return super().config() | {KEY: quantization}
 
     def tensors(self) -> Iterable[Written]:
         yield from super().tensors()

@@ -63,5 +63,5 @@ def write_card(folder: Path, target: Target, check: Check | None) -> None:
 def _code(text: str) -> str:
     """A span of code, in which nothing is markup."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    margin = " " * (len(fence) > 1)
+    margin = " " if len(fence) > 1 else ""
     return f"{fence}{margin}{' '.join(text.split())}{margin}{fence}"

@@ -7,17 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snugfit.checkpoints.documents import read_json
-from snugfit.checkpoints.hub import CONFIG, weight_files
+from snugfit.checkpoints.checkpoint import Checkpoint
 from snugfit.checkpoints.quantization_config import KEY
-from snugfit.checkpoints.weights import Weights
 from snugfit.conversion.folder import Folder
 from snugfit.conversion.target import Source
 from snugfit.errors import SnugfitError
 from snugfit.inference.fidelity import logits_from
 from snugfit.model import Batch
-from snugfit.model.merging import mapped_panels
-from snugfit.model.saved_modules import HEAD
+from snugfit.model.merging import panels_of
 from snugfit.model.streamed import Tensors
 from snugfit.ops.formats.grouped import Grouped, unpack
 from snugfit.options.scheme import Scheme
@@ -108,19 +105,18 @@ class CompressedTensors(Folder):
             }
             for scheme, modules in targets.items()
         ]
-        dense = [name for name in (HEAD, *self.merged.modules) if name not in self.packed]
         quantization = {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": layout,
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": [name.removesuffix(".weight") for name in dense],
+            "ignore": self.dense_modules(),
         }
         return super().config() | {KEY: quantization}
 
     def logits(self, path: Path, batch: Batch) -> Tensor:
-        weights = Weights(weight_files(path), integers=True)
-        groups = read_json(path / CONFIG)[KEY]["config_groups"].values()
+        written = Checkpoint(path)
+        weights, groups = written.weights, written.config[KEY]["config_groups"].values()
         bits = {
             module: each["weights"]["num_bits"] for each in groups for module in each["targets"]
         }
@@ -140,7 +136,7 @@ class CompressedTensors(Folder):
             groups = codes.unflatten(1, (scales.shape[1], -1)).float()
             return groups.sub_(zero[..., None]).mul_(scales).flatten(1)
 
-        tensors = Tensors(read, lambda name: mapped_panels(lambda: weights.map(name)))
+        tensors = Tensors(read, lambda name: panels_of(weights.lazy(name)))
         return logits_from(self.merged, tensors, None, batch)
 
 

@@ -6,15 +6,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from snugfit.checkpoints.state_dict import map_state_dict, state_dict_reader
 from snugfit.checkpoints.streaming.copying import FilePlan, write_files
 from snugfit.checkpoints.streaming.lazy import computed
-from snugfit.checkpoints.streaming.torch_file import add_torch_file
+from snugfit.checkpoints.streaming.torch_file import add_torch_file, read_torch_file
 from snugfit.conversion.folder import Folder
 from snugfit.conversion.target import Source
 from snugfit.inference.fidelity import logits_from
 from snugfit.model import Batch
-from snugfit.model.merging import mapped_panels
+from snugfit.model.merging import panels_of
 from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.model.streamed import Tensors
 
@@ -42,14 +41,14 @@ class StateDict(HuggingFace):
         write_files({folder / _STATE_DICT: plan})
 
     def logits(self, path: Path, batch: Batch) -> Tensor:
-        file = path / _STATE_DICT
+        lazy = read_torch_file(path / _STATE_DICT)
         if self.source.stored.info.native:
-            read = state_dict_reader(file)
-            tensors = Tensors(read, lambda name: mapped_panels(lambda: read(name)))
+            tensors = Tensors(lambda name: lazy[name].map(), lambda name: panels_of(lazy[name]))
             return logits_from(self.merged, tensors, None, batch)
         from snugfit.model.fallback import load_inner
 
-        model = load_inner(path, torch.float32, map_state_dict(file)).to(batch.device).eval()
+        state_dict = {name: tensor.map() for name, tensor in lazy.items()}
+        model = load_inner(path, torch.float32, state_dict).to(batch.device).eval()
         with torch.no_grad():
             examples = batch.ids.to(batch.device).split([span.length for span in batch.spans])
             logits = torch.cat([model(input_ids=ids[None]).logits[0] for ids in examples])

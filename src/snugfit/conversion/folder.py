@@ -1,4 +1,4 @@
-"""A folder that Transformers loads: sharded safetensors, a config, and the files about text."""
+"""A folder that Transformers loads: sharded safetensors, a config, and the tokenizer."""
 
 import shutil
 from collections.abc import Iterable, Iterator
@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from snugfit.checkpoints.documents import write_config
-from snugfit.checkpoints.hub import CONFIG, WEIGHTS, WEIGHTS_INDEX
-from snugfit.checkpoints.weights import safetensors_writer
+from snugfit.checkpoints.hub import CONFIG, WEIGHTS_INDEX
+from snugfit.checkpoints.streaming.safetensors_files import split_shards
+from snugfit.checkpoints.weights import shard_writer
 from snugfit.conversion.target import Source, Target, Written
 from snugfit.data.portable import save_tokenizer
 from snugfit.inference.fidelity import logits_of
 from snugfit.model import Batch
 from snugfit.model.opening import open_model
+from snugfit.model.saved_modules import HEAD
 from snugfit.options.declared import parse_size
 from snugfit.progress import progress
 
@@ -30,12 +32,17 @@ class Folder(Target):
         self.packed: dict[str, str] = {}  # tensor: the name of its type
 
     def pack(self, name: str) -> dict[str, Tensor]:
-        """The stored parts of one of `packed`, by what follows its module's name."""
+        """The stored parts of one of `packed`, by their names within its module."""
         raise NotImplementedError
 
     def config(self) -> dict[str, Any]:
         # Code that came with the model is not copied.
         return {key: value for key, value in self.merged.config.items() if key != "auto_map"}
+
+    def dense_modules(self) -> list[str]:
+        """The linear layers that a reader must leave unquantized."""
+        names = (HEAD, *self.merged.modules)
+        return [name.removesuffix(".weight") for name in names if name not in self.packed]
 
     def tensors(self) -> Iterable[Written]:
         for name, like in self.merged.layout.items():
@@ -53,28 +60,22 @@ class Folder(Target):
                 shutil.copyfile(file, path / file.name)
 
     def write_weights(self, folder: Path) -> None:
-        shards = list(self._shards())
-        places: dict[str, str] = {}
-        with progress("Writing", len(self._layouts), "tensor") as advance:
-            for index, names in enumerate(shards, 1):
-                file = f"model-{index:05}-of-{len(shards):05}.safetensors"
-                layout = {key: like for name in names for key, like in self._layouts[name].items()}
-                places |= dict.fromkeys(layout, file)
-                with safetensors_writer(
-                    folder / (file if shards[1:] else WEIGHTS), layout
-                ) as write:
-                    for name in names:
-                        if name in self.packed:
-                            for key, part in _named(name, self.pack(name)).items():
-                                write(key, part)
-                        else:
-                            write(name, self.merged.read(name))
-                        advance()
-        if shards[1:]:
-            total = sum(each.nbytes for each in self.tensors())
-            write_config(
-                folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": places}
-            )
+        limit = parse_size(self.source.options.shard_size)
+        shards, index = split_shards(self._layouts.values(), limit)
+        # Tensors are made in the model's order, whatever their shards: calibration needs that.
+        with (
+            progress("Writing", len(self._layouts), "tensor") as advance,
+            shard_writer({folder / file: shard for file, shard in shards.items()}) as write,
+        ):
+            for name in self._layouts:
+                if name in self.packed:
+                    for key, part in _named(name, self.pack(name)).items():
+                        write(key, part)
+                else:
+                    write(name, self.merged.read(name))
+                advance()
+        if index:
+            write_config(folder / WEIGHTS_INDEX, index)
 
     def logits(self, path: Path, batch: Batch) -> Tensor:
         return logits_of(open_model(path), batch)
@@ -86,7 +87,7 @@ class Folder(Target):
 
     @cached_property
     def _layouts(self) -> dict[str, dict[str, Tensor]]:
-        """Each tensor's parts. One tensor of each shape and type is packed, to see what comes."""
+        """Each tensor's parts. Their shapes come from packing one of each shape and type."""
         layouts, seen = {}, {}
         for name, like in self.merged.layout.items():
             if name not in self.packed:
@@ -96,18 +97,6 @@ class Folder(Target):
                 seen[key] = {end: part.to("meta") for end, part in self.pack(name).items()}
             layouts[name] = _named(name, seen[key])
         return layouts
-
-    def _shards(self) -> Iterator[list[str]]:
-        names: list[str] = []
-        size, limit = 0, parse_size(self.source.options.shard_size)
-        for name, parts in self._layouts.items():
-            more = sum(part.nbytes for part in parts.values())
-            if names and size + more > limit:
-                yield names
-                names, size = [], 0
-            names.append(name)
-            size += more
-        yield names
 
 
 def _named(name: str, parts: dict[str, Tensor]) -> dict[str, Tensor]:

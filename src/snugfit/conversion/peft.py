@@ -11,7 +11,7 @@ from snugfit.checkpoints.base_model import portable_name
 from snugfit.conversion.target import Source, Target, Written
 from snugfit.data.portable import save_tokenizer
 from snugfit.inference.fidelity import logits_of
-from snugfit.model import Batch, read_model_info
+from snugfit.model import Batch
 from snugfit.model.merging import narrowed
 
 _NF4_CONFIG = """from transformers import BitsAndBytesConfig
@@ -56,7 +56,7 @@ class Peft(Target):
             yield _NF4_CONFIG
             name += ", quantization_config=nf4"
         yield f"\nbase = AutoModelForCausalLM.from_pretrained({name})"
-        if stored.info.vocab_size != read_model_info(stored.base.folder).vocab_size:
+        if stored.adds_tokens:
             yield f"base.resize_token_embeddings({stored.info.vocab_size})"
         yield "model = PeftModel.from_pretrained(base, folder)"
         yield "tokenizer = AutoTokenizer.from_pretrained(folder)\n```"

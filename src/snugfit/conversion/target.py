@@ -1,4 +1,4 @@
-"""What every format has in common: its source, and what it must be able to say of itself."""
+"""The interface of an export format, and the model and options that every format starts from."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -40,7 +40,7 @@ class TypeShare:
     type: str
     tensors: int
     weights: int
-    bits_per_weight: float  # scales counted
+    bits_per_weight: float  # including scales
 
 
 class Source:
@@ -90,7 +90,7 @@ class Source:
 
 
 class Target(ABC):
-    """Making one refuses what the format cannot hold, before anything is written."""
+    """A format. Its constructor refuses what it cannot hold, before anything is written."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -107,7 +107,7 @@ class Target(ABC):
 
     @abstractmethod
     def logits(self, path: Path, batch: Batch) -> Tensor:
-        """Of what is at `path`, for the batch's trained tokens."""
+        """The logits of the export at `path`, for the batch's trained tokens."""
 
     @abstractmethod
     def usage(self) -> Iterator[str]:
@@ -119,9 +119,7 @@ class Target(ABC):
             kinds.setdefault(each.type, []).append(each)
         shares = []
         for kind, members in kinds.items():
-            weights, size = (
-                sum(side) for side in zip(*(each[1:] for each in members), strict=True)
-            )
+            weights, size = sum(x.weights for x in members), sum(x.nbytes for x in members)
             shares.append(TypeShare(kind, len(members), weights, 8 * size / max(weights, 1)))
         return sorted(shares, key=lambda share: -share.weights)
 

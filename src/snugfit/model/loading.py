@@ -11,11 +11,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from snugfit.checkpoints.bitsandbytes import is_bitsandbytes
 from snugfit.checkpoints.checkpoint import Checkpoint
 from snugfit.checkpoints.documents import read_json, write_config
 from snugfit.checkpoints.hub import CONFIG, SMALL_FILES, TOKENIZER_FILES, licence_files
-from snugfit.checkpoints.quantization_config import KEY, read_quantization
+from snugfit.checkpoints.quantization_config import KEY
 from snugfit.checkpoints.weights import Weights, Whole, refuse_mismatch
 from snugfit.errors import SnugfitError, install_line
 from snugfit.families import find_family, read_spec
@@ -24,22 +23,27 @@ from snugfit.model.base import LanguageModel, ModelInfo
 from snugfit.model.decoder import Decoder
 from snugfit.model.layers import Linear, Matrix, frozen
 from snugfit.model.saved_modules import EMBEDDING, HEAD
-from snugfit.ops.specs import Packed, Precision
+from snugfit.ops.formats.packed import Packed
+from snugfit.ops.specs import Precision
 from snugfit.options.method import BASE_BITS, Method
 from snugfit.progress import log, progress
 
 
 def read_model_info(folder: Path) -> ModelInfo:
+    return describe_model(Checkpoint(folder))
+
+
+def describe_model(checkpoint: Checkpoint) -> ModelInfo:
     """Describe a model from its config alone, refusing one that could not be loaded."""
-    if spec := decoder_spec(folder):
+    if spec := _native_spec(checkpoint):
         info = Decoder(spec).info
     else:
         from snugfit.model import fallback
 
-        info = fallback.read_model_info(folder)
-    if not (quantization := read_quantization(folder)):
+        info = fallback.read_model_info(checkpoint.folder)
+    if not checkpoint.quantization:
         return info
-    packed = quantization.tensors.values()
+    packed = checkpoint.packed.values()
     rest = info.parameters - sum(math.prod(each.shape) for each in packed)
     size = sum(each.scheme.nbytes(each.matrix) for each in packed)
     return dataclasses.replace(info, packed_bytes=size + rest * info.stored_dtype.itemsize)
@@ -53,26 +57,40 @@ def load_model(
     each_block: Callable[[str, nn.Module], None] | None = None,
     base_bits: int | None = None,
 ) -> LanguageModel:
-    """Load a model in eval mode, ready to be trained by `method`.
+    """`load_checkpoint` for a plain folder, in the bits that go with `method`."""
+    checkpoint, bits = Checkpoint(folder), base_bits or BASE_BITS[method]
+    spec = _native_spec(checkpoint)
+    return load_checkpoint(checkpoint, spec, bits, precision, torch.device(device), each_block)
 
-    `qlora` and `lora` freeze everything, with the blocks' linear layers in `base_bits` or else in
-    the method's own. `full` makes every weight a trainable fp32 one. A model that is quantized
-    already stays as it is stored. Our own decoder calls `each_block` with each block's name and
-    module, as soon as that is loaded.
+
+def load_checkpoint(
+    checkpoint: Checkpoint,
+    spec: ModelSpec | None,
+    bits: int,
+    precision: Precision,
+    device: torch.device,
+    each_block: Callable[[str, nn.Module], None] | None = None,
+) -> LanguageModel:
+    """Load a model in eval mode: on our decoder, or without `spec` on Transformers.
+
+    With 4, 8 or 16 `bits` everything is frozen, and the blocks' linear layers are held in NF4, in
+    int8 or as stored. With 32 every weight is a trainable fp32 one. A quantized checkpoint stays as
+    it is stored. Our decoder calls `each_block` with each block's name and module once it's loaded.
     """
-    spec, checkpoint = decoder_spec(folder), Checkpoint(folder)
-    bits = base_bits or BASE_BITS[method]
+    _ = checkpoint.weights  # missing or damaged files are refused before Transformers meets them
     if checkpoint.quantized:
-        if method == "full":
-            raise SnugfitError(f"{folder} is quantized, so its weights cannot be trained.")
+        if bits == 32:
+            raise SnugfitError(
+                f"{checkpoint.folder} is quantized, so its weights cannot be trained."
+            )
         bits = 16
     model: LanguageModel
     if spec:
-        model = _load_decoder(spec, checkpoint, bits, torch.device(device), folder, each_block)
+        model = _load_decoder(spec, checkpoint, bits, device, each_block)
     else:
         from snugfit.model import fallback
 
-        model = fallback.load(folder, bits, checkpoint).to(device)
+        model = fallback.load(checkpoint.folder, bits, checkpoint).to(device)
         log.warning(
             "%s runs through Transformers, which is slower and takes more memory than Snugfit's "
             "own decoder.",
@@ -96,14 +114,17 @@ def save_model(
 
 
 def decoder_spec(folder: Path) -> ModelSpec | None:
+    return _native_spec(Checkpoint(folder))
+
+
+def _native_spec(checkpoint: Checkpoint) -> ModelSpec | None:
     """None for an architecture that is left to Transformers."""
-    path = folder / CONFIG
-    values = read_json(path)
+    folder, path, values = checkpoint.folder, checkpoint.folder / CONFIG, dict(checkpoint.config)
     architecture = values.get("model_type")
     if not isinstance(architecture, str):
         raise SnugfitError(f"{path} names no model_type.")
     native = find_family(values).native
-    if read_quantization(folder) or (native and is_bitsandbytes(values, path)):
+    if checkpoint.quantization or (native and checkpoint.is_bitsandbytes):
         del values[KEY]
     if foreign := values.get(KEY) or values.get("quantization"):
         method = foreign.get("quant_method") if isinstance(foreign, dict) else None
@@ -121,16 +142,26 @@ def decoder_spec(folder: Path) -> ModelSpec | None:
     return None
 
 
-def checked_skeleton(spec: ModelSpec, checkpoint: Checkpoint, folder: Path) -> Decoder:
-    """A decoder with no weights yet, whose tensors are exactly the checkpoint's."""
-    weights = checkpoint.weights
-    if spec.tied and HEAD in weights.entries and not _drop_tied_copy(weights):
+def checked_spec(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
+    """The spec whose tensors are exactly the checkpoint's, which may mean untying the head."""
+    weights, folder = checkpoint.weights, checkpoint.folder
+    are_dense = not any(map(checkpoint.is_packed, (EMBEDDING, HEAD)))
+    if spec.tied and HEAD in weights.entries and are_dense and not _drop_tied_copy(weights):
         log.warning("The config ties the head to the embedding, but they differ: keeping both.")
         spec = dataclasses.replace(spec, tied=False)
-    model = Decoder(spec)
-    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    _check_tensors(shapes, checkpoint, folder)
-    return model
+    shapes, found = spec.tensors(), checkpoint.shapes
+    # Older checkpoints carry RoPE's `inv_freq`, which follows from the config.
+    stored = {name for name in found if not name.endswith("rotary_emb.inv_freq")}
+    refuse_mismatch(folder, shapes.keys() - stored, stored - shapes.keys())
+    for name, shape in shapes.items():
+        if not checkpoint.is_packed(name):
+            weights.lazy(name, integers=False)
+        if found[name] != shape:
+            raise SnugfitError(
+                f"{folder}: tensor {name!r} has shape {list(found[name])}, "
+                f"but {CONFIG} implies {list(shape)}."
+            )
+    return spec
 
 
 def _load_decoder(
@@ -138,10 +169,9 @@ def _load_decoder(
     checkpoint: Checkpoint,
     bits: int,
     device: torch.device,
-    folder: Path,
     each_block: Callable[[str, nn.Module], None] | None,
 ) -> Decoder:
-    model = checked_skeleton(spec, checkpoint, folder)
+    model = Decoder(checked_spec(spec, checkpoint))
     names = [name for name, _ in model.named_parameters()]
     with progress("Loading", len(names), "tensor") as advance:
         for prefix, own in groupby(names, lambda name: ".".join(name.split(".")[:3])):
@@ -166,8 +196,8 @@ def _load_tensor(
     elif bits < 16 and isinstance(module, Linear) and attribute == "weight":
         module.quantize(weights.map(name).to(device), bits, name)
     elif name == EMBEDDING and not model.info.tied and not is_trained:
-        weights.check(name)  # it stays in its file, whatever the device: a batch needs few rows
-        tensor, model.model.embed_tokens.release = weights.map_releasably(name)
+        # It stays in its file, whatever the device: a batch needs few rows.
+        tensor, model.model.embed_tokens.release = weights.checked(name).map_releasably()
         module.weight = frozen(tensor)
     else:
         tensor = weights.read(name).to(device)
@@ -183,20 +213,3 @@ def _drop_tied_copy(weights: Weights) -> bool:
         return False
     entries.setdefault(EMBEDDING, entries.pop(HEAD))
     return True
-
-
-def _check_tensors(
-    shapes: dict[str, tuple[int, ...]], checkpoint: Checkpoint, folder: Path
-) -> None:
-    # Older checkpoints carry RoPE's `inv_freq`, which follow from the config.
-    found_shapes = checkpoint.shapes
-    stored = {name for name in found_shapes if not name.endswith("rotary_emb.inv_freq")}
-    refuse_mismatch(folder, shapes.keys() - stored, stored - shapes.keys())
-    for name, shape in shapes.items():
-        if not checkpoint.is_packed(name):
-            checkpoint.weights.dtype(name)
-        if (found := found_shapes[name]) != shape:
-            raise SnugfitError(
-                f"{folder}: tensor {name!r} has shape {list(found)}, "
-                f"but {CONFIG} implies {list(shape)}."
-            )

@@ -1,32 +1,30 @@
-"""Any model as the dense tensors that it amounts to, made one at a time.
+"""A model's dense tensors, dequantized and with LoRA merged in, made one at a time.
 
 merged = Merged(open_model(name), torch.float32)
 for name, like in merged.layout.items():  # meta tensors: nothing has been read
     tensor = merged.read(name)
 """
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from snugfit import ops
-from snugfit.checkpoints.checkpoint import Checkpoint
-from snugfit.checkpoints.documents import read_json, without_paths
-from snugfit.checkpoints.hub import CONFIG
+from snugfit.checkpoints.documents import without_paths
 from snugfit.checkpoints.quantization_config import KEY
+from snugfit.checkpoints.streaming.lazy import LazyTensor
 from snugfit.checkpoints.weights import check_finite
 from snugfit.errors import SnugfitError
-from snugfit.model.loading import checked_skeleton, decoder_spec
+from snugfit.families.spec import ModelSpec
+from snugfit.model.decoder import Decoder
+from snugfit.model.loading import checked_spec
 from snugfit.model.lora import check_adapter
 from snugfit.model.opening import StoredModel
-from snugfit.model.saved_modules import EMBEDDING, HEAD, check_saved_modules, tensor_shapes
-from snugfit.ops.formats.grouped import Grouped, split_rows
-from snugfit.ops.formats.nf4 import NF4
-from snugfit.ops.specs import Packed
+from snugfit.model.saved_modules import EMBEDDING, HEAD, check_saved_modules
+from snugfit.ops.formats.packed import Packed
 
 _PANEL = 1 << 22  # values converted at once
 
@@ -36,9 +34,9 @@ class Merged:
 
     def __init__(self, stored: StoredModel, dtype: torch.dtype | None = None) -> None:
         """Without `dtype` each tensor keeps its type."""
-        self.stored = stored
-        self.checkpoint = Checkpoint(stored.base.folder, integers=not stored.info.native)
-        self.config: dict[str, Any] = without_paths(read_json(stored.base.folder / CONFIG))
+        self.stored, self.checkpoint = stored, stored.checkpoint
+        self.spec: ModelSpec | None = None  # with the adapter's vocabulary and tie, if native
+        self.config = without_paths(self.checkpoint.config)
         self.config.pop(KEY, None)
         self.replaced: dict[str, Tensor] = {}  # by the adapter
         if stored.adapter:
@@ -50,13 +48,13 @@ class Merged:
         for name, source in self._sources.items():
             own = stored.info.stored_dtype
             if not self.checkpoint.is_packed(source):
-                own = self.checkpoint.weights.dtype(source)
+                own = self.checkpoint.weights.lazy(source).dtype
             shape = self.replaced[name].shape if name in self.replaced else shapes[source]
             own = dtype if dtype and own.is_floating_point else own
             self.layout[name] = torch.empty(shape, dtype=own, device="meta")
         self.modules = self._find_linears()  # tensor name: the linear layer whose weight it is
         self.experts = self._find_experts() if stored.rounds_base else set()  # those to round
-        # A square matrix lies as the others of its model do.
+        # GPT-2 stores [inputs, outputs]. A square matrix does not show it, so any layer decides.
         self._transposed = any(
             self.layout[name].shape != stored.info.linears[module]
             for name, module in self.modules.items()
@@ -70,15 +68,15 @@ class Merged:
         return narrowed(self.panels(name), self.layout[name], name)
 
     def panels(self, name: str) -> Iterator[Tensor]:
-        """The same a few rows at a time, before it is rounded to its type."""
+        """A tensor a few rows at a time, before it is rounded to its type."""
         weight, adapter, module = self.unmerged(name), self.stored.adapter, self.modules.get(name)
         pair = adapter.matrices.get(module) if adapter and module else None
-        if not pair and not self._lies_otherwise(name, weight):
-            is_in_memory = name in self.replaced or name in self.experts
-            if isinstance(weight, Packed) or is_in_memory or weight.ndim < 2:
+        is_reshaped = self._is_transposed(name) or tuple(weight.shape) != self.layout[name].shape
+        if not pair and not is_reshaped:
+            if isinstance(weight, Packed) or name in self.replaced or name in self.experts:
                 return panels_of(weight)
-            return mapped_panels(partial(self.checkpoint.weights.map, self._sources[name]))
-        whole = ops.dequantize(weight) if isinstance(weight, Packed) else weight.float()
+            return panels_of(self.checkpoint.weights.lazy(self._sources[name]))
+        whole = ops.dequantize(weight)
         if adapter and module and pair:
             whole.addmm_(pair[1], pair[0], alpha=adapter.settings.scale_of(module))
         if self._is_transposed(name):
@@ -92,8 +90,7 @@ class Merged:
         source = self._sources[name]
         if self.checkpoint.is_packed(source):
             return self.checkpoint.read(source)
-        self.checkpoint.weights.check(source)
-        weight = self.checkpoint.weights.map(source)
+        weight = self.checkpoint.weights.checked(source).map()
         if name in self.experts:
             each = [
                 ops.dequantize(ops.quantize_nf4(x, name))
@@ -110,26 +107,22 @@ class Merged:
             return packed.transposed
         return self._transposed and name in self.modules
 
-    def _lies_otherwise(self, name: str, weight: Tensor | Packed) -> bool:
-        return self._is_transposed(name) or tuple(weight.shape) != self.layout[name].shape
-
     def _find_sources(self) -> dict[str, str]:
-        folder, adapter = self.stored.base.folder, self.stored.adapter
-        if not (spec := decoder_spec(folder)):
+        if not (spec := self.stored.info.spec):
             entries = self.checkpoint.weights.entries
-            masks = {name for name, entry in entries.items() if entry.dtype == "BOOL"}
+            masks = {name for name, entry in entries.items() if entry.dtype == torch.bool}
             return {name: name for name in self.checkpoint.shapes if name not in masks}
-        skeleton = checked_skeleton(spec, self.checkpoint, folder)
-        tied, vocabulary = skeleton.info.tied, skeleton.info.vocab_size
-        head = EMBEDDING if tied else HEAD
-        if adapter:
-            self.replaced, tied, vocabulary = check_saved_modules(adapter, skeleton)
-        self.config |= {"tie_word_embeddings": tied, "vocab_size": vocabulary}
-        sources = {name: name for name in tensor_shapes(skeleton) if name != HEAD}
-        return sources if tied else sources | {HEAD: head}
+        spec = checked_spec(spec, self.checkpoint)
+        head = EMBEDDING if spec.tied else HEAD
+        if adapter := self.stored.adapter:
+            self.replaced, tied, vocabulary = check_saved_modules(adapter, Decoder(spec))
+            spec = dataclasses.replace(spec, tied=tied, vocab_size=vocabulary)
+        self.spec = spec
+        self.config |= {"tie_word_embeddings": spec.tied, "vocab_size": spec.vocab_size}
+        return {name: head if name == HEAD else name for name in spec.tensors()}
 
     def _find_experts(self) -> set[str]:
-        """Checkpoints hold them stacked, or one by one. None are found unless all are."""
+        """The experts' weights, stacked or one by one. Empty unless they add up to the config's."""
         found = {
             name: like.numel()
             for name, like in self.layout.items()
@@ -147,23 +140,18 @@ class Merged:
         }
 
 
-def panels_of(weight: Tensor | Packed) -> Iterator[Tensor]:
+def panels_of(weight: Tensor | Packed | LazyTensor) -> Iterator[Tensor]:
     """A few rows at a time, as numbers."""
-    if isinstance(weight, NF4):
-        weight = ops.dequantize(weight)
-    if isinstance(weight, Grouped):
-        return map(ops.dequantize, split_rows(weight, _rows_at_once(weight)))
-    return iter(weight.split(_rows_at_once(weight)) if weight.ndim > 1 else [weight])
-
-
-def mapped_panels(map_anew: Callable[[], Tensor]) -> Iterator[Tensor]:
-    """Each comes from a mapping of its own, so that those before it leave memory."""
-    rows, step = len(map_anew()), _rows_at_once(map_anew())
-    return (map_anew()[start : start + step] for start in range(0, rows, step))
-
-
-def _rows_at_once(weight: Tensor | Packed) -> int:
-    return max(1, _PANEL // max(1, math.prod(weight.shape[1:])))
+    step = max(1, _PANEL // max(1, math.prod(weight.shape[1:])))
+    if isinstance(weight, LazyTensor):
+        if len(weight.shape) < 2:
+            return iter([weight.map()])
+        # Each has a mapping of its own, so that those before it leave memory.
+        rows = weight.shape[0]
+        return (weight.narrow(0, at, min(step, rows - at)).map() for at in range(0, rows, step))
+    if isinstance(weight, Packed):
+        return ops.dequantize_panels(weight, step)
+    return iter(weight.split(step) if weight.ndim > 1 else [weight])
 
 
 def narrowed(panels: Iterator[Tensor], like: Tensor, name: str) -> Tensor:

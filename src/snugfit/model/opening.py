@@ -2,14 +2,18 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
+from torch import nn
 
 from snugfit import ops
 from snugfit.checkpoints.adapter import Adapter, LoraSettings, read_adapter
 from snugfit.checkpoints.base_model import find_base
-from snugfit.checkpoints.bitsandbytes import is_bitsandbytes
-from snugfit.checkpoints.documents import read_json
+from snugfit.checkpoints.checkpoint import Checkpoint
+from snugfit.checkpoints.documents import read_json_if_any
 from snugfit.checkpoints.export_note import AdapterBase, read_export_note
 from snugfit.checkpoints.hub import (
     ADAPTER_CONFIG,
@@ -21,16 +25,18 @@ from snugfit.checkpoints.hub import (
     licence_files,
     model_identity,
 )
-from snugfit.checkpoints.quantization_config import QuantizationConfig, read_quantization
+from snugfit.checkpoints.quantization_config import QuantizationConfig
 from snugfit.checkpoints.run import RunRecord, is_run, read_finished_record
 from snugfit.data import Tokenizer
+from snugfit.data.backend_tokenizer import BackendTokenizer
+from snugfit.data.settings import read_template
 from snugfit.errors import SnugfitError
-from snugfit.model.adapter_tokens import refuse_unused_tokens
 from snugfit.model.base import LanguageModel, ModelInfo
 from snugfit.model.device import choose_device
-from snugfit.model.loading import load_model, read_model_info
+from snugfit.model.loading import describe_model, load_checkpoint
 from snugfit.model.lora import apply_adapter
 from snugfit.model.saved_modules import EMBEDDING, HEAD
+from snugfit.ops.specs import Precision
 
 
 @dataclass(frozen=True)
@@ -39,19 +45,32 @@ class StoredModel:
 
     name: str  # as the user gave it
     base: ModelSource
+    checkpoint: Checkpoint  # the base's
     info: ModelInfo
     adapter: Adapter | None
     record: RunRecord | None
-    quantization: QuantizationConfig | None = None  # of a base that `quantize` wrote
-    bitsandbytes: bool = False  # the base is stored in its NF4
     base_bits: int = 16  # what the base's linear layers become as they load; 16 is as stored
     precision: str = "auto"  # that it was trained in
     is_fine_tuned: bool = False  # as far as its files say
     folder: Path | None = None  # its own, which for an adapter is not its base's
 
     @property
+    def quantization(self) -> QuantizationConfig | None:
+        """Of a base that `quantize` wrote."""
+        return self.checkpoint.quantization
+
+    @property
+    def bitsandbytes(self) -> bool:
+        return self.checkpoint.is_bitsandbytes
+
+    @property
     def prequantized(self) -> bool:
-        return bool(self.quantization or self.bitsandbytes)
+        return self.checkpoint.quantized
+
+    @property
+    def adds_tokens(self) -> bool:
+        """Whether the adapter has resized its base's embedding."""
+        return self.info.spec is not None and self.info.spec.vocab_size != self.info.vocab_size
 
     @property
     def rounds_base(self) -> bool:
@@ -66,7 +85,7 @@ class StoredModel:
 
     @property
     def folders(self) -> list[Path]:
-        """All that it needs."""
+        """Every folder that it is read from."""
         return [self.base.folder, *([self.folder] if self.folder else [])]
 
     @property
@@ -108,7 +127,7 @@ class StoredModel:
         if precision == "auto":
             precision = self.precision
         chosen = ops.choose_precision(precision, place, self.suits_int8)
-        model = load_model(self.base.folder, "lora", chosen, place, base_bits=self.base_bits)
+        model = self.load_base(self.base_bits, chosen, place)
         if self.adapter:
             try:
                 apply_adapter(model, self.adapter)
@@ -116,9 +135,19 @@ class StoredModel:
                 raise SnugfitError(f"{self.name}: {error}") from error
         return model.requires_grad_(False)
 
+    def load_base(
+        self,
+        bits: int,
+        precision: Precision,
+        device: torch.device,
+        each_block: Callable[[str, nn.Module], None] | None = None,
+    ) -> LanguageModel:
+        """Without the adapter. The arguments are those of `load_checkpoint`."""
+        return load_checkpoint(self.checkpoint, self.info.spec, bits, precision, device, each_block)
+
     @property
     def suits_int8(self) -> bool:
-        """Rounding activations costs more than 8-bit weights do, so only `dynamic` asks for it."""
+        """int8 activations lose more than 8-bit weights do, so those get them only if `dynamic`."""
         if self.quantization is None:
             return self.bitsandbytes or self.base_bits < 16
         if self.quantization.float_activations:
@@ -132,7 +161,7 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
     name = os.fspath(name)
     folder = Path(name).expanduser()
     if is_run(folder):
-        read_finished_record(folder)  # an unfinished run is better named than its missing files
+        read_finished_record(folder)  # say that it is unfinished, not that files are missing
     source = find_model(name, weights=weights)
     record = read_finished_record(source.folder) if is_run(source.folder) else None
     note = read_export_note(source.folder)
@@ -145,7 +174,8 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
             trained_on = AdapterBase(record.base.identity, record.base_bits, record.precision)
         identity = trained_on.identity if trained_on else None
         # A bitsandbytes checkpoint may hold its adapter.
-        if record or not (has_weights(source) and _is_bitsandbytes(source.folder)):
+        has_base = not record and has_weights(source) and (source.folder / CONFIG).is_file()
+        if not (has_base and Checkpoint(source.folder).is_bitsandbytes):
             base = find_base(source, named, revision, identity, weights)
         if identity and weights and model_identity(base.folder) != identity:
             raise SnugfitError(
@@ -153,20 +183,20 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
                 "restore the original, or train again."
             )
     if adapter and not record:
-        refuse_unused_tokens(source.folder, base.folder)
-    info, quantization = read_model_info(base.folder), read_quantization(base.folder)
+        _refuse_unused_tokens(source.folder, base.folder)
+    checkpoint = Checkpoint(base.folder)
+    info = describe_model(checkpoint)
     if adapter and (table := adapter.tensors.get(EMBEDDING)) is not None and table.ndim == 2:
         info = dataclasses.replace(info, vocab_size=len(table))  # it may have added tokens
-    marks = (each.fine_tuned for each in (note, quantization) if each)
-    is_converted = (source.folder / CONVERT_RECORD).is_file()  # Megatron is for training
+    marks = (each.fine_tuned for each in (note, checkpoint.quantization) if each)
+    is_converted = (source.folder / CONVERT_RECORD).is_file()  # trained in Megatron, presumably
     stored = StoredModel(
         name,
         base,
+        checkpoint,
         info,
         adapter,
         record,
-        quantization,
-        _is_bitsandbytes(base.folder),
         precision=trained.precision if (trained := record or trained_on) else "auto",
         is_fine_tuned=any((record, adapter, is_converted, *marks)),
         folder=source.folder,
@@ -174,6 +204,14 @@ def open_model(name: str | os.PathLike[str], *, weights: bool = True) -> StoredM
     return stored.on_base(trained_on.bits) if trained_on else stored
 
 
-def _is_bitsandbytes(folder: Path) -> bool:
-    path = folder / CONFIG
-    return path.is_file() and is_bitsandbytes(read_json(path), path)
+def _refuse_unused_tokens(adapter: Path, base: Path) -> None:
+    """An adapter without a `tokenizer.json` runs with its base's, which must be the right one."""
+    if (adapter / "tokenizer.json").is_file():
+        return
+    added = read_json_if_any(adapter / "added_tokens.json")
+    has_tokens = added and list(map(BackendTokenizer(base).id_of, added)) != list(added.values())
+    if has_tokens or read_template(adapter) not in (None, read_template(base)):
+        raise SnugfitError(
+            f"{adapter} has {'tokens' if has_tokens else 'a chat template'} of its own but no "
+            "tokenizer.json; load its tokenizer with AutoTokenizer, and save_pretrained it there."
+        )

@@ -25,14 +25,14 @@ class Replacements(NamedTuple):
 def check_saved_modules(adapter: Adapter, model: Decoder) -> Replacements:
     """What the adapter replaces in a model, which need not be loaded."""
     settings, tensors, info = adapter.settings, dict(adapter.tensors), model.info
-    shapes = tensor_shapes(model)
+    shapes = dataclasses.replace(model.spec, vocab_size=info.vocab_size, tied=False).tensors()
     wanted = {name for name in shapes if settings.trains_whole(name)}
     known = wanted | {EMBEDDING, HEAD}
     refuse_mismatch("The adapter", wanted - tensors.keys(), tensors.keys() - known)
 
     tied = info.tied
     if tied and wanted & {EMBEDDING, HEAD}:
-        tied = settings.keeps_tie  # otherwise PEFT trains a copy, which parts from its twin
+        tied = settings.keeps_tie  # otherwise PEFT trains a copy, which breaks the tie
     if tied and tensors.keys() >= {EMBEDDING, HEAD}:
         tied = torch.equal(tensors[EMBEDDING], tensors[HEAD])
     if tied and HEAD in tensors:
@@ -79,10 +79,3 @@ def read_saved_modules(model: LanguageModel) -> dict[str, Tensor]:
         .cpu()
         for name in (model.lora.replaced if model.lora else ())
     }
-
-
-def tensor_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
-    """Every tensor of the unquantized model, and the head even if it is tied."""
-    spec = dataclasses.replace(model.spec, vocab_size=model.info.vocab_size, tied=False)
-    shapes = spec.tensors()
-    return {name: shapes[name] for name in (EMBEDDING, HEAD, *shapes)}

@@ -17,7 +17,8 @@ from snugfit.model.layers import Matrix, frozen
 from snugfit.model.lora import adapt_layers
 from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.model.sublayers import Rotations
-from snugfit.ops.specs import Packed, Precision, Projection, Span
+from snugfit.ops.formats.packed import Packed
+from snugfit.ops.specs import Precision, Projection, Span
 
 
 class Tensors(NamedTuple):
@@ -94,7 +95,7 @@ def streamed_logits(
     batch: Batch,
     precision: Precision = "fp32",
 ) -> Tensor:
-    """Those that predict the batch's trained tokens, on its device. The head is in fp32."""
+    """The logits that predict the batch's trained tokens, on its device. The head is in fp32."""
     decoder = StreamedDecoder(spec, tensors.read, batch.device)
     model, device = decoder.model, batch.device
     model.check_ids(batch.ids)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from snugfit import ops
 from snugfit.checkpoints.quantization_config import PackedTensor
-from snugfit.families import read_spec
 from snugfit.model.base import LanguageModel
 from snugfit.model.batch import Batch
 from snugfit.model.layers import Matrix, Table
@@ -27,13 +26,13 @@ from snugfit.quantization.text import CalibrationText
 
 
 class Source(ABC):
-    """Everything is by the name of a tensor."""
+    """Its methods and tables take the names of tensors."""
 
     config: dict[str, Any]
     layout: Mapping[str, Tensor]  # shapes and types
     linears: dict[str, Shape]  # of the blocks, as they are packed
     tables: dict[str, Shape]  # the embedding and the head, where they can be packed
-    layers: dict[str, Matrix]  # those of the two that calibration and training can reach
+    layers: dict[str, Matrix]  # the modules of both, where calibration and QAT can reach them
     transposed = False
 
     @abstractmethod
@@ -52,7 +51,7 @@ class Source(ABC):
     def calibrated(
         self, batches: Sequence[Batch], schemes: Mapping[str, Scheme]
     ) -> Iterator[tuple[str, Grouped]]:
-        """Those of `schemes` that can be calibrated."""
+        """Quantize by GPTQ those tensors of `schemes` that can be calibrated."""
 
     @abstractmethod
     def whole(self, without: set[str]) -> LanguageModel:
@@ -96,8 +95,8 @@ class Calibrated:
 class _Decoder(Source):
     def __init__(self, stored: StoredModel, device: torch.device) -> None:
         self._merged = Merged(stored)
-        spec = read_spec(self._merged.config, stored.name)
-        self._decoder = StreamedDecoder(spec, self._merged.read, device)
+        assert self._merged.spec
+        self._decoder = StreamedDecoder(self._merged.spec, self._merged.read, device)
         self._decoder.model.precision = ops.choose_precision("auto", device, quantized=True)
         self.config, self.layout = self._merged.config, self._merged.layout
         modules = self._decoder.model.named_modules()

@@ -23,7 +23,7 @@ METADATA = ".metadata"
 _CLASSES = "torch.distributed.checkpoint.metadata."
 
 
-class Place(NamedTuple):
+class Extent(NamedTuple):
     file: str
     start: int
     length: int
@@ -40,7 +40,7 @@ class Reader:
         self._folder = folder
         self._shapes: dict[str, Shape] = {}
         self._corners: dict[str, dict[Shape, Shape]] = {}
-        self._places: dict[tuple[str, Shape | None], Place] = {}
+        self._places: dict[tuple[str, Shape | None], Extent] = {}
         try:
             self._list(pickles.loads((folder / METADATA).read_bytes()).state)
         except OSError as error:
@@ -63,7 +63,7 @@ class Reader:
             if place.state.get("transform_descriptors"):
                 raise SnugfitError(f"{self._folder} is compressed; save it without extensions.")
             key = index.state["fqn"], None if corner is None else _shape(corner)
-            self._places[key] = Place(file, int(place.state["offset"]), int(place.state["length"]))
+            self._places[key] = Extent(file, int(place.state["offset"]), int(place.state["length"]))
 
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, Chunked]:
         found = {key: Chunked(shape) for key, shape in self._shapes.items() if wanted(key)}
@@ -105,13 +105,13 @@ class Writer:
     def __init__(self) -> None:
         self._files: dict[str, FilePlan] = {}
         self._tensors: dict[str, Chunked] = {}
-        self._places: dict[tuple[str, Shape | None], Place] = {}
+        self._places: dict[tuple[str, Shape | None], Extent] = {}
 
-    def _add(self, file: str, value: Any) -> Place:
+    def _add(self, file: str, value: Any) -> Extent:
         plan = self._files.setdefault(file, FilePlan())
         start = plan.size
         add_torch_file(plan, value)
-        return Place(file, start, plan.size - start)
+        return Extent(file, start, plan.size - start)
 
     def add_chunk(self, file: str, key: str, whole: Shape, corner: Shape, part: LazyTensor) -> None:
         self._tensors.setdefault(key, Chunked(whole)).chunks[corner] = part

@@ -8,8 +8,10 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,49 +31,57 @@ Bits = NDArray[Any]  # values as unsigned integers of their width, which no copy
 class InFile(NamedTuple):
     path: Path
     position: int
-    stamp: tuple[int, int]  # in a file that was rewritten since, other values lie there
+    stamp: tuple[int, int]  # the size and mtime, to notice a file that was rewritten
 
     @classmethod
     def at(cls, path: Path, position: int) -> "InFile":
         return cls(path if path.is_absolute() else path.absolute(), position, _stamp(path.stat()))
 
-    def copy(self, piece: "Piece", target: Bits) -> None:
-        start, size = self.position + piece.start * target.itemsize, piece.span * target.itemsize
+    def copy(self, piece: "StridedBox", target: Bits) -> None:
+        if not (piece.is_contiguous and target.flags.c_contiguous):
+            target[...] = piece.within(*self.map(piece, target.itemsize, mmap.ACCESS_READ), target)
+            return
+        with self._opened() as file:
+            file.seek(self.position + piece.start * target.itemsize)
+            rest = target.reshape(-1).view(np.uint8).data
+            while rest:
+                if not (count := file.readinto(rest)):
+                    raise ValueError
+                rest = rest[count:]
+
+    def map(self, piece: "StridedBox", itemsize: int, access: int) -> tuple[mmap.mmap, int]:
+        """The pages that hold a piece, and where it starts in them."""
+        start = self.position + piece.start * itemsize
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        with self._opened() as file:
+            size = lead + piece.span * itemsize
+            return mmap.mmap(file.fileno(), size, access=access, offset=start - lead), lead
+
+    @contextmanager
+    def _opened(self) -> Iterator[FileIO]:
         try:
             with self.path.open("rb", buffering=0) as file:
                 if _stamp(os.fstat(file.fileno())) != self.stamp:
                     raise ValueError
-                if piece.is_contiguous and target.flags.c_contiguous:
-                    file.seek(start)
-                    rest = target.reshape(-1).view(np.uint8).data
-                    while rest:
-                        if not (count := file.readinto(rest)):
-                            raise ValueError
-                        rest = rest[count:]
-                    return
-                lead = start % mmap.ALLOCATIONGRANULARITY
-                pages = mmap.mmap(
-                    file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=start - lead
-                )
+                yield file
         except OSError as error:
             raise unreadable(self.path, error) from error
         except ValueError:
             raise SnugfitError(f"{self.path} changed while it was being read.") from None
-        target[...] = piece.within(pages, lead, target)
 
 
 class Computed(NamedTuple):
-    """Values that a function makes. It is called for every block, so it should remember."""
+    """Values that a function makes. It is called for every block, so it should cache."""
 
     make: Callable[[], Tensor]
-    position: int  # among its kind: they are asked for in this order
+    position: int  # computed tensors are asked for in this order
 
-    def copy(self, piece: "Piece", target: Bits) -> None:
+    def copy(self, piece: "StridedBox", target: Bits) -> None:
         values = self.make().detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
         target[...] = piece.within(values, piece.start * target.itemsize, target)
 
 
-class Piece(NamedTuple):
+class StridedBox(NamedTuple):
     """A box of a tensor, and the strided values that fill it."""
 
     corner: Shape
@@ -100,7 +110,7 @@ class LazyTensor:
 
     shape: Shape
     dtype: torch.dtype
-    pieces: tuple[Piece, ...] = ()
+    pieces: tuple[StridedBox, ...] = ()
 
     @classmethod
     def stored(
@@ -111,7 +121,7 @@ class LazyTensor:
         start: int = 0,
         strides: Shape | None = None,
     ) -> "LazyTensor":
-        piece = Piece((0,) * len(shape), shape, storage, start, strides or _strides(shape))
+        piece = StridedBox((0,) * len(shape), shape, storage, start, strides or _strides(shape))
         return cls(shape, dtype, (piece,) if math.prod(shape) else ())
 
     @classmethod
@@ -155,7 +165,7 @@ class LazyTensor:
             if low < high:
                 first += (low - corner[dim]) * strides[dim]
                 box = _with(corner, dim, low - start), _with(shape, dim, high - low)
-                pieces.append(Piece(*box, storage, first, strides))
+                pieces.append(StridedBox(*box, storage, first, strides))
         return LazyTensor(_with(self.shape, dim, length), self.dtype, tuple(pieces))
 
     def select(self, dim: int, index: int) -> "LazyTensor":
@@ -174,7 +184,7 @@ class LazyTensor:
 
     def _axes(self, change: Callable[[Shape, int], Shape]) -> "LazyTensor":
         pieces = (
-            Piece(change(corner, 0), change(shape, 1), storage, start, change(strides, 0))
+            StridedBox(change(corner, 0), change(shape, 1), storage, start, change(strides, 0))
             for corner, shape, storage, start, strides in self.pieces
         )
         return replace(self, shape=change(self.shape, 1), pieces=tuple(pieces))
@@ -209,6 +219,29 @@ class LazyTensor:
         if self.nbytes:
             self.read_bytes(tensor.view(-1).view(torch.uint8).numpy())
         return tensor
+
+    def map(self) -> Tensor:
+        """The values, backed by their file if they lie there in one run, and else in memory.
+
+        Only pages that are used take memory, and they go when the result does.
+        """
+        return self.map_releasably()[0]
+
+    def map_releasably(self) -> tuple[Tensor, Callable[[], None]]:
+        """Also a function that gives the used pages back, and with them any change to them."""
+        match self.pieces:
+            case [StridedBox(shape=self.shape, storage=InFile() as file) as piece] if (
+                piece.is_contiguous and file.position % self.dtype.itemsize == 0
+            ):
+                pages, lead = file.map(piece, self.dtype.itemsize, mmap.ACCESS_COPY)
+            case _:
+                return self.read(), lambda: None
+
+        def release() -> None:
+            if hasattr(mmap, "MADV_DONTNEED"):
+                pages.madvise(mmap.MADV_DONTNEED)
+
+        return torch.frombuffer(pages, dtype=self.dtype, offset=lead).view(self.shape), release
 
 
 def concatenated(parts: Sequence[LazyTensor], dim: int) -> LazyTensor:

@@ -162,24 +162,15 @@ def add_torch_file(plan: FilePlan, value: Any) -> None:
 def _add_zip(plan: FilePlan, records: dict[str, bytes | LazyTensor]) -> None:
     """`zipfile` writes from front to back; here every tensor's place is fixed before any is read.
 
-    Sizes always go in the 64-bit fields, so that small files take the path of large ones.
+    Sizes always go in the 64-bit fields, so that small files test the code for large ones.
     """
     origin, directory = plan.size, []
     for short_name, content in records.items():
         name, offset = f"archive/{short_name}".encode(), plan.size - origin
         size = len(content) if isinstance(content, bytes) else content.nbytes
         checksum = zlib.crc32(content) if isinstance(content, bytes) else 0
-        shared = (
-            _ZIP64_VERSION,
-            0,
-            0,
-            0,
-            _EARLIEST_DATE,
-            checksum,
-            _IN_ZIP64,
-            _IN_ZIP64,
-            len(name),
-        )
+        sizes = _IN_ZIP64, _IN_ZIP64, len(name)
+        shared = _ZIP64_VERSION, 0, 0, 0, _EARLIEST_DATE, checksum, *sizes  # in both headers
         extra = struct.pack("<2H2Q", 1, 16, size, size)
         gap = -(offset + _LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
         extra += b"FB" + struct.pack("<H", gap) + bytes(gap)

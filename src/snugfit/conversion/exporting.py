@@ -1,0 +1,70 @@
+"""The steps of an export: choosing the format, writing it with its check, and knowing it again."""
+
+import re
+import shutil
+from pathlib import Path
+
+from snugfit.checkpoints.base_model import remember_base
+from snugfit.checkpoints.export_note import NOTE, AdapterBase, ExportNote, read_export_note
+from snugfit.checkpoints.hub import model_identity
+from snugfit.conversion import bitsandbytes, compressed_tensors, dense, peft
+from snugfit.conversion.card import write_card
+from snugfit.conversion.check import check_export
+from snugfit.conversion.target import Source, Target
+from snugfit.errors import SnugfitError
+from snugfit.inference.fidelity import Check
+from snugfit.options.export import ExportOptions
+
+
+def choose_target(source: Source) -> Target:
+    options, info = source.options, source.stored.info
+    general = {"hf": dense.HuggingFace, "pytorch": dense.StateDict, "peft": peft.Peft}
+    if options.format in general:
+        return general[options.format](source)
+    if not info.native:
+        raise SnugfitError(
+            f"--format {options.format} is not supported for {info.architecture}, which runs "
+            "through Transformers; use --format hf, pytorch or peft."
+        )
+    if options.format == "bitsandbytes":
+        return bitsandbytes.Bitsandbytes(source)
+    if options.format == "compressed-tensors":
+        return compressed_tensors.CompressedTensors(source)
+    from snugfit.conversion.gguf import lora, model  # the `gguf` package is slow to import
+
+    return lora.GgufLora(source) if options.adapter_only else model.GgufModel(source)
+
+
+def write_export(target: Target, path: Path) -> Check | None:
+    """Write and read back the model. A folder also gets the licences, a model card and our note."""
+    stored, options = target.source.stored, target.source.options
+    if not options.is_one_file:
+        path.mkdir()
+    target.write(path)
+    check = check_export(target, path) if options.verify is not False else None
+    if options.is_one_file:
+        return check
+    for name, file in stored.licences.items():
+        shutil.copyfile(file, path / name)
+    write_card(path, target, check)
+    base = None
+    if options.format == "peft":
+        base = AdapterBase(model_identity(stored.base.folder), stored.base_bits, stored.precision)
+        if not stored.base.revision:
+            remember_base(base.identity, stored.base.folder)
+    names = sorted(file.name for file in path.iterdir())
+    ExportNote(str(options.format), names, stored.is_fine_tuned, base).write(path)
+    return check
+
+
+def is_earlier_export(path: Path, options: ExportOptions) -> bool:
+    """A GGUF file of the kind to be written (model or LoRA), or a folder of only an export."""
+    if path.is_file():
+        with path.open("rb") as file:
+            head = file.read(1024)
+        is_lora = re.search(rb"(?s)general\.type.{12}adapter", head) is not None
+        return head.startswith(b"GGUF") and options.is_one_file and is_lora == options.adapter_only
+    note = read_export_note(path)
+    return note is not None and all(
+        file.name in (NOTE, ".DS_Store", *note.files) for file in path.iterdir()
+    )
