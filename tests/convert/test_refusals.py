@@ -68,7 +68,7 @@ def test_every_source_tensor_is_accounted_for(source, refused, change, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gemma2"}, "'gemma2'; the families are llama"),
+        ({"model_type": "gemma2"}, "'gemma2'; the families are .*llama"),
         ({"model_type": ["llama"]}, "no Megatron form"),
         ({"tie_word_embeddings": True}, "set tie_word_embeddings to false"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers.* should be a whole number up to"),

@@ -133,7 +133,9 @@ EMBEDDING, TIED = "model.embed_tokens.weight", {"tie_word_embeddings": True}
 ODDITIES = {
     "a tied head": lambda x: x | {"lm_head.weight": x[EMBEDDING]},
     "only the head": lambda x: {k.replace(EMBEDDING, "lm_head.weight"): x[k] for k in x},
-    "speeds of RoPE": lambda x: x | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.rand(6)},
+    "RoPE's inv_freq": lambda x: (
+        x | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.rand(6)}
+    ),
     "types by layer": lambda x: {k: x[k].half() if ".1." in k else x[k] for k in x},
 }
 

@@ -1,10 +1,11 @@
 """Mixtral: Mistral with experts in every layer."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from snugfit.families.family import Family
 from snugfit.families.mistral import Mistral
-from snugfit.families.sublayers import (
-    Sublayer,
-)
+from snugfit.families.sublayers import Sublayer
 
 
 class Mixtral(Family, model_type="mixtral"):
@@ -15,6 +16,10 @@ class Mixtral(Family, model_type="mixtral"):
         "num_experts_per_tok": 2,
     }
     native, megatron = False, True
+
+    def __init__(self, values: Mapping[str, Any], where: str) -> None:
+        # Its router always normalizes the chosen experts' weights, whatever the config says.
+        super().__init__({**values, "norm_topk_prob": True}, where)
 
     def feed_forward(self, layer: int) -> Sublayer:
         size = self.size("intermediate_size")

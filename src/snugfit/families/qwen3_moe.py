@@ -1,9 +1,7 @@
 """Qwen3 with experts."""
 
 from snugfit.families.qwen3 import Qwen3
-from snugfit.families.sublayers import (
-    Sublayer,
-)
+from snugfit.families.sublayers import Sublayer
 
 
 class Qwen3Moe(Qwen3, model_type="qwen3_moe"):
@@ -12,7 +10,7 @@ class Qwen3Moe(Qwen3, model_type="qwen3_moe"):
         "head_dim": None,
         "num_experts_per_tok": 8,
     }
-    native = False
+    native, gguf = False, None  # type: ignore[assignment]
 
     def slides(self, layer: int) -> bool:
         return True

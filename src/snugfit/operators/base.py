@@ -10,7 +10,7 @@ import torch
 
 from snugfit.checkpoints.streaming.lazy import LazyTensor, concatenated
 from snugfit.errors import SnugfitError
-from snugfit.operators.patterns import fill, fill_reversibly, matching
+from snugfit.operators.patterns import fill, fill_reversibly, matching, refuse_matching
 
 Value = Any  # a `torch.Tensor` or a `LazyTensor`
 Tensors = Mapping[str, Value]
@@ -57,21 +57,19 @@ def rewritten(
     for source in sources:
         for name, gaps in matching(source, list(result)):
             names = [fill(each, gaps) for each in sources]
-            for absent in (each for each in names if each not in result):
-                raise SnugfitError(f"{absent!r} is missing, and {name!r} cannot do without it.")
+            if absent := [each for each in names if each not in result]:
+                raise SnugfitError(f"{absent[0]!r} is missing, and {name!r} cannot do without it.")
             with naming(names):
                 values = change(*map(result.pop, names))
             made.update(zip([fill_reversibly(each, gaps) for each in targets], values, strict=True))
-    # The way back would take such a tensor for one of those made here.
     for target in targets:
-        for name, _ in matching(target, result.keys() - made.keys()):
-            raise SnugfitError(f"{name!r} already has a name like {target!r}.")
+        refuse_matching(target, result.keys() - made.keys())
     return added(result, made)
 
 
 def added(tensors: dict[str, Value], new: Tensors) -> dict[str, Value]:
-    for name in new.keys() & tensors.keys():
-        raise SnugfitError(f"Two tensors would both be named {name!r}.")
+    if taken := new.keys() & tensors.keys():
+        raise SnugfitError(f"Two tensors would both be named {min(taken)!r}.")
     tensors.update(new)
     return tensors
 

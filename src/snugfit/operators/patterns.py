@@ -30,9 +30,19 @@ def match(pattern: str, name: str) -> Gaps | None:
     return found.groupdict() if found else None
 
 
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(match(pattern, name) is not None for pattern in patterns)
+
+
 def matching(pattern: str, names: Iterable[str]) -> Iterator[tuple[str, Gaps]]:
     for found in filter(None, map(_compiled(pattern).fullmatch, names)):
         yield found[0], found.groupdict()
+
+
+def refuse_matching(pattern: str, names: Iterable[str]) -> None:
+    """`revert` would mistake such a tensor for one that `apply` made."""
+    if taken := next(matching(pattern, names), None):
+        raise SnugfitError(f"{taken[0]!r} already has a name like {pattern!r}.")
 
 
 def fill(pattern: str, gaps: Gaps) -> str:

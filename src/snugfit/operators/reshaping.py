@@ -21,7 +21,14 @@ from snugfit.operators.base import (
     rewritten,
     size_of,
 )
-from snugfit.operators.patterns import fill, fill_reversibly, gaps_of, matching, require_same_gaps
+from snugfit.operators.patterns import (
+    fill,
+    fill_reversibly,
+    gaps_of,
+    matching,
+    refuse_matching,
+    require_same_gaps,
+)
 
 
 @dataclass(frozen=True)
@@ -108,7 +115,7 @@ class Tie(Operator):
 @dataclass(frozen=True)
 class ResizeVocabulary(Operator):
     """Grow from `rows` to `new_rows`: with zeros, or with draws from a normal distribution that
-    has each column's mean and spread. `revert` drops the added rows, whatever they hold by then."""
+    has each column's mean and standard deviation. `revert` drops the added rows, trained or not."""
 
     name: str
     rows: int
@@ -135,9 +142,9 @@ class ResizeVocabulary(Operator):
         shape = (self.new_rows - self.rows, *tensor.shape[1:])
         if self.fill == "zeros":
             return [joined([tensor, tensor.new_zeros(shape)])]
-        mean, spread = _statistics(LazyTensor.of(tensor))
+        mean, deviation = _statistics(LazyTensor.of(tensor))
         draws = torch.randn(shape, generator=torch.Generator().manual_seed(self.seed))
-        extra = (mean + spread * draws).to(getattr(tensor, "device", "cpu"), tensor.dtype)
+        extra = (mean + deviation * draws).to(getattr(tensor, "device", "cpu"), tensor.dtype)
         return [joined([tensor, extra])]
 
     def _restored(self, tensor: Value) -> list[Value]:
@@ -161,8 +168,7 @@ class SplitExperts(Operator):
             raise SnugfitError(f"{self.each!r} needs the gaps of {self.stacked!r} and {{expert}}.")
 
     def apply(self, tensors: Tensors) -> dict[str, Value]:
-        for name, _ in matching(self.each, tensors):
-            raise SnugfitError(f"{name!r} already has a name like {self.each!r}.")
+        refuse_matching(self.each, tensors)
         result = dict(tensors)
         for name, gaps in matching(self.stacked, tensors):
             with naming([name]):

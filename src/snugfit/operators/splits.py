@@ -99,7 +99,8 @@ class UnevenColumns(_ByHead):
 def _dealt(count: int, ranks: int) -> list[int]:
     if not 0 < ranks <= count:
         raise ShapeError(f"{count} is too few for {ranks} ranks.")
-    return [count // ranks + (rank < count % ranks) for rank in range(ranks)]
+    each, extra = divmod(count, ranks)
+    return [each + 1] * extra + [each] * (ranks - extra)
 
 
 @dataclass(frozen=True, init=False)
@@ -131,8 +132,8 @@ class TensorParallel:
             raise SnugfitError(f"Expected the tensors of {self.ranks} ranks, not {len(shards)}.")
         merged = {}
         for name in dict.fromkeys(itertools.chain(*shards)):
-            for rank in (rank for rank, shard in enumerate(shards) if name not in shard):
-                raise SnugfitError(f"Rank {rank} lacks {name!r}.")
+            if lacking := [rank for rank, shard in enumerate(shards) if name not in shard]:
+                raise SnugfitError(f"Rank {lacking[0]} lacks {name!r}.")
             parts, split = [shard[name] for shard in shards], split_for(name, self.splits)
             with naming([name]):
                 merged[name] = split.merge(parts) if split else _common(parts)

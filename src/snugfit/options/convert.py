@@ -78,8 +78,8 @@ class ConvertOptions(Options):
             raise SnugfitError("Missing -o; name the folder to write, or add --dry-run.")
         for name in _PLANNED:
             self.refuse_together("plan", name)
-        for name in _MEGATRON if self.to == "hf" else ():
-            if getattr(self, name) is not None:
+        for name in _MEGATRON:
+            if self.to == "hf" and getattr(self, name) is not None:
                 raise SnugfitError(
                     f"{flag(name)} applies only to --to megatron; a source's layout is detected."
                 )

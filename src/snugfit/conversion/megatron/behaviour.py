@@ -7,16 +7,17 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from snugfit.conversion.megatron.architecture import Architecture
+from snugfit.conversion.megatron.architecture import latent_of, towers_of
 from snugfit.conversion.megatron.arguments import megatron_arguments
 from snugfit.conversion.megatron.layout import Layout
+from snugfit.families.spec import ModelSpec
 
 _WINDOW = "sliding_window"
 
 
-def differences_from_args(args: Mapping[str, Any], model: Architecture) -> list[str]:
+def differences_from_args(args: Mapping[str, Any], model: ModelSpec) -> list[str]:
     """An argument that was not stored, as by another release of Megatron, is taken to agree."""
-    if model.towers or not args:
+    if towers_of(model) or not args:
         return []  # MindSpeed-MM takes its settings from another file
     made = megatron_arguments(model, Layout())
     trained, configured = _behaviour({**made.values, **args}, model), _behaviour(made.values, model)
@@ -30,8 +31,8 @@ def differences_from_args(args: Mapping[str, Any], model: Architecture) -> list[
     ]
 
 
-def differences_from_config(original: Architecture, model: Architecture) -> list[str]:
-    if original.towers or model.towers:
+def differences_from_config(original: ModelSpec, model: ModelSpec) -> list[str]:
+    if towers_of(original) or towers_of(model):
         return []
     first, second = (megatron_arguments(each, Layout()) for each in (original, model))
     return _differences(
@@ -49,27 +50,26 @@ def _differences(trained: Mapping[str, Any], configured: Mapping[str, Any]) -> l
     ]
 
 
-def _behaviour(args: Mapping[str, Any], model: Architecture) -> dict[str, Any]:
-    """What the arguments mean, mostly under a config's keys, and alike however they are spelled."""
-    eps = "layer_norm_epsilon" if model.family == "gpt2" else "rms_norm_eps"
+def _behaviour(args: Mapping[str, Any], model: ModelSpec) -> dict[str, Any]:
+    """The arguments in one normal form, mostly under the keys that a config would use."""
     found = {
-        eps: args.get("layernorm_epsilon", args.get("norm_epsilon")),
+        model.family.key("rms_norm_eps"): args.get("layernorm_epsilon", args.get("norm_epsilon")),
         "softmax_scale": args.get("softmax_scale"),
         "softmax_type": args.get("softmax_type", "vanilla"),
-        _WINDOW: _window(args, model.layers),
+        _WINDOW: _window(args, len(model.layers)),
     }
-    if model.family != "gpt2":
+    if not model.learned_positions:
         found["rope_theta"] = args.get("rotary_base")
-        found["rope_scaling"] = _latent_scaling(args) if model.latent else _scaling(args)
+        found["rope_scaling"] = _latent_scaling(args) if latent_of(model) else _scaling(args)
         found["partial_rotary_factor"] = args.get("rotary_percent", 1)
-        found["no RoPE in layers"] = _ranges(_flags(args.get("no_rope_freq"), model.layers))
-    if model.experts:
-        active, score = args.get("moe_router_topk"), args.get("moe_router_score_function")
+        found["no RoPE in layers"] = _ranges(_flags(args.get("no_rope_freq"), len(model.layers)))
+    if model.num_experts:
+        top_k, score = args.get("moe_router_topk"), args.get("moe_router_score_function")
         groups = args.get("moe_router_num_groups"), args.get("moe_router_group_topk")
-        found["num_experts_per_tok"], found["scoring_func"] = active, score or "softmax"
+        found["num_experts_per_tok"], found["scoring_func"] = top_k, score or "softmax"
         found["routed_scaling_factor"] = args.get("moe_router_topk_scaling_factor") or 1
         found["n_group and topk_group"] = groups if groups[1] not in (None, groups[0]) else None
-        if found["scoring_func"] == "softmax" and active != 1:
+        if found["scoring_func"] == "softmax" and top_k != 1:
             found["norm_topk_prob"] = not args.get("moe_router_pre_softmax")
     return found
 

@@ -10,10 +10,10 @@ from snugfit.checkpoints.streaming.copying import FilePlan
 from snugfit.checkpoints.streaming.distributed import METADATA
 from snugfit.checkpoints.streaming.lazy import Shape
 from snugfit.conversion.megatron import keys, legacy_reading, torch_dist
-from snugfit.conversion.megatron.architecture import Architecture
 from snugfit.conversion.megatron.layout import Layout
 from snugfit.conversion.megatron.legacy import plan_legacy
 from snugfit.errors import SnugfitError
+from snugfit.families.spec import ModelSpec
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _RELEASE = "release"  # Megatron then expects no optimizer, and starts at iteration 0
@@ -65,7 +65,7 @@ def read_args(folder: Path) -> dict[str, Any]:
 
 
 def read_iteration(
-    folder: Path, model: Architecture, shapes: Mapping[str, Shape]
+    folder: Path, model: ModelSpec, shapes: Mapping[str, Shape]
 ) -> tuple[keys.Whole, Layout]:
     """The whole model, but for its vocabulary padding and tied head (see `keys.unpadded`)."""
     if _is_distributed(folder):
@@ -73,7 +73,7 @@ def read_iteration(
     return legacy_reading.read_legacy(folder, model, shapes)
 
 
-def plan_checkpoint(model: Architecture, layout: Layout, whole: keys.Whole) -> dict[str, FilePlan]:
+def plan_checkpoint(model: ModelSpec, layout: Layout, whole: keys.Whole) -> dict[str, FilePlan]:
     plan = plan_legacy if layout.format == "legacy" else torch_dist.plan_torch_dist
     files = {f"{_RELEASE}/{name}": file for name, file in plan(model, layout, whole).items()}
     return files | {TRACKER: FilePlan.holding(_RELEASE.encode())}

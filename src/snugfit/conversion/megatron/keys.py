@@ -9,9 +9,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from snugfit.checkpoints.streaming.lazy import LazyTensor
-from snugfit.conversion.megatron.architecture import Architecture
+from snugfit.conversion.megatron.architecture import has_experts, latent_of, towers_of
 from snugfit.conversion.megatron.layout import Layout
 from snugfit.errors import SnugfitError
+from snugfit.families.multimodal import AUDIO, IMAGE, PROJECTOR
+from snugfit.families.spec import ModelSpec
 from snugfit.operators import Columns, Gated, ResizeVocabulary, Rows, Split, Tie
 
 Whole = dict[str, LazyTensor]
@@ -59,37 +61,35 @@ class Stack:
         return f"{self.layers}{layer}.{name.removeprefix(self.layers).partition('.')[2]}"
 
 
-def text_prefix(model: Architecture) -> str:
-    return "text_decoder." if model.towers else ""
+def text_prefix(model: ModelSpec) -> str:
+    return "text_decoder." if towers_of(model) else ""
 
 
-def embedding_name(model: Architecture) -> str:
+def embedding_name(model: ModelSpec) -> str:
     return text_prefix(model) + "embedding.word_embeddings.weight"
 
 
-def head_name(model: Architecture) -> str:
+def head_name(model: ModelSpec) -> str:
     return text_prefix(model) + "output_layer.weight"
 
 
-def stacks(model: Architecture) -> list[Stack]:
-    text, image, audio = text_prefix(model), "image_encoder.encoder.", "audio_encoder.encoder."
+def stacks(model: ModelSpec) -> list[Stack]:
+    text, towers = text_prefix(model), towers_of(model)
     ending = (f"{text}decoder.final_layernorm.", f"{text}output_layer.")
     found = [Stack("text", f"{text}decoder.layers.", (f"{text}embedding.",), ending)]
-    if model.vision:
-        layers = image + ("blocks.layers." if model.vision.cut else "blocks.")
-        first = (f"{image}patch_embed.", f"{image}pos_embed")
-        last = (f"{image}norm.", f"{image}attn_pool.", "image_encoder.projector.")
+    if "vision" in towers:
+        layers = IMAGE + ("blocks.layers." if towers["vision"].tensor_parallel else "blocks.")
+        first = (f"{IMAGE}patch_embed.", f"{IMAGE}pos_embed")
+        last = (f"{IMAGE}norm.", f"{IMAGE}attn_pool.", PROJECTOR)
         found.append(Stack("vision", layers, first, last))
-    if model.audio:
-        first = (f"{audio}conv", f"{audio}audio_bos_eos_token.")
-        ending = (f"{audio}ln_post.", f"{audio}proj.")
-        found.append(Stack("audio", f"{audio}blocks.layers.", first, ending))
+    if "audio" in towers:
+        first = (f"{AUDIO}conv", f"{AUDIO}audio_bos_eos_token.")
+        ending = (f"{AUDIO}ln_post.", f"{AUDIO}proj.")
+        found.append(Stack("audio", f"{AUDIO}blocks.layers.", first, ending))
     return found
 
 
-def placements(
-    model: Architecture, layout: Layout, names: Iterable[str]
-) -> dict[str, dict[int, str]]:
+def placements(model: ModelSpec, layout: Layout, names: Iterable[str]) -> dict[str, dict[int, str]]:
     """For each tensor, the pipeline chunks that hold it, and its name there."""
     places = {name: dict.fromkeys(range(layout.chunks), name) for name in ON_EVERY_STAGE}
     names = list(names)
@@ -97,7 +97,7 @@ def placements(
         counts = layout.layers_per_chunk(model, stack.part)
         homes = [(chunk, index) for chunk, count in enumerate(counts) for index in range(count)]
         # MindSpeed-MM keeps both ends of a stack with its layers, Megatron at the pipeline's ends.
-        first, last = (homes[0][0], homes[-1][0]) if model.towers else (0, layout.chunks - 1)
+        first, last = (homes[0][0], homes[-1][0]) if towers_of(model) else (0, layout.chunks - 1)
         for name in names:
             if (layer := stack.layer_of(name)) is not None:
                 chunk, index = homes[layer]
@@ -107,31 +107,32 @@ def placements(
     return {name: places[name] for name in names}
 
 
-def split_of(model: Architecture, layout: Layout, name: str) -> Split | None:
+def split_of(model: ModelSpec, layout: Layout, name: str) -> Split | None:
     """None for a tensor that every tensor-parallel rank holds in full."""
     *_, module, kind = ["", *name.split(".")]
     if module in ("linear_proj", "linear_fc2"):
         return Columns() if kind == "weight" else None
-    if module == "linear_fc1" and name.startswith("image_encoder.encoder."):
-        return Rows() if model.family == "qwen2_vl" else Gated()
+    if module == "linear_fc1" and name.startswith(IMAGE):
+        vision = towers_of(model).get("vision")
+        return Gated() if vision and vision.gated else Rows()
     if module == "linear_fc1" and name.startswith(text_prefix(model) + "decoder."):
-        return Gated() if model.gated else Rows()
-    if module == "linear_qkv" and model.latent:
+        return Gated() if model.family.gated else Rows()
+    if module == "linear_qkv" and latent_of(model):
         return None
     if module in ("linear_q_down_proj", "linear_kv_down_proj"):
         return Rows() if layout.names == "local" else None
     return Rows() if module in _COLUMN_PARALLEL else None
 
 
-def stored_name(model: Architecture, layout: Layout, name: str) -> str:
+def stored_name(model: ModelSpec, layout: Layout, name: str) -> str:
     """Put a norm where the layout's layer spec saves it. `name` has its layer's global number."""
     if (found := re.match(r"decoder\.layers\.(\d+)\.", name)) is None:
         return name
     fused = []
     if layout.names == "te":
-        fused = [_QUERY, _KEY_VALUE] if model.latent else [_INPUT]
-        fused += [] if model.has_experts(int(found[1])) else [_BEFORE_MLP]
-    elif layout.format == "torch_dist" and not model.latent:
+        fused = [_QUERY, _KEY_VALUE] if latent_of(model) else [_INPUT]
+        fused += [] if has_experts(model, int(found[1])) else [_BEFORE_MLP]
+    elif layout.format == "torch_dist" and not latent_of(model):
         fused = [_INPUT, _BEFORE_MLP]
     for norm in fused:
         name = name.replace(norm, _FUSED_NORMS[norm])
@@ -153,22 +154,22 @@ def extra_states(layout: Layout, stored_names: Iterable[str]) -> list[str]:
     return list({f"{m[1]}_extra_state": 0 for m in map(weight.fullmatch, stored_names) if m})
 
 
-def padded(model: Architecture, layout: Layout, whole: Mapping[str, LazyTensor]) -> Whole:
+def padded(model: ModelSpec, layout: Layout, whole: Mapping[str, LazyTensor]) -> Whole:
     """Existing padding stays, as far as there is room: training has given it values."""
     tensors, wanted = dict(whole), layout.padded_vocabulary(model)
-    for name in tensors.keys() & {embedding_name(model), head_name(model)}:
+    for name in sorted(tensors.keys() & {embedding_name(model), head_name(model)}):
         rows = min(tensors[name].shape[0], wanted)
         tensors[name] = tensors[name].narrow(0, 0, rows)
         tensors = ResizeVocabulary(name, rows, wanted).apply(tensors)
     return tensors
 
 
-def unpadded(model: Architecture, stored: Mapping[str, LazyTensor]) -> Whole:
+def unpadded(model: ModelSpec, stored: Mapping[str, LazyTensor]) -> Whole:
     """Also drops the last stage's copy of a tied embedding."""
     tensors, pair = dict(stored), (embedding_name(model), head_name(model))
     for name in pair:
-        if name in tensors and tensors[name].shape[:1] > (model.vocabulary,):
-            tensors[name] = tensors[name].narrow(0, 0, model.vocabulary)
+        if name in tensors and tensors[name].shape[:1] > (model.vocab_size,):
+            tensors[name] = tensors[name].narrow(0, 0, model.vocab_size)
     try:
         return Tie(*pair).revert(tensors) if model.tied else tensors
     except SnugfitError as error:

@@ -5,11 +5,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from snugfit.conversion.megatron.architecture import Architecture
+from snugfit.conversion.megatron.architecture import (
+    experts_of,
+    latent_of,
+    shared_expert_size,
+    towers_of,
+)
 from snugfit.errors import SnugfitError
+from snugfit.families.megatron import find_sublayer
+from snugfit.families.spec import ModelSpec
+from snugfit.families.sublayers import Mlp
 
 Format = Literal["legacy", "torch_dist"]
-Names = Literal["local", "te"]
+KeyNames = Literal["local", "te"]
+
+_EXPERT_SIZE = "the experts' intermediate size {}"
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class Layout:
     vision_layers: tuple[int, ...] | None = None
     audio_layers: tuple[int, ...] | None = None
     format: Format = "torch_dist"
-    names: Names = "te"
+    names: KeyNames = "te"
     vocab_multiple: int = 128  # of the rows on each rank
 
     @property
@@ -36,15 +46,15 @@ class Layout:
     def expert_tp(self) -> int:
         return self.etp or self.tp
 
-    def layers_per_chunk(self, model: Architecture, part: str = "text") -> tuple[int, ...]:
+    def layers_per_chunk(self, model: ModelSpec, part: str = "text") -> tuple[int, ...]:
         if part == "text":
-            return self.layers or (model.layers // self.chunks,) * self.chunks
+            return self.layers or (len(model.layers) // self.chunks,) * self.chunks
         given = self.vision_layers if part == "vision" else self.audio_layers
-        return given or (model.towers[part].layers, *[0] * (self.chunks - 1))
+        return given or (towers_of(model)[part].num_layers, *[0] * (self.chunks - 1))
 
-    def padded_vocabulary(self, model: Architecture) -> int:
+    def padded_vocabulary(self, model: ModelSpec) -> int:
         step = self.vocab_multiple * self.tp
-        return -(-model.vocabulary // step) * step
+        return -(-model.vocab_size // step) * step
 
     def ranks_of_stage(self) -> list[tuple[int, int]]:
         """The pairs of tensor and expert rank that occur. Megatron numbers both from one device
@@ -53,12 +63,12 @@ class Layout:
         return sorted({(n % self.tp, n // self.expert_tp % self.ep) for n in devices})
 
 
-def fault(model: Architecture, layout: Layout) -> str | None:
+def fault(model: ModelSpec, layout: Layout) -> str | None:
     """Why Megatron would not run the model this way, or None if it would."""
     return next(filter(None, (check(model, layout) for check in _CHECKS.values())), None)
 
 
-def check_layout(model: Architecture, layout: Layout) -> None:
+def check_layout(model: ModelSpec, layout: Layout) -> None:
     """Refuse an impossible layout, naming the nearest possible ones."""
     for size, check in _CHECKS.items():
         if reason := check(model, layout):
@@ -73,76 +83,80 @@ def _undivided(flag: str, ranks: int, sizes: Iterable[tuple[int, str]]) -> str |
     return None
 
 
-def _tensor_fault(model: Architecture, layout: Layout) -> str | None:
-    sizes = [(model.heads, "the {} attention heads")]
-    if layout.tp % model.groups:  # several ranks may share a group
-        sizes.append((model.groups, "the {} key/value heads, nor is it a multiple"))
-    if not (latent := model.latent):
-        sizes.append(((model.heads + 2 * model.groups) * model.head_size, "the {} rows of QKV"))
-    elif layout.names == "local" and not model.towers:
-        sizes.append((latent.query_rank, "the {} compressed query channels"))
-        sizes.append((latent.rank + latent.rotary, "the {} compressed key/value channels"))
-    if not (model.experts and all(model.experts.layers)):
-        sizes.append((model.mlp_width, "the MLP's width {}"))
-    if model.experts:
-        sizes.append((model.experts.shared_width, "the shared experts' width {}"))
+def _tensor_fault(model: ModelSpec, layout: Layout) -> str | None:
+    attention, experts, towers = model.attentions[0], experts_of(model), towers_of(model)
+    heads, kv_heads = attention.num_heads, attention.num_kv_heads
+    sizes = [(heads, "the {} attention heads")]
+    if layout.tp % kv_heads:  # several ranks may share a KV head
+        sizes.append((kv_heads, "the {} key/value heads, nor is it a multiple"))
+    if not (latent := latent_of(model)):
+        sizes.append((attention.matmuls[0].out_features, "the {} rows of QKV"))
+    elif layout.names == "local" and not towers:
+        compressed = latent.kv_lora_rank + latent.rope_head_dim
+        sizes.append((latent.q_lora_rank, "the {} compressed query channels"))
+        sizes.append((compressed, "the {} compressed key/value channels"))
+    if mlp := find_sublayer(model, Mlp):
+        sizes.append((mlp.intermediate_size, "the MLP's intermediate size {}"))
+    if experts:
+        sizes.append((shared_expert_size(experts), "the shared experts' intermediate size {}"))
         if layout.etp is None:
-            sizes.append((model.experts.width, "the experts' width {}"))
-    for part, tower in model.towers.items():
-        if tower.cut:
-            sizes.append((tower.heads, f"the {{}} {part} heads"))
-            sizes.append((tower.mlp_width, f"the {part} MLP's width {{}}"))
-    if model.towers:  # MindSpeed-MM's Megatron is older than shared groups
-        sizes.append((model.groups, "the {} key/value heads"))
+            sizes.append((experts.expert.intermediate_size, _EXPERT_SIZE))
+    for part, tower in towers.items():
+        if tower.tensor_parallel:
+            sizes.append((tower.num_heads, f"the {{}} {part} heads"))
+            sizes.append((tower.intermediate_size, f"the {part} MLP's intermediate size {{}}"))
+    if towers:  # MindSpeed-MM's release of Megatron cannot share a KV head among ranks
+        sizes.append((kv_heads, "the {} key/value heads"))
     return _undivided("--tp", layout.tp, sizes)
 
 
-def _expert_fault(model: Architecture, layout: Layout) -> str | None:
-    if not model.experts:
+def _expert_fault(model: ModelSpec, layout: Layout) -> str | None:
+    if not model.num_experts:
         return f"--ep {layout.ep} needs a model with experts" if layout.ep > 1 else None
-    return _undivided("--ep", layout.ep, [(model.experts.count, "the {} experts")])
+    return _undivided("--ep", layout.ep, [(model.num_experts, "the {} experts")])
 
 
-def _expert_tensor_fault(model: Architecture, layout: Layout) -> str | None:
+def _expert_tensor_fault(model: ModelSpec, layout: Layout) -> str | None:
     etp = layout.expert_tp
-    if not model.experts:
+    if not (experts := experts_of(model)):
         return f"--etp {etp} needs a model with experts" if etp != layout.tp else None
     if layout.format == "legacy" and layout.tp % etp:
         return (
             f"--etp {etp} must divide --tp {layout.tp}, since legacy files are named by the latter"
         )
-    return _undivided("--etp", etp, [(model.experts.width, "the experts' width {}")])
+    return _undivided("--etp", etp, [(experts.expert.intermediate_size, _EXPERT_SIZE)])
 
 
-def _virtual_fault(model: Architecture, layout: Layout) -> str | None:
+def _virtual_fault(model: ModelSpec, layout: Layout) -> str | None:
     return f"--vpp {layout.vpp} needs --pp 2 or more" if layout.vpp > layout.pp == 1 else None
 
 
-def _pipeline_fault(model: Architecture, layout: Layout) -> str | None:
-    if layout.layers or model.layers % layout.chunks == 0:
+def _pipeline_fault(model: ModelSpec, layout: Layout) -> str | None:
+    if layout.layers or len(model.layers) % layout.chunks == 0:
         return None
     virtual = f" with --vpp {layout.vpp}" if layout.vpp > 1 else ""
-    return f"--pp {layout.pp}{virtual} does not divide the {model.layers} layers"
+    return f"--pp {layout.pp}{virtual} does not divide the {len(model.layers)} layers"
 
 
-def _other_fault(model: Architecture, layout: Layout) -> str | None:
-    totals = {"text": model.layers} | {part: each.layers for part, each in model.towers.items()}
+def _other_fault(model: ModelSpec, layout: Layout) -> str | None:
+    towers, name = towers_of(model), model.family.model_type
+    totals = {"text": len(model.layers)} | {part: x.num_layers for part, x in towers.items()}
     given = {"text": layout.layers, "vision": layout.vision_layers, "audio": layout.audio_layers}
     for part, counts in given.items():
         flag = "--layers" if part == "text" else f"--{part}-layers"
         if counts and part not in totals:
-            return f"{flag} does not apply: {model.family} has no {part} tower"
+            return f"{flag} does not apply: {name} has no {part} tower"
         if counts and (len(counts), sum(counts)) != (layout.chunks, totals[part]):
             return (
                 f"{flag} needs one number for each of {layout.chunks} chunks (--pp times --vpp), "
                 f"adding up to {totals[part]}, as in {_balanced(totals[part], layout.chunks)}"
             )
-    if model.towers and (layout.format, layout.names) != ("legacy", "local"):
-        return f"MindSpeed-MM loads {model.family} only with --layout legacy and --names local"
+    if towers and (layout.format, layout.names) != ("legacy", "local"):
+        return f"MindSpeed-MM loads {name} only with --layout legacy and --names local"
     return None
 
 
-_CHECKS: dict[str, Callable[[Architecture, Layout], str | None]] = {
+_CHECKS: dict[str, Callable[[ModelSpec, Layout], str | None]] = {
     "tp": _tensor_fault,
     "ep": _expert_fault,
     "etp": _expert_tensor_fault,
@@ -152,23 +166,23 @@ _CHECKS: dict[str, Callable[[Architecture, Layout], str | None]] = {
 }
 
 
-def _nearest(model: Architecture, layout: Layout, size: str) -> list[str]:
+def _nearest(model: ModelSpec, layout: Layout, size: str) -> list[str]:
+    """The valid values on either side of the one that the layout has for `size`, such as "tp"."""
     asked = getattr(layout, size)
-    most = max(model.heads, model.layers, model.experts.count if model.experts else 0, layout.tp)
+    most = max(model.family.num_heads, len(model.layers), model.num_experts, layout.tp)
     changes: Callable[..., Layout] = replace
     valid = [
         n for n in range(1, most + 1) if not _CHECKS[size](model, changes(layout, **{size: n}))
     ]
     near = [n for n in valid if n < asked][-1:] + [n for n in valid if n > asked][:1]
     found = [f"--{size} {n}" for n in near if size != "pp" or n > 1 or layout.vpp == 1]
-    if size == "pp" and layout.chunks <= model.layers:
-        found.append(f"uneven stages with --layers {_balanced(model.layers, layout.chunks)}")
+    if size == "pp" and layout.chunks <= len(model.layers):
+        found.append(f"uneven stages with --layers {_balanced(len(model.layers), layout.chunks)}")
     return found
 
 
 def _balanced(layers: int, chunks: int) -> str:
     """The last chunk also holds the head, so the shorter chunks come last."""
-    counts = [
-        str(layers // chunks + (chunk < layers % chunks)) for chunk in range(min(chunks, 128))
-    ]
-    return ",".join(counts) + ",..." * (chunks > len(counts))
+    each, extra = divmod(layers, chunks)
+    counts = [str(each + 1 if chunk < extra else each) for chunk in range(min(chunks, 128))]
+    return ",".join(counts if len(counts) == chunks else [*counts, "..."])

@@ -6,8 +6,9 @@ from typing import Any
 from snugfit.checkpoints.streaming.copying import FilePlan
 from snugfit.checkpoints.streaming.torch_file import add_torch_file
 from snugfit.conversion.megatron import keys
-from snugfit.conversion.megatron.architecture import Architecture
+from snugfit.conversion.megatron.architecture import towers_of
 from snugfit.conversion.megatron.layout import Layout
+from snugfit.families.spec import ModelSpec
 from snugfit.operators import Tie
 
 RANK_FILE = "model_optim_rng.pt"
@@ -16,11 +17,11 @@ COMMON_STATE = {"checkpoint_version": 3.0}
 
 
 def rank_folder(tensor: int, stage: int | None, expert: int | None) -> str:
-    """A dimension that is not in use has no number."""
+    """`stage` and `expert` are None without pipeline or expert parallelism."""
     return f"mp_rank_{tensor:02}" + "".join(f"_{n:03}" for n in (stage, expert) if n is not None)
 
 
-def plan_legacy(model: Architecture, layout: Layout, whole: keys.Whole) -> dict[str, FilePlan]:
+def plan_legacy(model: ModelSpec, layout: Layout, whole: keys.Whole) -> dict[str, FilePlan]:
     tensors = keys.padded(model, layout, whole)
     if model.tied and layout.pp > 1:
         tensors = Tie(keys.embedding_name(model), keys.head_name(model)).apply(tensors)
@@ -34,8 +35,8 @@ def plan_legacy(model: Architecture, layout: Layout, whole: keys.Whole) -> dict[
         parts = split.split(tensors[name], ways) if split else [tensors[name]] * ways
         for chunk, local in places.items():
             home = None
-            if expert and model.experts:
-                home, index = divmod(int(expert[2]), model.experts.count // layout.ep)
+            if expert:
+                home, index = divmod(int(expert[2]), model.num_experts // layout.ep)
                 grouped, apart = rf"\1\g<3>{index}", rf"\1local_experts.{index}.\3"
                 local = keys.EXPERT.sub(grouped if layout.names == "te" else apart, local)
             for tensor_rank, expert_rank in ranks:
@@ -48,10 +49,9 @@ def plan_legacy(model: Architecture, layout: Layout, whole: keys.Whole) -> dict[
             content: dict[str, Any] = dict(COMMON_STATE)
             for turn in range(layout.vpp):
                 state = states[tensor_rank, expert_rank, turn * layout.pp + stage]
-                empty = [] if model.towers else keys.extra_states(layout, state)
-                content[f"model{turn}" if layout.vpp > 1 else "model"] = state | dict.fromkeys(
-                    empty
-                )
+                if not towers_of(model):
+                    state |= dict.fromkeys(keys.extra_states(layout, state))
+                content[f"model{turn}" if layout.vpp > 1 else "model"] = state
             folder = rank_folder(
                 tensor_rank,
                 stage if layout.pp > 1 else None,

@@ -1,4 +1,4 @@
-"""Reading Megatron's per-rank format. The layout is told from the files' names and contents."""
+"""Reading Megatron's per-rank format. The layout is inferred from the files' names and contents."""
 
 import re
 from collections import defaultdict
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from snugfit.checkpoints.streaming.lazy import LazyTensor, Shape, same_bits
 from snugfit.checkpoints.streaming.torch_file import read_torch_file
 from snugfit.conversion.megatron import keys
-from snugfit.conversion.megatron.architecture import Architecture
 from snugfit.conversion.megatron.layout import Layout
 from snugfit.conversion.megatron.legacy import RANK_FILE, rank_folder
 from snugfit.errors import SnugfitError
+from snugfit.families.spec import ModelSpec
 from snugfit.operators.base import naming
 from snugfit.progress import progress
 
@@ -44,7 +44,7 @@ def read_common_state(folder: Path) -> Any:
 
 
 def read_legacy(
-    folder: Path, model: Architecture, shapes: Mapping[str, Shape]
+    folder: Path, model: ModelSpec, shapes: Mapping[str, Shape]
 ) -> tuple[keys.Whole, Layout]:
     """`shapes` are those of the whole model. They reveal a missing last rank."""
     files, layout = _survey(folder, model, shapes)
@@ -110,7 +110,7 @@ def _read_file(path: Path) -> _File:
 
 
 def _survey(
-    folder: Path, model: Architecture, shapes: Mapping[str, Shape]
+    folder: Path, model: ModelSpec, shapes: Mapping[str, Shape]
 ) -> tuple[dict[_Rank, _File], Layout]:
     found = {
         numbers: _read_file(path / RANK_FILE) for numbers, path in rank_folders(folder).items()
@@ -125,8 +125,8 @@ def _survey(
     # `mp_rank_00_001` is a second expert rank only if one file reaches from end to end.
     ends = keys.embedding_name(model), keys.stacks(model)[0].last[0] + "weight"
     unstaged = all(any(name in chunk for chunk in first.chunks) for name in ends)
-    staged = length == 3 or (length == 2 and not (unstaged and model.experts))
-    by_expert = length - staged == 2
+    staged = length == 3 or (length == 2 and not (unstaged and model.num_experts))
+    by_expert = length == 3 or (length == 2 and not staged)
     files = {
         _Rank(numbers[0], numbers[1] if staged else 0, numbers[-1] if by_expert else 0): file
         for numbers, file in found.items()
@@ -134,12 +134,13 @@ def _survey(
     tp, pp, ep = (max(numbers) + 1 for numbers in zip(*files, strict=True))
     tensors = {name: x for file in files.values() for c in file.chunks for name, x in c.items()}
     if staged and ends[0] in tensors and ends[1] not in tensors:
-        pp += _count_layers(files, model) < model.layers
+        if _count_layers(files, model) < len(model.layers):
+            pp += 1  # the last stage is missing
     elif staged and ends[1] not in tensors:
         pp = max(pp, 2)  # a first stage that holds only a tower is not a model with a frozen rest
-    experts = [int(match[2]) for match in map(keys.EXPERT.fullmatch, tensors) if match]
-    if by_expert and model.experts and experts:
-        ep = max(ep, model.experts.count // (max(experts) + 1))
+    indices = [int(match[2]) for match in map(keys.EXPERT.fullmatch, tensors) if match]
+    if by_expert and indices:
+        ep = max(ep, model.num_experts // (max(indices) + 1))
     tp = max(tp, next(_ways(tensors, shapes, "self_attention.linear_proj.weight"), 1))
     etp = next(_ways(tensors, shapes, "local_experts.0.linear_fc2.weight"), tp)
     names: Any = "te" if any(file.te for file in files.values()) else "local"
@@ -154,7 +155,7 @@ def _survey(
     return files, layout
 
 
-def _count_layers(files: Mapping[_Rank, _File], model: Architecture) -> int:
+def _count_layers(files: Mapping[_Rank, _File], model: ModelSpec) -> int:
     text = keys.stacks(model)[0]
     layers = {
         (rank.stage, turn, text.layer_of(name))
@@ -176,14 +177,12 @@ def _ways(tensors: keys.Whole, shapes: Mapping[str, Shape], ending: str) -> Iter
                 yield columns // tensor.shape[1]
 
 
-def _global_expert(name: str, rank: _Rank, model: Architecture, layout: Layout) -> str:
-    if not (model.experts and (expert := keys.EXPERT.fullmatch(name))):
+def _global_expert(name: str, rank: _Rank, model: ModelSpec, layout: Layout) -> str:
+    if not (model.num_experts and (expert := keys.EXPERT.fullmatch(name))):
         return name
-    each = model.experts.count // layout.ep
+    each = model.num_experts // layout.ep
     if int(expert[2]) >= each:
-        raise SnugfitError(
-            f"{name!r} is one expert too many: the config has {model.experts.count}."
-        )
+        raise SnugfitError(f"{name!r} is one expert too many: the config has {model.num_experts}.")
     return f"{expert[1]}local_experts.{rank.expert * each + int(expert[2])}.{expert[3]}"
 
 
@@ -191,7 +190,7 @@ def _merged(
     name: str,
     held: Mapping[_Rank, LazyTensor],
     files: Mapping[_Rank, _File],
-    model: Architecture,
+    model: ModelSpec,
     layout: Layout,
 ) -> LazyTensor:
     split = keys.split_of(model, layout, name)

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from snugfit.conversion.checkpoint import Checkpoint, Tensors
 from snugfit.conversion.megatron import keys
-from snugfit.conversion.megatron.architecture import Architecture
 from snugfit.conversion.megatron.layout import Layout
+from snugfit.conversion.megatron.tensor_map import Tensors
+from snugfit.conversion.opened import OpenedCheckpoint
+from snugfit.families.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class MappedTensor:
 
 
 def list_mapping(
-    source: Checkpoint, tensors: Tensors, model: Architecture, layout: Layout | None
+    source: OpenedCheckpoint, tensors: Tensors, model: ModelSpec, layout: Layout | None
 ) -> tuple[MappedTensor, ...]:
     """Read off the planned tensors, so it shows what would really be copied."""
     stored = source.unconverted | source.stored

@@ -1,7 +1,6 @@
 """Opening a Megatron checkpoint, with the config that it carries or is given."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,23 +9,23 @@ from snugfit.checkpoints.documents import read_json, write_config
 from snugfit.checkpoints.hub import CONFIG, TOKENIZER_FILES, find_model, weight_files
 from snugfit.checkpoints.quantization_config import KEY as QUANTIZATION
 from snugfit.checkpoints.streaming.safetensors_files import read_safetensors
-from snugfit.conversion.checkpoint import Checkpoint, Tensors, check_tensors
 from snugfit.conversion.companions import check_companions, copy_companions
-from snugfit.conversion.hugging_face import set_aside, usual_spelling
 from snugfit.conversion.megatron import keys
-from snugfit.conversion.megatron.architecture import Architecture, read_architecture
+from snugfit.conversion.megatron.architecture import read_architecture, towers_of
 from snugfit.conversion.megatron.behaviour import differences_from_args, differences_from_config
 from snugfit.conversion.megatron.folder import read_args, read_iteration
 from snugfit.conversion.megatron.layout import Layout
 from snugfit.conversion.megatron.record import HF_FOLDER, UNCONVERTED, read_record
 from snugfit.conversion.megatron.stored_args import check_args, config_from_args
-from snugfit.conversion.megatron.tensors import describe
-from snugfit.conversion.megatron.tensors.family import Family, matches
+from snugfit.conversion.megatron.tensor_map import TensorMap, Tensors
+from snugfit.conversion.opened import OpenedCheckpoint, check_tensors
 from snugfit.errors import SnugfitError
+from snugfit.families.multimodal import IMAGE, PROJECTOR
+from snugfit.families.spec import ModelSpec
 from snugfit.progress import log
 
 # Parts that training may freeze and leave out of its checkpoints.
-_TOWERS = ("image_encoder.encoder.", "image_encoder.projector.", "audio_encoder.", "text_decoder.")
+_TOWERS = (IMAGE, PROJECTOR, "audio_encoder.", "text_decoder.")
 
 
 def own_folder(iteration: Path) -> Path | None:
@@ -38,32 +37,32 @@ def own_folder(iteration: Path) -> Path | None:
 def open_megatron(
     iteration: Path,
     hf_config: str | None = None,
-    fallback: Architecture | None = None,
+    fallback: ModelSpec | None = None,
     *,
     complete: bool = True,
-) -> Checkpoint:
+) -> OpenedCheckpoint:
     """The config is the first of: `hf_config`, the checkpoint's own, `fallback`, its `args`.
 
-    With `complete` it must make a whole, right model: a missing tower comes from `hf_config`, and
+    With `complete` the result must be a usable model: a missing tower comes from `hf_config`, and
     the config must compute what was trained. Without, only the tensors that it holds matter.
     """
     own, args = own_folder(iteration), read_args(iteration)
     given = find_model(hf_config, weights=False).folder if hf_config else None
-    write_companions: Callable[[Path], None]
-    companions = []
+    companions, derived = [], None
     if folder := given or own:
         model = _described_in(folder)
         has_tokenizer = any((folder / name).is_file() for name in TOKENIZER_FILES)
         companions = [own, folder] if own and not has_tokenizer else [folder]
-        write_companions = functools.partial(_copy_companions, companions)
+    elif fallback:
+        model = fallback
     else:
-        model = fallback or _derived(args, iteration)
-        write_companions = functools.partial(_write_derived, dict(model.outer_config.values))
+        derived = _derived_config(args, iteration)
+        model = read_architecture(derived, f"{iteration}, args")
     check_args(args, model, iteration)
     if given and own and not args:
         _check_heads(model, _described_in(own), iteration)
-    family = describe(model)
-    shapes = family.megatron_shapes()
+    tensor_map = TensorMap(model)
+    shapes = tensor_map.megatron_shapes()
     stored, layout = read_iteration(iteration, model, shapes)
     if layout.format == "torch_dist" and (spec := args.get("transformer_impl")):
         # A dense model's keys are the same under either spec.
@@ -71,15 +70,16 @@ def open_megatron(
     tensors = keys.unpadded(model, stored)
 
     record = read_record(own.parent) if own else None
-    original, spellings = usual_spelling(model, family, _weights_in(given) if complete else {})
-    original, unconverted = set_aside(family, original)
+    original, spellings = tensor_map.usual_spelling(_weights_in(given) if complete else {})
+    original, unconverted = tensor_map.set_aside(original)
     if own and (own / UNCONVERTED).is_file():
         unconverted = read_safetensors([own / UNCONVERTED])
     for tower in _TOWERS:
         names = [name for name in shapes if name.startswith(tower)]
         if names and not any(name.startswith(tower) for name in tensors):
             if complete:
-                tensors |= _borrowed(tower, names, original, family, iteration, given)
+                converted = tensor_map.to_megatron.apply(original)
+                tensors |= _borrowed(tower, names, converted, iteration, given)
             else:
                 shapes = {name: shapes[name] for name in shapes if not name.startswith(tower)}
     check_tensors(iteration, tensors, shapes)
@@ -87,12 +87,12 @@ def open_megatron(
         rows = embedding.shape[0]
         tokens = rows - _most_padding(args, layout)  # at least
         if own and record and rows == record.padded_vocabulary:
-            written = _described_in(own).vocabulary
+            written = _described_in(own).vocab_size
             # A config that was derived from `args` counts the padding too, and has no tokenizer.
             tokens = written if any(own.glob("tokenizer*")) else min(tokens, written)
-        if model.vocabulary < tokens:
+        if model.vocab_size < tokens:
             raise SnugfitError(
-                f"{iteration} has {rows:,} embedding rows and the config {model.vocabulary:,}, "
+                f"{iteration} has {rows:,} embedding rows and the config {model.vocab_size:,}, "
                 "which is more than padding explains; give --hf-config a folder whose config.json "
                 "has the right vocab_size."
             )
@@ -101,13 +101,12 @@ def open_megatron(
         for each in companions:
             check_companions(each)
     vocabularies = {keys.embedding_name(model), keys.head_name(model)}
-    return Checkpoint(
+    return OpenedCheckpoint(
         folders=[iteration, *filter(None, [own, given])],
         stored=tensors,
         tensors=tensors,
-        write_companions=write_companions,
-        model=model,
-        family=family,
+        write_companions=functools.partial(_write_companions, companions, derived),
+        tensor_map=tensor_map,
         unconverted=unconverted,
         spellings=record.spellings if record else spellings,
         layout=layout,
@@ -115,30 +114,15 @@ def open_megatron(
     )
 
 
-def check_unconverted(checkpoint: Checkpoint, model: Architecture, family: Family) -> None:
-    """Before a Megatron checkpoint becomes a Hugging Face one."""
-    names, where = checkpoint.unconverted, checkpoint.folders[0]
-    lacking = [each for each in family.unconverted if not any(matches(n, [each]) for n in names)]
-    if lacking and model.audio and model.outer_config.get("enable_audio_output", True):
-        raise SnugfitError(
-            f"{where} lacks {' and '.join(lacking)}, which Megatron does not train; "
-            "give the original folder, with its weights, as --hf-config."
-        )
-    if lacking and model.config.get("num_nextn_predict_layers"):
-        log.warning(
-            "The output has no layers for multi-token prediction; "
-            "--hf-config takes them from the original folder."
-        )
-
-
-def _described_in(folder: Path) -> Architecture:
+def _described_in(folder: Path) -> ModelSpec:
     return read_architecture(read_json(folder / CONFIG), str(folder / CONFIG))
 
 
-def _check_heads(given: Architecture, own: Architecture, where: Path) -> None:
-    """Other heads can give the same shapes and another interleave, which nothing else reveals."""
+def _check_heads(given: ModelSpec, own: ModelSpec, where: Path) -> None:
+    """A wrong head count can give the right shapes, but would misread the interleaved QKV."""
     wanted, found = (
-        [model.heads, *(tower.heads for tower in model.towers.values())] for model in (own, given)
+        [model.family.num_heads, *(tower.num_heads for tower in towers_of(model).values())]
+        for model in (own, given)
     )
     if wanted != found:
         raise SnugfitError(
@@ -147,9 +131,7 @@ def _check_heads(given: Architecture, own: Architecture, where: Path) -> None:
         )
 
 
-def _check_behaviour(
-    where: Path, args: dict[str, Any], model: Architecture, own: Path | None
-) -> None:
+def _check_behaviour(where: Path, args: dict[str, Any], model: ModelSpec, own: Path | None) -> None:
     differences = differences_from_args(args, model)
     if own and not args:  # no trainer saved it, so it is still the model that was converted
         differences = differences_from_config(_described_in(own), model)
@@ -160,11 +142,9 @@ def _check_behaviour(
         )
 
 
-def _write_derived(config: dict[str, Any], target: Path) -> None:
-    write_config(target / CONFIG, config)
-
-
-def _copy_companions(folders: list[Path], target: Path) -> None:
+def _write_companions(folders: list[Path], derived: dict[str, Any] | None, target: Path) -> None:
+    if derived:
+        write_config(target / CONFIG, derived)
     for folder in folders:
         copy_companions(folder, target)
     config = read_json(target / CONFIG)
@@ -172,7 +152,7 @@ def _copy_companions(folders: list[Path], target: Path) -> None:
         write_config(target / CONFIG, config)
 
 
-def _derived(args: dict[str, Any], iteration: Path) -> Architecture:
+def _derived_config(args: dict[str, Any], iteration: Path) -> dict[str, Any]:
     if (config := config_from_args(args)) is None:
         raise SnugfitError(
             f"{iteration} carries no config; give the Hugging Face model's folder as --hf-config."
@@ -181,7 +161,7 @@ def _derived(args: dict[str, Any], iteration: Path) -> Architecture:
         "%s is read as %s, going by its args, and has no tokenizer; --hf-config supplies both.",
         *(iteration, config["model_type"]),
     )
-    return read_architecture(config, f"{iteration}, args")
+    return config
 
 
 def _weights_in(folder: Path | None) -> Tensors:
@@ -193,9 +173,8 @@ def _weights_in(folder: Path | None) -> Tensors:
 
 
 def _borrowed(
-    tower: str, names: list[str], original: Tensors, family: Family, where: Path, given: Path | None
+    tower: str, names: list[str], converted: Tensors, where: Path, given: Path | None
 ) -> Tensors:
-    converted = family.to_megatron.apply(original)
     if absent := [name for name in names if name not in converted]:
         raise SnugfitError(
             f"{where} lacks all of {tower}*, such as {absent[0]!r}; "

@@ -3,9 +3,8 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from snugfit.checkpoints.documents import read_versioned, write_config
+from snugfit.checkpoints.documents import parse_record, read_stored, write_config
 from snugfit.checkpoints.hub import CONVERT_RECORD
-from snugfit.errors import SnugfitError
 
 VERSION = 1
 # Inside a Megatron checkpoint: the config and the tokenizer, and tensors that Megatron has no
@@ -15,7 +14,7 @@ UNCONVERTED = "unconverted.safetensors"
 
 
 @dataclass(frozen=True)
-class Record:
+class ConvertRecord:
     files: list[str]  # all that was written, folders too
     spellings: list[str]  # how the Hugging Face checkpoint stored its tensors
     padded_vocabulary: int | None
@@ -24,13 +23,9 @@ class Record:
         write_config(folder / CONVERT_RECORD, {"version": VERSION, **asdict(self)})
 
 
-def read_record(folder: Path) -> Record | None:
-    if not (folder / CONVERT_RECORD).is_file():
-        return None
-    match read_versioned(folder / CONVERT_RECORD, VERSION):
-        case {"files": list(files), "spellings": list(spellings), "padded_vocabulary": rows}:
-            return Record(list(map(str, files)), list(map(str, spellings)), rows)
-    raise SnugfitError(f"{folder / CONVERT_RECORD} is damaged: a field is missing or wrong.")
+def read_record(folder: Path) -> ConvertRecord | None:
+    path = folder / CONVERT_RECORD
+    return parse_record(ConvertRecord, read_stored(path), path, VERSION) if path.is_file() else None
 
 
 def is_untouched_output(folder: Path) -> bool:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from snugfit.conversion.megatron.architecture import Architecture
+from snugfit.conversion.megatron.architecture import latent_of, towers_of
 from snugfit.errors import SnugfitError
+from snugfit.families.spec import ModelSpec
 
 # These change what the weights mean but not their shapes, and none of the families has them.
 _FOREIGN = (
@@ -46,16 +47,18 @@ _CLASSES = {
 }
 
 
-def check_args(args: Mapping[str, Any], model: Architecture, where: object) -> None:
-    """Other heads can give the same shapes and another interleave, which nothing else reveals."""
-    if model.towers:
+def check_args(args: Mapping[str, Any], model: ModelSpec, where: object) -> None:
+    """A wrong head count can give the right shapes, but would misread the interleaved QKV."""
+    if towers_of(model):
         return  # MindSpeed-MM takes its sizes from another file
-    for name in filter(args.get, _FOREIGN):
-        raise SnugfitError(f"{where} was trained with {name}, which {model.family} does not have.")
-    sizes = {"num_layers": model.layers, "hidden_size": model.width}
-    sizes["num_attention_heads"] = model.heads
-    if args.get("group_query_attention") and not model.latent:
-        sizes["num_query_groups"] = model.groups
+    if foreign := next(filter(args.get, _FOREIGN), None):
+        raise SnugfitError(
+            f"{where} was trained with {foreign}, which {model.family.model_type} does not have."
+        )
+    sizes = {"num_layers": len(model.layers), "hidden_size": model.hidden_size}
+    sizes["num_attention_heads"] = model.family.num_heads
+    if args.get("group_query_attention") and not latent_of(model):
+        sizes["num_query_groups"] = model.attentions[0].num_kv_heads
     for name, size in sizes.items():
         if args.get(name) not in (None, size):
             raise SnugfitError(
@@ -107,19 +110,17 @@ def config_from_args(args: Mapping[str, Any]) -> dict[str, Any] | None:
             "mlp_bias": biases,
         }
         if experts:
-            normalized, width = (
-                not args.get("moe_router_pre_softmax"),
-                args.get("moe_ffn_hidden_size"),
-            )
+            normalized = not args.get("moe_router_pre_softmax")
+            size = args.get("moe_ffn_hidden_size") or config["intermediate_size"]
             config["num_experts_per_tok"] = args.get("moe_router_topk")
             if family == "qwen3":
                 family = "qwen3_moe"
                 config |= {"num_experts": experts, "norm_topk_prob": normalized}
-                config["moe_intermediate_size"] = width or config["intermediate_size"]
+                config["moe_intermediate_size"] = size
             elif normalized:
                 family = "mixtral"
                 config["num_local_experts"] = experts
-                config["intermediate_size"] = width or config["intermediate_size"]
+                config["intermediate_size"] = size
             else:
                 return None
     else:

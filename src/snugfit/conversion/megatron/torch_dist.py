@@ -17,10 +17,12 @@ from snugfit.checkpoints.streaming.distributed import Reader, Writer
 from snugfit.checkpoints.streaming.lazy import LazyTensor, Shape
 from snugfit.checkpoints.streaming.torch_file import add_torch_file, read_torch_file
 from snugfit.conversion.megatron import keys
-from snugfit.conversion.megatron.architecture import Architecture
 from snugfit.conversion.megatron.layout import Layout
 from snugfit.conversion.megatron.legacy import COMMON_STATE
 from snugfit.errors import SnugfitError
+from snugfit.families.megatron import find_sublayer
+from snugfit.families.spec import ModelSpec
+from snugfit.families.sublayers import Mlp
 
 _BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -36,7 +38,7 @@ _FINAL_STATE = "decoder.final_layernorm._extra_state/shard_0_1"
 _MOST_STACKED = 1 << 17
 
 
-def plan_torch_dist(model: Architecture, layout: Layout, whole: keys.Whole) -> dict[str, FilePlan]:
+def plan_torch_dist(model: ModelSpec, layout: Layout, whole: keys.Whole) -> dict[str, FilePlan]:
     """Each rank's part is a chunk of its own, since a rank reads every chunk it touches in full."""
     writer, states = Writer(), []
     tensors = keys.padded(model, layout, whole)
@@ -55,7 +57,7 @@ def plan_torch_dist(model: Architecture, layout: Layout, whole: keys.Whole) -> d
                 part = tensor.narrow(dim, start, length)
                 for _ in stack:
                     part = part.unsqueeze(0)
-                corner = index + tuple(start * (each == dim) for each in range(len(tensor.shape)))
+                corner = index + tuple(start if n == dim else 0 for n in range(len(tensor.shape)))
                 writer.add_chunk(f"__{rank}_0.distcp", key, stack + tensor.shape, corner, part)
         shard = "_".join(".".join(map(str, each)) for each in (index or (0,), stack or (1,)))
         states += [f"{state}/shard_{shard}" for state in keys.extra_states(layout, [key])]
@@ -63,7 +65,7 @@ def plan_torch_dist(model: Architecture, layout: Layout, whole: keys.Whole) -> d
     if layout.names == "te":  # older releases look for the attention's
         beside = ".linear_proj._extra_state/"
         states += [each.replace(beside, _ATTENTION_STATE) for each in states if beside in each]
-    elif not model.experts:  # its last norm is Transformer Engine's, wherever that is installed
+    elif not model.num_experts:  # its last norm is Transformer Engine's, wherever that is installed
         states.append(_FINAL_STATE)
     writer.add_objects("__0_0.distcp", states, [None])
     common = FilePlan()
@@ -72,16 +74,16 @@ def plan_torch_dist(model: Architecture, layout: Layout, whole: keys.Whole) -> d
     return writer.files() | {_COMMON: common, "metadata.json": backends}
 
 
-def _stacked(model: Architecture, name: str) -> tuple[str, Shape, Shape]:
+def _stacked(model: ModelSpec, name: str) -> tuple[str, Shape, Shape]:
     """The key, the index in its leading dimensions, and their sizes."""
     index: Shape = ()
     stack: Shape = ()
-    if model.experts and (expert := keys.EXPERT.fullmatch(name)):
+    if expert := keys.EXPERT.fullmatch(name):
         name = f"{expert[1]}experts.{expert[3]}"
-        index, stack = (int(expert[2]),), (model.experts.count,)
-    if name.startswith(_LAYERS) and (not model.experts or all(model.experts.layers)):
+        index, stack = (int(expert[2]),), (model.num_experts,)
+    if name.startswith(_LAYERS) and not (model.num_experts and find_sublayer(model, Mlp)):
         layer, _, rest = name.removeprefix(_LAYERS).partition(".")
-        name, index, stack = _LAYERS + rest, (int(layer), *index), (model.layers, *stack)
+        name, index, stack = _LAYERS + rest, (int(layer), *index), (len(model.layers), *stack)
     return name, index, stack
 
 
@@ -129,6 +131,7 @@ def _is_weight(key: str) -> bool:
 
 
 def _tiles(shape: Shape, parts: list[tuple[Shape, LazyTensor]]) -> bool:
+    """Whether the parts, each at its offset, cover the shape exactly once, in one dtype."""
     boxes = [[range(at, at + n) for at, n in zip(c, x.shape, strict=True)] for c, x in parts]
     return (
         len({part.dtype for _, part in parts}) == 1

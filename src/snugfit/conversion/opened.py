@@ -5,38 +5,36 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snugfit.checkpoints.streaming.lazy import LazyTensor
-from snugfit.conversion.megatron.architecture import Architecture
 from snugfit.conversion.megatron.layout import Layout
-from snugfit.conversion.megatron.tensors.family import Family, Shapes
+from snugfit.conversion.megatron.tensor_map import TensorMap, Tensors
 from snugfit.errors import SnugfitError
-
-Tensors = dict[str, LazyTensor]
+from snugfit.families.sublayers import Shapes
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    folders: list[Path]  # all that it reads from; the first is what messages call it
-    stored: Tensors  # under the names that its files use, where they are not cut among ranks
+class OpenedCheckpoint:
+    folders: list[Path]  # all that it reads from; messages name the first
+    stored: Tensors  # under the names in its files; for Megatron, the same as `tensors`
     # In the usual Hugging Face spelling or, if there is a `layout`, as Megatron's whole model.
     tensors: Tensors
     write_companions: Callable[[Path], None]  # the config, the tokenizer and the like
-    model: Architecture | None = None  # None, like `family`, outside the known families
-    family: Family | None = None
+    tensor_map: TensorMap | None = None  # None for a family that Megatron lacks
     unconverted: Tensors = field(default_factory=dict)
     spellings: list[str] = field(default_factory=list)
     layout: Layout | None = None
     padded: Tensors = field(default_factory=dict)  # Megatron's embedding and head, with all rows
 
     def as_hugging_face(self) -> Tensors:
-        if self.layout is None or self.family is None:
+        if self.layout is None or self.tensor_map is None:
             return self.tensors
-        reverted = self.family.to_megatron.revert(self.tensors)
-        return {name: reverted[name] for name in self.family.shapes if name in reverted} | reverted
+        reverted = self.tensor_map.to_megatron.revert(self.tensors)
+        in_order = {name: reverted[name] for name in self.tensor_map.shapes if name in reverted}
+        return in_order | reverted
 
     def as_megatron(self) -> Tensors:
-        if self.layout is not None or self.family is None:
+        if self.layout is not None or self.tensor_map is None:
             return self.tensors
-        return self.family.to_megatron.apply(self.tensors)
+        return self.tensor_map.to_megatron.apply(self.tensors)
 
 
 def check_tensors(where: object, tensors: Mapping[str, LazyTensor], shapes: Shapes) -> None:
