@@ -9,7 +9,6 @@ import pytest
 import torch
 from convertible_models import (
     MULTIMODAL,
-    SETTINGS,
     WITH_EXPERTS,
     as_foreign,
     assert_same_tensors,
@@ -24,6 +23,7 @@ from tiny_models import edit_json, load_peer
 import snugfit
 from snugfit import SnugfitError
 from snugfit.checkpoints.streaming import safetensors_files
+from snugfit.families import families
 
 LAYOUTS = [{}, {"tp": 2, "pp": 2}, {"pp": 2, "vpp": 2}, {"tp": 2, "pp": 3, "layers": (1, 0, 3)}]
 EXPERT_LAYOUTS = [{"ep": 4}, {"tp": 2, "pp": 2, "ep": 2}, {"tp": 2, "ep": 2, "etp": 1}]
@@ -31,7 +31,7 @@ STYLES = [(layout, names) for layout in ("legacy", "torch_dist") for names in ("
 LEGACY = {"layout": "legacy", "names": "local"}
 
 
-@pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.parametrize("family", [name for name, each in families().items() if each.megatron])
 def test_every_family_comes_back_bit_for_bit(family, model_of, converted):
     source = model_of(family, dtype="bfloat16")
     for turn, parallel in enumerate(LAYOUTS + EXPERT_LAYOUTS * (family in WITH_EXPERTS)):
