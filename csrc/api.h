@@ -11,9 +11,9 @@ namespace snugfit {
 
 using Index = std::int64_t;
 
-constexpr Index kGroup = 64;        // values that share a scale, in NF4 and in int8
+constexpr Index kBlock = 64;  // values that are packed together, and share a scale in NF4 and int8
 constexpr Index kScaleGroup = 256;  // NF4 scales that share a spread
-constexpr Index kRankStep = 16;     // a LoRA's rank is padded to this in `Projection::low_rank`
+constexpr Index kRankStep = 16;     // a LoRA's rank is padded to this in `FusedLinear::low_rank`
 
 enum class Type { f32, bf16, f16 };          // how values are stored
 enum class Arithmetic { fp32, bf16, int8 };  // how they are multiplied
@@ -30,26 +30,34 @@ struct Nf4Tables {
   float scale_values[256];
 };
 
-// A matrix as `snugfit.formats.grouped` describes it.
+// The parts of `snugfit.ops.formats.nf4.NF4`.
+struct Nf4 {
+  const std::uint8_t *codes, *scales;
+  const float* scale_groups;
+  const Nf4Tables* tables;
+};
+
+// The parts of `snugfit.ops.formats.grouped.Grouped`. A group is the weights that share a scale.
 struct Grouped {
   const std::uint8_t *codes, *zero_points;
   const std::uint16_t *scales, *minima;  // fp16
-  const float* levels;                   // of a 4-bit grid, centred on zero
+  const float* codebook;                 // 16 values centred on zero; for 4 bits only
   int bits;
-  bool whole_blocks;  // no group ends inside a block of 64
+  bool whole_blocks;  // no group ends inside a block
   Index row_bytes, scale_stride;
   std::uint64_t reciprocal;  // 2^32 / (a group's size / 32), rounded up; 0 if a row is one group
 };
 
-// A frozen `[rows, cols]` matrix: `dense`, `grouped`, or NF4 as in `snugfit.formats.nf4`.
+enum class Format { dense, nf4, grouped };
+
+// A frozen `[rows, cols]` matrix. The member that `format` names is set, and the others are zero.
 struct Weight {
+  Format format;
   Index rows, cols;
-  Matrix dense;
-  Grouped grouped;
-  const std::uint8_t *codes, *scales;
-  const float* scale_groups;
-  const Nf4Tables* tables;
   Index first_row;  // where a slice starts in the stored matrix
+  Matrix dense;
+  Nf4 nf4;
+  Grouped grouped;
 };
 
 struct Layer {
@@ -60,14 +68,15 @@ struct Layer {
   Matrix da, db;  // their gradients, which the backward overwrites
 };
 
-// What happens to a row before it is multiplied.
+// What is applied to each row before the matmul.
 struct Prologue {
   enum Kind { none, norm, silu, gelu_tanh } kind;
   Matrix weight;
   float eps, offset;
 };
 
-struct Projection {
+// `prologue(x)` times the weights of several layers, whose outputs lie side by side.
+struct FusedLinear {
   Matrix x;
   Prologue prologue;
   const Layer* layers;
@@ -77,18 +86,18 @@ struct Projection {
 };
 
 struct Span {
-  Index row, length;  // its tokens in `qkv`
-  Index slot, past;   // its first row in the cache, and how many are filled already
+  Index row, length;         // its tokens in `qkv`
+  Index cache_offset, past;  // its first row in the KV cache, and how many are filled already
 };
 
 struct Attention {
   Matrix qkv, cos, sin;
   Index query_heads, kv_heads, head_size, window;
   float scale, softcap;
-  Arithmetic arithmetic;  // anything but fp32 allows products in bf16
+  Arithmetic arithmetic;  // anything but fp32 allows matmuls in bf16
   const Span* spans;
   Index span_count;
-  Matrix cache;    // fp32 `[2 * kv_heads * slots, head_size]`: keys, then values
+  Matrix cache;    // fp32 `[2 * kv_heads * capacity, head_size]`: keys, then values
   Matrix out;      // `[tokens, query_heads * head_size]`
   Matrix log_sum;  // fp32 `[tokens, query_heads]`: the log of each softmax's denominator
 };
@@ -103,14 +112,15 @@ struct Loss {
   Matrix gradient;  // fp32, of each row's loss by that row; may be absent
 };
 
-constexpr Index kMostTurns = 128;
+constexpr Index kMaxFeedbackRows = 128;
 
+// GPTQ's inner loop:
 // `chosen[j] = nearest(aims[j] + sum over i < j of feedback[j, i] * (origins[i] - chosen[i]))`.
 struct Rounding {
-  Matrix aims, origins, feedback, chosen;  // fp32, of up to `kMostTurns` rows
-  const float* levels;                     // rising
-  Index level_count;
-  bool uniform;  // the levels are consecutive integers
+  Matrix aims, origins, feedback, chosen;  // fp32, of up to `kMaxFeedbackRows` rows
+  const float* codebook;                   // ascending
+  Index codebook_size;
+  bool uniform;  // the codebook is consecutive integers
 };
 
 struct Kernels {
@@ -118,22 +128,22 @@ struct Kernels {
   void (*dequantize)(const Weight&, const Matrix& out);
   void (*norm)(const Matrix& x, const Prologue&, const Matrix& y);
   void (*norm_backward)(const Matrix& x, const Prologue&, const Matrix& dy, const Matrix& dx);
-  void (*project)(const Projection&, const Matrix& residual, const Matrix& y);
-  void (*project_backward)(const Projection&, const Matrix& dy, const Matrix& dx);
+  void (*fused_linear)(const FusedLinear&, const Matrix& residual, const Matrix& y);
+  void (*fused_linear_backward)(const FusedLinear&, const Matrix& dy, const Matrix& dx);
   void (*attend)(const Attention&);
   void (*attend_backward)(const Attention&, const Matrix& dout, const Matrix& dqkv);
   void (*loss)(const Loss&);
-  void (*round_in_turn)(const Rounding&);
+  void (*round_with_feedback)(const Rounding&);
   // Multiplies in registers alone, to measure the machine's peak. Returns the operations done.
   double (*spin)(Arithmetic, Index rounds);
 };
 
-struct Level {
+struct Isa {
   const char* name;
   const Kernels* kernels;
 };
 
 // The instruction sets that this CPU runs, slowest first, ended by a null name.
-const Level* supported_levels();
+const Isa* supported_isas();
 
 }  // namespace snugfit

@@ -20,7 +20,7 @@ inline void require(bool condition, const char* name, const char* problem) {
 
 // What `setup` learns from Python. It lives as long as the process.
 struct Context {
-  nb::handle f32, bf16, f16, u8, i64;                 // PyTorch's types
+  nb::handle tensor, f32, bf16, f16, u8, i64;         // PyTorch's types
   nb::handle data_ptr, dtype, is_cpu, shape, stride;  // interned names of attributes
   Nf4Tables tables;
 };
@@ -83,20 +83,30 @@ T* array(nb::handle tensor, const char* name, nb::handle dtype, Index count) {
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
-// `snugfit.formats.grouped.Grouped`.
+inline std::string text(nb::handle value) { return nb::str(value).c_str(); }
+
+// The part of a packed weight that has this name. Python holds every part as bytes.
+template <class T>
+const T* part(nb::handle weight, const char* name, Index count) {
+  return array<T>(weight.attr(name), name, context.u8, count * sizeof(T));
+}
+
+inline Nf4 to_nf4(nb::handle value, Index rows, Index cols) {
+  const Index blocks = ceil_div(rows * cols, kBlock);
+  return {part<std::uint8_t>(value, "codes", blocks * kBlock / 2),
+          part<std::uint8_t>(value, "scales", blocks),
+          part<float>(value, "scale_groups", 2 * ceil_div(blocks, kScaleGroup)), &context.tables};
+}
+
 inline Grouped to_grouped(nb::handle value, Index rows, Index cols) {
-  const nb::object scheme = value[4], size = scheme.attr("group");
-  const auto text = [](nb::handle word) { return std::string(nb::str(word).c_str()); };
-  const std::string grid = text(scheme.attr("grid")), offset = text(scheme.attr("offset"));
-  static constexpr float kInt4[] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
-  static constexpr float kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                   1,    13,   25,  38,  53,  69,  89,  113};
+  const nb::object scheme = value.attr("scheme"), size = scheme.attr("group");
+  const std::string offset = text(scheme.attr("offset"));
   Grouped g{};
   g.bits = nb::cast<int>(scheme.attr("bits"));
   require(2 <= g.bits && g.bits <= 8 && g.bits != 7, "bits", "is unknown");
-  if (g.bits == 4)
-    g.levels = grid == "nf4" ? context.tables.values : grid == "iq4_nl" ? kIq4 : kInt4;
-  g.row_bytes = ceil_div(cols, kGroup) * 8 * g.bits;
+  // The tensor is a constant of its Python module, so it outlives the call.
+  if (g.bits == 4) g.codebook = array<float>(value.attr("codebook"), "codebook", context.f32, 16);
+  g.row_bytes = ceil_div(cols, kBlock) * 8 * g.bits;
   g.scale_stride = text(size) != "tensor";
   g.whole_blocks = true;
   if (nb::isinstance<nb::int_>(size)) {
@@ -104,38 +114,41 @@ inline Grouped to_grouped(nb::handle value, Index rows, Index cols) {
     require(steps > 0 && group % 32 == 0 && cols % group == 0, "group", "must divide the width");
     require(cols <= 1 << 20, "weight", "is too wide");  // for the reciprocal to be exact
     g.scale_stride = cols / group;
-    g.whole_blocks = group % kGroup == 0;
+    g.whole_blocks = group % kBlock == 0;
     g.reciprocal = ceil_div(Index{1} << 32, steps);
   }
   const Index count = g.scale_stride ? rows * g.scale_stride : 1;
-  g.codes = array<std::uint8_t>(value[0], "codes", context.u8, rows * g.row_bytes);
-  g.scales = array<std::uint16_t>(value[1], "scales", context.u8, 2 * count);
-  if (offset == "zero_point")
-    g.zero_points = array<std::uint8_t>(value[2], "offsets", context.u8, count);
-  if (offset == "minimum")
-    g.minima = array<std::uint16_t>(value[2], "offsets", context.u8, 2 * count);
+  g.codes = part<std::uint8_t>(value, "codes", rows * g.row_bytes);
+  g.scales = part<std::uint16_t>(value, "scales", count);
+  if (offset == "zero_point") g.zero_points = part<std::uint8_t>(value, "offsets", count);
+  if (offset == "minimum") g.minima = part<std::uint16_t>(value, "offsets", count);
   return g;
 }
 
-// A tensor, `snugfit.formats.nf4.NF4` or `snugfit.formats.grouped.Grouped`.
+// A tensor, or a `snugfit.ops.formats.packed.Packed`, whose `FORMAT` names its format.
 inline Weight to_weight(nb::handle value) {
   Weight w{};
-  if (nb::isinstance<nb::tuple>(value)) {
-    w.rows = nb::cast<std::int32_t>(value[3][0]);
-    w.cols = nb::cast<std::int32_t>(value[3][1]);
-    require(w.rows > 0 && w.cols > 0, "weight", "is empty");
-    if (nb::len(value) == 5) return w.grouped = to_grouped(value, w.rows, w.cols), w;
-    const Index blocks = ceil_div(w.rows * w.cols, kGroup), groups = ceil_div(blocks, kScaleGroup);
-    w.codes = array<std::uint8_t>(value[0], "codes", context.u8, blocks * kGroup / 2);
-    w.scales = array<std::uint8_t>(value[1], "scales", context.u8, blocks);
-    w.scale_groups = array<float>(value[2], "scale_groups", context.u8, groups * 8);
-    w.tables = &context.tables;
-  } else {
+  if (nb::isinstance(value, context.tensor)) {
+    w.format = Format::dense;
     w.dense = matrix(value, "weight");
     w.rows = w.dense.rows;
     w.cols = w.dense.cols;
+    require(w.rows > 0 && w.cols > 0, "weight", "is empty");
+    return w;
   }
+  const nb::object shape = value.attr("shape");
+  w.rows = nb::cast<std::int32_t>(shape[0]);
+  w.cols = nb::cast<std::int32_t>(shape[1]);
   require(w.rows > 0 && w.cols > 0, "weight", "is empty");
+  const std::string format = text(value.attr("FORMAT"));
+  if (format == "nf4") {
+    w.format = Format::nf4;
+    w.nf4 = to_nf4(value, w.rows, w.cols);
+  } else {
+    require(format == "grouped", "the weight's format", "is unknown");
+    w.format = Format::grouped;
+    w.grouped = to_grouped(value, w.rows, w.cols);
+  }
   return w;
 }
 
@@ -150,7 +163,7 @@ inline Arithmetic to_arithmetic(const std::string& precision) {
 inline Prologue to_prologue(nb::handle value, Index width) {
   Prologue p{};
   if (nb::isinstance<nb::str>(value)) {
-    const std::string gate = nb::str(value).c_str();
+    const std::string gate = text(value);
     require(gate == "silu" || gate == "gelu_tanh", "gate", "is unknown");
     require(width % 2 == 0, "x", "must hold a gate and an up half");
     p.kind = gate == "silu" ? Prologue::silu : Prologue::gelu_tanh;
@@ -166,7 +179,7 @@ struct Layers {
   std::vector<Layer> all;
   Index outputs = 0, ranks = 0;
 
-  // `specs` holds `snugfit.ops.specs.Projection`.
+  // `specs` holds a `(weight, bias, lora)` tuple for each layer.
   explicit Layers(nb::handle specs) {
     for (nb::handle spec : specs) {
       Layer& layer = all.emplace_back();
@@ -187,9 +200,9 @@ struct Layers {
   }
 };
 
-inline Projection to_projection(nb::handle x, nb::handle before, const Layers& layers,
-                                const std::string& precision, nb::handle low_rank) {
-  Projection p{};
+inline FusedLinear to_fused_linear(nb::handle x, nb::handle before, const Layers& layers,
+                                   const std::string& precision, nb::handle low_rank) {
+  FusedLinear p{};
   p.x = matrix(x, "x");
   p.prologue = to_prologue(before, p.x.cols);
   const Index inputs = nb::isinstance<nb::str>(before) ? p.x.cols / 2 : p.x.cols;
@@ -228,15 +241,15 @@ struct AttentionArguments {
     a.log_sum = fp32_matrix(log_sum, "log_sum", a.qkv.rows, a.query_heads);
     if (!cache.is_none()) a.cache = fp32_matrix(cache, "cache", kAny, a.head_size);
     require(a.cache.rows % (2 * a.kv_heads) == 0, "cache", "has the wrong shape");
-    const Index slots = cache.is_none() ? a.qkv.rows : a.cache.rows / (2 * a.kv_heads);
+    const Index capacity = cache.is_none() ? a.qkv.rows : a.cache.rows / (2 * a.kv_heads);
     Index row = 0;
     for (nb::handle spec : specs) {
       const Index length = nb::cast<std::uint32_t>(spec[0]),
                   past = nb::cast<std::uint32_t>(spec[1]);
-      const Index slot = cache.is_none() ? row : nb::cast<std::uint32_t>(spec[2]);
+      const Index cache_offset = cache.is_none() ? row : nb::cast<std::uint32_t>(spec[2]);
       require(past == 0 || !cache.is_none(), "a span", "has a past but no cache");
-      require(slot + past + length <= slots, "a span", "runs past the end");
-      if (length) spans.push_back({row, length, slot, past});
+      require(cache_offset + past + length <= capacity, "a span", "runs past the end");
+      if (length) spans.push_back({row, length, cache_offset, past});
       row += length;
     }
     require(row == a.qkv.rows, "spans", "must cover every token");

@@ -13,8 +13,8 @@ namespace snugfit {
 
 extern const Kernels portable, neon, avx2, avx2_vnni, avx512_bw, avx512, avx512_bf16;
 
-static std::vector<Level> detect() {
-  std::vector<Level> levels{{"portable", &portable}};
+static std::vector<Isa> detect() {
+  std::vector<Isa> isas{{"portable", &portable}};
 #if defined(__x86_64__)
   // The builtin also checks that the system saves the registers. Compilers differ in which
   // extensions it knows by name, so F16C and AVX-VNNI are read from CPUID.
@@ -25,24 +25,24 @@ static std::vector<Level> detect() {
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
-  if (has_avx2) levels.push_back({"avx2", &avx2});
-  if (has_avx2 && has_avx_vnni) levels.push_back({"avx2-vnni", &avx2_vnni});
-  if (has_avx512) levels.push_back({"avx512-bw", &avx512_bw});
-  if (has_vnni) levels.push_back({"avx512", &avx512});
+  if (has_avx2) isas.push_back({"avx2", &avx2});
+  if (has_avx2 && has_avx_vnni) isas.push_back({"avx2-vnni", &avx2_vnni});
+  if (has_avx512) isas.push_back({"avx512-bw", &avx512_bw});
+  if (has_vnni) isas.push_back({"avx512", &avx512});
   if (has_vnni && __builtin_cpu_supports("avx512bf16"))
-    levels.push_back({"avx512-bf16", &avx512_bf16});
+    isas.push_back({"avx512-bf16", &avx512_bf16});
 #elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) levels.push_back({"neon", &neon});
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas.push_back({"neon", &neon});
 #elif defined(__aarch64__) && defined(__APPLE__)
-  levels.push_back({"neon", &neon});  // every Apple chip for the Mac has the dot product
+  isas.push_back({"neon", &neon});  // every Apple chip for the Mac has the dot product
 #endif
-  levels.push_back({nullptr, nullptr});
-  return levels;
+  isas.push_back({nullptr, nullptr});
+  return isas;
 }
 
-const Level* supported_levels() {
-  static const std::vector<Level> levels = detect();
-  return levels.data();
+const Isa* supported_isas() {
+  static const std::vector<Isa> isas = detect();
+  return isas.data();
 }
 
 }  // namespace snugfit

@@ -23,17 +23,9 @@ void setup(std::uintptr_t parallel_for, std::uintptr_t get_thread_count, handle 
   const nb::module_ torch = nb::module_::import_("torch");
   const auto type = [&](const char* name) { return nb::object(torch.attr(name)).release(); };
   const auto word = [](const char* name) { return handle(PyUnicode_InternFromString(name)); };
-  context = {type("float32"),
-             type("bfloat16"),
-             type("float16"),
-             type("uint8"),
-             type("int64"),
-             word("data_ptr"),
-             word("dtype"),
-             word("is_cpu"),
-             word("shape"),
-             word("stride"),
-             {}};
+  context = {type("Tensor"), type("float32"), type("bfloat16"), type("float16"),
+             type("uint8"),  type("int64"),   word("data_ptr"), word("dtype"),
+             word("is_cpu"), word("shape"),   word("stride"),   {}};
   std::copy_n(array<float>(values, "values", context.f32, 16), 16, context.tables.values);
   std::copy_n(array<float>(scale_values, "scale_values", context.f32, 256), 256,
               context.tables.scale_values);
@@ -41,18 +33,18 @@ void setup(std::uintptr_t parallel_for, std::uintptr_t get_thread_count, handle 
               reinterpret_cast<GetThreadCount>(get_thread_count));
 }
 
-nb::dict levels() {
+nb::dict isas() {
   nb::dict found;
-  for (const Level* level = supported_levels(); level->name; ++level)
-    found[level->name] = nb::cast(level->kernels, nb::rv_policy::copy);
+  for (const Isa* isa = supported_isas(); isa->name; ++isa)
+    found[isa->name] = nb::cast(isa->kernels, nb::rv_policy::copy);
   return found;
 }
 
 void quantize(const Kernels& k, handle flat, handle codes, handle scales) {
   const Matrix values = matrix(flat, "weight", 1);
-  const Index blocks = ceil_div(values.cols, kGroup);
+  const Index blocks = ceil_div(values.cols, kBlock);
   run(k.quantize, values, context.tables,
-      array<std::uint8_t>(codes, "codes", context.u8, blocks * kGroup / 2),
+      array<std::uint8_t>(codes, "codes", context.u8, blocks * kBlock / 2),
       array<float>(scales, "scales", context.f32, blocks));
 }
 
@@ -82,18 +74,18 @@ void norm_backward(const Kernels& k, handle x, handle spec, handle dy, handle dx
       matrix(dx, "dx", in.rows, in.cols));
 }
 
-void project(const Kernels& k, handle x, handle before, const Layers& layers,
-             const std::string& precision, handle low_rank, handle residual, handle y) {
-  const Projection p = to_projection(x, before, layers, precision, low_rank);
-  run(k.project, p, optional_matrix(residual, "residual", p.x.rows, layers.outputs),
+void fused_linear(const Kernels& k, handle x, handle before, const Layers& layers,
+                  const std::string& precision, handle low_rank, handle residual, handle y) {
+  const FusedLinear p = to_fused_linear(x, before, layers, precision, low_rank);
+  run(k.fused_linear, p, optional_matrix(residual, "residual", p.x.rows, layers.outputs),
       matrix(y, "y", p.x.rows, layers.outputs));
 }
 
-// `gradients` has room for those of A and B, for each layer with a LoRA in turn.
-void project_backward(const Kernels& k, handle x, handle before, Layers layers,
-                      const std::string& precision, handle low_rank, handle dy, handle dx,
-                      handle gradients) {
-  const Projection p = to_projection(x, before, layers, precision, low_rank);
+// `gradients` has room for those of A and B, for each layer that has a LoRA, in order.
+void fused_linear_backward(const Kernels& k, handle x, handle before, Layers layers,
+                           const std::string& precision, handle low_rank, handle dy, handle dx,
+                           handle gradients) {
+  const FusedLinear p = to_fused_linear(x, before, layers, precision, low_rank);
   require(p.x.rows > 0, "x", "is empty");
   std::size_t next = 0;
   for (Layer& layer : layers.all) {
@@ -101,7 +93,7 @@ void project_backward(const Kernels& k, handle x, handle before, Layers layers,
     layer.da = fp32_matrix(gradients[next++], "A's gradient", layer.a.rows, layer.a.cols);
     layer.db = fp32_matrix(gradients[next++], "B's gradient", layer.b.rows, layer.b.cols);
   }
-  run(k.project_backward, p, matrix(dy, "dy", p.x.rows, layers.outputs),
+  run(k.fused_linear_backward, p, matrix(dy, "dy", p.x.rows, layers.outputs),
       optional_matrix(dx, "dx", p.x.rows, p.x.cols));
 }
 
@@ -135,18 +127,20 @@ void loss(const Kernels& k, handle hidden, handle head, handle targets,
   run(k.loss, l);
 }
 
-void round_in_turn(const Kernels& k, handle aims, handle origins, handle feedback, handle levels,
-                   bool uniform, handle chosen) {
+void round_with_feedback(const Kernels& k, handle aims, handle origins, handle feedback,
+                         handle codebook, bool uniform, handle chosen) {
   Rounding r{fp32_matrix(aims, "aims", kAny, kAny)};
   const Index rows = r.aims.rows, cols = r.aims.cols;
-  require(0 < rows && rows <= kMostTurns, "aims", "has too many rows, or none");
+  require(0 < rows && rows <= kMaxFeedbackRows, "aims", "has too many rows, or none");
   r.origins = fp32_matrix(origins, "origins", rows, cols);
   r.feedback = fp32_matrix(feedback, "feedback", rows, rows);
   r.chosen = fp32_matrix(chosen, "chosen", rows, cols);
-  const Matrix table = fp32_matrix(levels, "levels", 1, kAny);
-  require(table.cols > 0, "levels", "is empty");
-  r.levels = static_cast<const float*>(table.data), r.level_count = table.cols, r.uniform = uniform;
-  run(k.round_in_turn, r);
+  const Matrix table = fp32_matrix(codebook, "codebook", 1, kAny);
+  require(table.cols > 0, "codebook", "is empty");
+  r.codebook = static_cast<const float*>(table.data);
+  r.codebook_size = table.cols;
+  r.uniform = uniform;
+  run(k.round_with_feedback, r);
 }
 
 double spin(const Kernels& k, const std::string& precision, Index rounds) {
@@ -161,7 +155,7 @@ NB_MODULE(_native, m) {
   const auto needed = nb::arg();
   const auto optional = nb::arg().none();
   m.def("setup", setup);
-  m.def("levels", levels);
+  m.def("isas", isas);
   nb::class_<Layers>(m, "Layers")
       .def(nb::init<handle>(), nb::keep_alive<1, 2>())
       .def_ro("outputs", &Layers::outputs)
@@ -171,13 +165,14 @@ NB_MODULE(_native, m) {
       .def("dequantize", dequantize)
       .def("norm", norm)
       .def("norm_backward", norm_backward)
-      .def("project", project, needed, optional, needed, needed, optional, optional, needed)
-      .def("project_backward", project_backward, needed, optional, needed, needed, optional, needed,
-           optional, needed)
+      .def("fused_linear", fused_linear, needed, optional, needed, needed, optional, optional,
+           needed)
+      .def("fused_linear_backward", fused_linear_backward, needed, optional, needed, needed,
+           optional, needed, optional, needed)
       .def("attend", attend, needed, needed, needed, needed, optional, needed, needed)
       .def("attend_backward", attend_backward)
       .def("loss", loss, needed, needed, needed, needed, needed, needed, optional)
-      .def("round_in_turn", round_in_turn)
+      .def("round_with_feedback", round_with_feedback)
       .def("spin", spin);
   // Python may exit with the tables of kernels still referenced, which is no leak worth a warning.
   nb::set_leak_warnings(false);

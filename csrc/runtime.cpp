@@ -51,7 +51,7 @@ void work(Index, Index, void* context) {
 
 constexpr std::align_val_t kCacheLine{64};
 
-struct Block {
+struct Buffer {
   struct Free {
     void operator()(void* data) const { ::operator delete(data, kCacheLine); }
   };
@@ -59,13 +59,13 @@ struct Block {
   Index bytes = -1;
 };
 
-thread_local std::vector<Block> blocks;
+thread_local std::vector<Buffer> buffers;
 thread_local std::size_t depth;
 
 #ifdef __SANITIZE_ADDRESS__
-constexpr bool kKeepBlocks = false;  // exact sizes let the sanitizer see an overrun
+constexpr bool kKeepBuffers = false;  // exact sizes let the sanitizer see an overrun
 #else
-constexpr bool kKeepBlocks = true;
+constexpr bool kKeepBuffers = true;
 #endif
 
 }  // namespace
@@ -91,16 +91,16 @@ void run_tasks(Index count, void (*task)(const void*, Index), const void* contex
 }
 
 void* push_scratch(Index bytes) {
-  if (depth == blocks.size()) blocks.emplace_back();
-  Block& block = blocks[depth];
-  if (block.bytes < bytes || !kKeepBlocks) {
-    const Index room = kKeepBlocks ? bytes + bytes / 4 : bytes;
-    block = {};
-    block.data.reset(::operator new(room, kCacheLine));
-    block.bytes = room;
+  if (depth == buffers.size()) buffers.emplace_back();
+  Buffer& buffer = buffers[depth];
+  if (buffer.bytes < bytes || !kKeepBuffers) {
+    const Index room = kKeepBuffers ? bytes + bytes / 4 : bytes;
+    buffer = {};
+    buffer.data.reset(::operator new(room, kCacheLine));
+    buffer.bytes = room;
   }
   ++depth;
-  return block.data.get();
+  return buffer.data.get();
 }
 
 void pop_scratch() { --depth; }

@@ -16,7 +16,7 @@ Index thread_count();
 // Each thread takes the next task until none is left, so a slow core holds nobody up.
 void run_tasks(Index count, void (*task)(const void* context, Index), const void* context);
 
-// A stack of 64-byte aligned blocks per thread. They are kept, as fresh pages cost a fault each.
+// A stack of 64-byte aligned buffers per thread. They are kept, as fresh pages cost a fault each.
 void* push_scratch(Index bytes);
 void pop_scratch();
 

@@ -1,16 +1,24 @@
 // Every kernel, compiled over the file from simd/ that the target included first.
+//
+// The words for how work is cut up:
+//   block  64 consecutive values, which are unpacked or quantized together
+//   tile   a small 2-D piece that stays in registers or, in attention, in the L1 cache
+//   panel  64 columns of a matmul's result
+//   chunk  a range along one dimension, sized for a cache or a thread
+//   task   what a thread takes at a time
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/fused_linear.h"
 #include "kernels/loss.h"
-#include "kernels/project.h"
 #include "kernels/rounding.h"
 
 namespace snugfit {
 namespace {
 
-constexpr Kernels kAll = {quantize, dequantize,      norm, norm_backward, project, project_backward,
-                          attend,   attend_backward, loss, round_in_turn, spin};
+constexpr Kernels kAll = {
+    quantize, dequantize,      norm, norm_backward,       fused_linear, fused_linear_backward,
+    attend,   attend_backward, loss, round_with_feedback, spin};
 
 }  // namespace
 }  // namespace snugfit

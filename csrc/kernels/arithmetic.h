@@ -13,9 +13,9 @@ struct Fp32 {
   static constexpr int kPerWord = 1, kRows = kFloatRows;
   static constexpr bool kScaled = false;
 
-  // One vector of words from `kPerWord` vectors that continue each other,
+  // One vector of words from `kPerWord` vectors that are consecutive in a row,
   static INLINE Ints pack_along(const Floats* v) { return (Ints)v[0]; }
-  // or that lie above each other.
+  // or that come from consecutive rows.
   static INLINE Ints pack_across(const Floats* v) { return (Ints)v[0]; }
   static INLINE Sum dot(Sum sum, Ints x, Ints w) { return fma((Floats)x, (Floats)w, sum); }
 };
@@ -35,7 +35,7 @@ struct Bf16 {
 };
 
 // Both factors have a scale per 64 values along the sum. One per row is not enough: the outliers
-// of a transformer's activations would leave the other values a few levels.
+// of a transformer's activations would leave the other values only a few distinct integers.
 struct Int8 {
   using Sum = Ints;
   static constexpr Arithmetic kKind = Arithmetic::int8;
@@ -54,13 +54,13 @@ struct Int8 {
   static INLINE Sum dot(Sum sum, Ints x, Ints w) { return dot_bytes(sum, x, w); }
 };
 
-constexpr float kTiny = 1e-30f;  // stands in for a group's largest magnitude if that is 0
+constexpr float kTiny = 1e-30f;  // stands in for a block's largest magnitude if that is 0
 
 template <class A>
-constexpr int kWords = kGroup / A::kPerWord;  // in a group
+constexpr int kWords = kBlock / A::kPerWord;  // in a block
 
 template <class A>
-using PackedGroup = Ints[kWords<A> / kLanes];
+using PackedBlock = Ints[kWords<A> / kLanes];
 
 INLINE Ints input_bias() { return (Ints)(Words{} + kInputBias * 0x01010101u); }
 

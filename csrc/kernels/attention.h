@@ -7,7 +7,7 @@
 namespace snugfit {
 namespace {
 
-// Turns scores into weights relative to a running maximum, shrinking what was summed before.
+// Converts scores into weights relative to a running maximum, shrinking what was summed before.
 NOINLINE void absorb_scores(const Matrix scores, float* largest, float* total, const Matrix sums) {
   for (Index i = 0; i < scores.cols; i += kLanes) {
     const Floats before = load(largest + i);
@@ -29,38 +29,38 @@ NOINLINE void absorb_scores(const Matrix scores, float* largest, float* total, c
   }
 }
 
-void attend_block(const QueryBlock& block) {
-  const Attention& a = block.a;
+void attend_tile(const QueryTile& tile) {
+  const Attention& a = tile.a;
   const Index size = padded_head(a) * kQueries;
   const Scratch<float> room(3 * size + kKeys * kQueries);
-  const Matrix rows = block.by_row(room), queries = block.by_lane(room + size, a.head_size);
-  const Matrix sums = block.by_lane(room + 2 * size, a.head_size);
-  const Matrix keys = cached(a, a.cache, kKey, block.kv_head, block.span);
-  const Matrix values = cached(a, a.cache, kValue, block.kv_head, block.span);
-  block.gather(rows);
+  const Matrix rows = tile.by_row(room), queries = tile.by_lane(room + size, a.head_size);
+  const Matrix sums = tile.by_lane(room + 2 * size, a.head_size);
+  const Matrix keys = cached(a, a.cache, kKey, tile.kv_head, tile.span);
+  const Matrix values = cached(a, a.cache, kValue, tile.kv_head, tile.span);
+  tile.gather(rows);
   copy_transposed(rows, queries);
   clear(float_row(sums, 0), size);
   float largest[kQueries], total[kQueries] = {};
   for (float& value : largest) value = kLowest;
 
-  for (Index key = block.first_key(), last = block.last_key(); key < last; key += kKeys) {
-    const Matrix scores = block.by_lane(room + 3 * size, min(kKeys, last - key));
-    block.score(keys, key, queries, scores);
-    if (key == block.first_key()) block.prefetch_next(a.qkv), block.prefetch_next(a.out);
+  for (Index key = tile.first_key(), last = tile.last_key(); key < last; key += kKeys) {
+    const Matrix scores = tile.by_lane(room + 3 * size, min(kKeys, last - key));
+    tile.score(keys, key, queries, scores);
+    if (key == tile.first_key()) tile.prefetch_next(a.qkv), tile.prefetch_next(a.out);
     absorb_scores(scores, largest, total, sums);
-    gemm(sums, kAdd, transposed(row_range(values, key, scores.rows)), scores, a.arithmetic);
+    small_matmul(sums, kAdd, transposed(row_range(values, key, scores.rows)), scores, a.arithmetic);
   }
 
   copy_transposed(sums, rows);
-  block.for_each([&](Index lane, Index token, Index head) {
+  tile.for_each([&](Index lane, Index token, Index head) {
     copy(float_row(rows, lane), Row(head_of(a, a.out, head), token), 1 / total[lane]);
     float_row(a.log_sum, token)[head] = largest[lane] + __builtin_logf(total[lane]);
   });
 }
 
-// Turns `scores` into probabilities, and their gradient `dscores` into that of the raw scores.
-NOINLINE void reverse_softmax(const Matrix scores, const Matrix dscores, const float* log_sum,
-                              const float* mean, float softcap) {
+// Converts `scores` into probabilities, and their gradient `dscores` into that of the raw scores.
+NOINLINE void softmax_backward(const Matrix scores, const Matrix dscores, const float* log_sum,
+                               const float* mean, float softcap) {
   for (Index i = 0; i < scores.cols; i += kLanes) {
     const Floats shift = load(log_sum + i), expected = load(mean + i);
     for (Index k = 0; k < scores.rows; ++k) {
@@ -76,21 +76,21 @@ NOINLINE void reverse_softmax(const Matrix scores, const Matrix dscores, const f
   }
 }
 
-// Writes the block's part of `dqkv`, and adds to the gradients of its keys and values.
-void reverse_block(const QueryBlock& block, const Matrix& dout, const Matrix& dqkv,
-                   const Matrix& dkeys, const Matrix& dvalues) {
-  const Attention& a = block.a;
+// Writes the tile's part of `dqkv`, and adds to the gradients of its keys and values.
+void attend_tile_backward(const QueryTile& tile, const Matrix& dout, const Matrix& dqkv,
+                          const Matrix& dkeys, const Matrix& dvalues) {
+  const Attention& a = tile.a;
   const Index size = padded_head(a) * kQueries;
   const Scratch<float> room(5 * size + 2 * kKeys * kQueries);
-  const Matrix query_rows = block.by_row(room), dout_rows = block.by_row(room + size);
-  const Matrix queries = block.by_lane(room + 2 * size, a.head_size);
-  const Matrix douts = block.by_lane(room + 3 * size, a.head_size);
-  const Matrix dqueries = block.by_lane(room + 4 * size, a.head_size);
-  const Matrix keys = cached(a, a.cache, kKey, block.kv_head, block.span);
-  const Matrix values = cached(a, a.cache, kValue, block.kv_head, block.span);
+  const Matrix query_rows = tile.by_row(room), dout_rows = tile.by_row(room + size);
+  const Matrix queries = tile.by_lane(room + 2 * size, a.head_size);
+  const Matrix douts = tile.by_lane(room + 3 * size, a.head_size);
+  const Matrix dqueries = tile.by_lane(room + 4 * size, a.head_size);
+  const Matrix keys = cached(a, a.cache, kKey, tile.kv_head, tile.span);
+  const Matrix values = cached(a, a.cache, kValue, tile.kv_head, tile.span);
   float log_sum[kQueries] = {}, mean[kQueries] = {};
-  block.gather(query_rows);
-  block.for_each([&](Index lane, Index token, Index head) {
+  tile.gather(query_rows);
+  tile.for_each([&](Index lane, Index token, Index head) {
     Floats products = {};
     const auto take = [&, to = float_row(dout_rows, lane)](Index i, auto out, auto d) INLINED {
       products = fma(out[i], d[i], products);
@@ -104,33 +104,33 @@ void reverse_block(const QueryBlock& block, const Matrix& dout, const Matrix& dq
   copy_transposed(query_rows, queries);
   copy_transposed(dout_rows, douts);
 
-  for (Index key = block.first_key(), last = block.last_key(); key < last; key += kKeys) {
+  for (Index key = tile.first_key(), last = tile.last_key(); key < last; key += kKeys) {
     const Index count = min(kKeys, last - key);
-    const Matrix scores = block.by_lane(room + 5 * size, count);
-    const Matrix dscores = block.by_lane(room + 5 * size + kKeys * kQueries, count);
-    const bool first = key == block.first_key();
-    if (first) block.prefetch_next(a.qkv);
-    block.score(keys, key, queries, scores);
-    if (first) block.prefetch_next(a.out);
-    gemm(dscores, kOverwrite, plain(row_range(values, key, count)), douts, a.arithmetic);
-    reverse_softmax(scores, dscores, log_sum, mean, a.softcap);
-    if (first) block.prefetch_next(dout);
-    gemm(row_range(dvalues, key, count), kAdd, plain(scores), dout_rows, a.arithmetic);
-    if (first) block.prefetch_next(dqkv);
-    gemm(row_range(dkeys, key, count), kAdd, plain(dscores), query_rows, a.arithmetic);
-    gemm(dqueries, first ? kOverwrite : kAdd, transposed(row_range(keys, key, count)), dscores,
-         a.arithmetic);
+    const Matrix scores = tile.by_lane(room + 5 * size, count);
+    const Matrix dscores = tile.by_lane(room + 5 * size + kKeys * kQueries, count);
+    const bool first = key == tile.first_key();
+    if (first) tile.prefetch_next(a.qkv);
+    tile.score(keys, key, queries, scores);
+    if (first) tile.prefetch_next(a.out);
+    small_matmul(dscores, kOverwrite, plain(row_range(values, key, count)), douts, a.arithmetic);
+    softmax_backward(scores, dscores, log_sum, mean, a.softcap);
+    if (first) tile.prefetch_next(dout);
+    small_matmul(row_range(dvalues, key, count), kAdd, plain(scores), dout_rows, a.arithmetic);
+    if (first) tile.prefetch_next(dqkv);
+    small_matmul(row_range(dkeys, key, count), kAdd, plain(dscores), query_rows, a.arithmetic);
+    small_matmul(dqueries, first ? kOverwrite : kAdd, transposed(row_range(keys, key, count)),
+                 dscores, a.arithmetic);
   }
 
   copy_transposed(dqueries, query_rows);
-  block.for_each([&](Index lane, Index token, Index head) {
+  tile.for_each([&](Index lane, Index token, Index head) {
     float* d = float_row(query_rows, lane);
     rotate(a, token, -1, d);
     copy(d, Row(head_of(a, dqkv, head), token), a.scale);
   });
 }
 
-// Without a cache of the caller's, scratch memory serves as one; each span's slot is then its row.
+// If the caller has no KV cache, scratch memory serves as one, with each span at its own row.
 template <class Run>
 void with_cache(Attention a, const Run& run) {
   const Index rows = 2 * a.kv_heads * a.qkv.rows;
@@ -142,8 +142,8 @@ void with_cache(Attention a, const Run& run) {
 
 void attend(const Attention& attention) {
   with_cache(attention, [](const Attention& a) {
-    for_each_query_block(a, most_splits(a, thread_count()),
-                         [](const QueryBlock& block, Index) { attend_block(block); });
+    for_each_query_tile(a, most_splits(a, thread_count()),
+                        [](const QueryTile& tile, Index) { attend_tile(tile); });
   });
 }
 
@@ -156,14 +156,14 @@ void attend_backward(const Attention& attention, const Matrix& dout, const Matri
     const auto part = [&](Index split, Side side, Index head, const Span& span) {
       return cached(a, floats(parts + split * size, a.cache.rows, width), side, head, span);
     };
-    for_each_query_block(a, splits, [&](const QueryBlock& block, Index split) {
-      const Matrix dkeys = part(split, kKey, block.kv_head, block.span);
-      const Matrix dvalues = part(split, kValue, block.kv_head, block.span);
-      if (block.first == split * kQueries) {
+    for_each_query_tile(a, splits, [&](const QueryTile& tile, Index split) {
+      const Matrix dkeys = part(split, kKey, tile.kv_head, tile.span);
+      const Matrix dvalues = part(split, kValue, tile.kv_head, tile.span);
+      if (tile.first == split * kQueries) {
         clear(float_row(dkeys, 0), dkeys.rows * width);
         clear(float_row(dvalues, 0), dvalues.rows * width);
       }
-      reverse_block(block, dout, dqkv, dkeys, dvalues);
+      attend_tile_backward(tile, dout, dqkv, dkeys, dvalues);
     });
     const Scratch<Index> counts(a.span_count);
     for (Index i = 0; i < a.span_count; ++i) counts[i] = split_count(a, a.spans[i], splits);

@@ -1,4 +1,4 @@
-// Reading the matrices of `snugfit.formats.grouped`, a block of 64 codes at a time.
+// Reading the matrices of `snugfit.ops.formats.grouped`, a block of 64 codes at a time.
 #pragma once
 
 #include "kernels/rows.h"
@@ -6,11 +6,11 @@
 namespace snugfit {
 namespace {
 
-constexpr int kGroupVectors = kGroup / kLanes;
-constexpr int kByteVectors = kGroupVectors / 4;
-constexpr Index kHalf = kGroup / 2;  // the fewest values that share a scale
+constexpr int kBlockVectors = kBlock / kLanes;
+constexpr int kByteVectors = kBlockVectors / 4;
+constexpr Index kHalf = kBlock / 2;  // the fewest values that share a scale
 
-using Group = Floats[kGroupVectors];
+using Block = Floats[kBlockVectors];
 
 typedef std::uint8_t Octets __attribute__((vector_size(4 * kLanes)));
 
@@ -41,7 +41,7 @@ INLINE Ints codes_of(const std::uint8_t* block, int bits, int v) {
   return (Ints)codes;
 }
 
-// One row. A weight is `level * scale + offset`; on a uniform grid, `level = code - middle`.
+// One row. A weight is `value * scale + offset`; for an integer type, `value = code - middle`.
 struct GroupedRow {
   const Grouped& g;
   const std::uint8_t* codes;
@@ -65,15 +65,15 @@ struct GroupedRow {
   }
 
   // Columns from `cols` on become zero.
-  INLINE void read(Index col, Index cols, Group& out) const {
+  INLINE void read(Index col, Index cols, Block& out) const {
     if (g.bits == 4) {
-      UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v)
-        out[v] = look_up(g.levels, block(col) + v * kLanes / 2);
+      UNROLLED_FOR (int v = 0; v < kBlockVectors; ++v)
+        out[v] = look_up(g.codebook, block(col) + v * kLanes / 2);
     } else {
-      std::uint8_t bytes[kGroup];
+      std::uint8_t bytes[kBlock];
       UNROLLED_FOR (int v = 0; v < kByteVectors; ++v)
         store(bytes + v * sizeof(Ints), codes_of(block(col), g.bits, v));
-      UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v)
+      UNROLLED_FOR (int v = 0; v < kBlockVectors; ++v)
         out[v] = to_floats(widen_bytes(bytes + v * kLanes) - middle());
     }
     UNROLLED_FOR (int half = 0; half < 2; ++half) {
@@ -82,32 +82,34 @@ struct GroupedRow {
       UNROLLED_FOR (int v = half * kHalf / kLanes; v < (half + 1) * kHalf / kLanes; ++v)
         out[v] = fma(out[v], factor, shift);
     }
-    if (__builtin_expect(col + kGroup > cols, 0))
-      UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v)
+    if (__builtin_expect(col + kBlock > cols, 0))
+      UNROLLED_FOR (int v = 0; v < kBlockVectors; ++v)
         out[v] = lane_numbers() + v * kLanes < std::uint32_t(cols - col) ? out[v] : Floats{};
   }
 };
 
-// Whether `dot_bytes` can take the levels with no rounding, or with that of a table alone.
+// Whether `dot_bytes` can take the codes as they are, or after rounding only the codebook.
 INLINE bool fits_bytes(const Grouped& g) { return g.bits < 8 || kWeightMax == 127; }
 
-// Whether each block is also one scale times its levels, so that nothing need be rounded again.
-INLINE bool is_int8_already(const Grouped& g) {
-  return g.codes && g.whole_blocks && !g.zero_points && !g.minima && fits_bytes(g);
+// Whether each block is also one scale times int8 values, so that it needs no second rounding.
+INLINE bool is_int8_already(const Weight& w) {
+  const Grouped& g = w.grouped;
+  return w.format == Format::grouped && g.whole_blocks && !g.zero_points && !g.minima &&
+         fits_bytes(g);
 }
 
-// Sixteen levels as int8, plus `bias`. One step of them is worth `unit`.
-struct ByteLevels {
+// A codebook of 16 as int8, plus `bias`. One step of them is worth `unit`.
+struct Int8Codebook {
   std::int8_t bytes[16] = {};
   float unit = 1;
 
-  INLINE ByteLevels(const float* levels, int bias) {
-    if (!levels) return;
-    const float largest = -levels[0];
+  INLINE Int8Codebook(const float* codebook, int bias) {
+    if (!codebook) return;
+    const float largest = -codebook[0];
     if (largest <= 1 || largest > kWeightMax) unit = largest / kWeightMax;
     std::int32_t rounded[16];
     for (int i = 0; i < 16; i += kLanes)
-      store(rounded + i, round_to_ints(load(levels + i) * (1 / unit)) + bias);
+      store(rounded + i, round_to_ints(load(codebook + i) * (1 / unit)) + bias);
     for (int i = 0; i < 16; ++i) bytes[i] = rounded[i];
   }
 

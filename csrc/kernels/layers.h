@@ -1,4 +1,4 @@
-// The layers of a projection lie side by side: in its result, and in its low-rank activations.
+// The layers of a fused linear lie side by side: in its result, and in its low-rank activations.
 #pragma once
 
 #include "kernels/math.h"
@@ -7,7 +7,7 @@ namespace snugfit {
 namespace {
 
 INLINE Index padded_rank(const Layer& layer) { return round_up(layer.a.rows, kRankStep); }
-INLINE Index padded_outputs(const Layer& layer) { return round_up(layer.weight.rows, kGroup); }
+INLINE Index padded_outputs(const Layer& layer) { return round_up(layer.weight.rows, kBlock); }
 
 // Where a layer starts, among those that lie side by side.
 struct Place {
@@ -15,7 +15,7 @@ struct Place {
 };
 
 template <class Visit>
-INLINE Place for_each_layer(const Projection& p, const Visit& visit) {
+INLINE Place for_each_layer(const FusedLinear& p, const Visit& visit) {
   Place at;
   for (Index i = 0; i < p.layer_count; ++i) {
     visit(p.layers[i], at);
@@ -26,7 +26,7 @@ INLINE Place for_each_layer(const Projection& p, const Visit& visit) {
   return at;
 }
 
-INLINE Place totals(const Projection& p) {
+INLINE Place totals(const FusedLinear& p) {
   return for_each_layer(p, [](const Layer&, Place) {});
 }
 

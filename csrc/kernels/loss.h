@@ -1,12 +1,12 @@
 // The head and its cross-entropy, with the gradient, in one sweep over the vocabulary.
 //
 // A row's gradient is the mean of the head's rows under the softmax, less the target's row. So, as
-// in attention, slabs of logits feed a running maximum, sum and weighted mean, and are then
+// in attention, chunks of logits feed a running maximum, sum and weighted mean, and are then
 // dropped. The target stays out of the sweep and joins in fp32 at the end: when the model is sure
 // of it the true gradient is near zero, and int8's rounding of that one row would swamp it.
 #pragma once
 
-#include "kernels/product.h"
+#include "kernels/matmul.h"
 
 namespace snugfit {
 namespace {
@@ -16,10 +16,10 @@ struct Softmax {
   float target = 0, target_slope = 1;
 };
 
-// Turns a row of logits into weights relative to `s.largest`. Returns the factor by which earlier
-// weights shrank. `target` counts from the slab's start.
+// Converts a row of logits into weights relative to `s.largest`. Returns the factor by which
+// earlier weights shrank. `target` counts from the chunk's start.
 NOINLINE float absorb(float* logits, Index count, Index target, float softcap, Softmax& s) {
-  const Index width = round_up(count, kGroup);
+  const Index width = round_up(count, kBlock);
   if (softcap)
     for (Index i = 0; i < width; i += kLanes)
       store(logits + i, soft_cap(load(logits + i), softcap).value);
@@ -63,48 +63,47 @@ void finish_row(const Loss& l, Index row, const Softmax& s) {
 
 template <class A>
 void loss_in(const Loss& l) {
-  const Index rows = l.hidden.rows, width = round_up(l.hidden.cols, kGroup);
-  const Index slab = kPanel * max<Index>(16, thread_count()), stride = slab + 16;
-  const PackedInput<A> hidden(rows, width / kGroup);
+  const Index rows = l.hidden.rows, width = round_up(l.hidden.cols, kBlock);
+  const Index chunk = kPanel * max<Index>(16, thread_count()), stride = chunk + 16;
+  const PackedInput<A> hidden(rows, width / kBlock);
   const Scratch<Softmax> softmax(rows);
   const Scratch<float> room(rows * stride);
   parallel(rows, 12, [&](Index first, Index last) {
     const Scratch<float> values(width);
     for (Index row = first; row < last; ++row) {
       copy(Row(l.hidden, row), values, width);
-      hidden.pack(row, 0, hidden.groups, values);
+      hidden.pack(row, 0, hidden.blocks, values);
       softmax[row] = {};
       if (l.gradient.data) clear(float_row(l.gradient, row), l.gradient.cols);
     }
   });
 
-  for (Index start = 0; start < l.head.rows; start += slab) {
-    const Index count = min(slab, l.head.rows - start), groups = ceil_div(count, kGroup);
+  for (Index start = 0; start < l.head.rows; start += chunk) {
+    const Index count = min(chunk, l.head.rows - start), blocks = ceil_div(count, kBlock);
     Layer layer{};
     layer.weight = row_range(l.head, start, count);
-    const Matrix logits{room, Type::f32, rows, groups * kGroup, stride};
-    for_each_patch<A>(groups, rows, [&](const Patch& patch) {
-      const Index first = patch.panel * kPanel;
-      multiply(hidden, &layer, 1, kForward, first, patch,
-               {panel_of(logits, first), {}, {}, {}, {}});
+    const Matrix logits{room, Type::f32, rows, blocks * kBlock, stride};
+    for_each_panel_task<A>(blocks, rows, [&](const PanelTask& task) {
+      const Index first = task.panel * kPanel;
+      matmul(hidden, &layer, 1, kForward, first, task, {panel_of(logits, first), {}, {}, {}, {}});
     });
-    const PackedInput<A> weights(l.gradient.data ? rows : 0, groups);
+    const PackedInput<A> weights(l.gradient.data ? rows : 0, blocks);
     parallel(rows, 12, [&](Index first, Index last) {
       for (Index row = first; row < last; ++row) {
         if (row + 1 < last) Row(logits, row + 1).prefetch();
         float* values = float_row(logits, row);
         const float shrink = absorb(values, count, l.targets[row] - start, l.softcap, softmax[row]);
         if (!l.gradient.data) continue;
-        weights.pack(row, 0, groups, values);
+        weights.pack(row, 0, blocks, values);
         const Row gradient(l.gradient, row);
         if (shrink != 1)
           for (Index i = 0; i < gradient.size; i += kLanes) gradient.set(i, gradient[i] * shrink);
       }
     });
-    for_each_patch<A>(hidden.groups, weights.rows, [&](const Patch& patch) {
-      const Index first = patch.panel * kPanel;
+    for_each_panel_task<A>(hidden.blocks, weights.rows, [&](const PanelTask& task) {
+      const Index first = task.panel * kPanel;
       const Matrix sums = panel_of(l.gradient, first);
-      multiply(weights, &layer, 1, kBackward, first, patch, {sums, {}, {}, {}, sums});
+      matmul(weights, &layer, 1, kBackward, first, task, {sums, {}, {}, {}, sums});
     });
   }
   parallel(rows, 12, [&](Index first, Index last) {
@@ -113,9 +112,9 @@ void loss_in(const Loss& l) {
 }
 
 void loss(const Loss& all) {
-  const Index rows = all.hidden.rows, bands = ceil_div(rows, kTaskRows);
-  for (Index band = 0; band < bands; ++band) {
-    const Index first = rows * band / bands, count = rows * (band + 1) / bands - first;
+  const Index rows = all.hidden.rows, row_chunks = ceil_div(rows, kTaskRows);
+  for (Index i = 0; i < row_chunks; ++i) {
+    const Index first = rows * i / row_chunks, count = rows * (i + 1) / row_chunks - first;
     Loss l = all;
     l.hidden = row_range(all.hidden, first, count);
     l.gradient = row_range(all.gradient, first, count);

@@ -72,12 +72,12 @@ INLINE Ints bf16_across(Floats a, Floats b) {
 }
 #endif
 
-INLINE void transpose(Ints (&square)[kLanes]) {
+INLINE void transpose(Ints (&tile)[kLanes]) {
   UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
     Ints zipped[kLanes];
     UNROLLED_FOR (int i = 0; i < kLanes / 2; ++i)
-      zip(square[i], square[i + kLanes / 2], zipped[2 * i], zipped[2 * i + 1]);
-    UNROLLED_FOR (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
+      zip(tile[i], tile[i + kLanes / 2], zipped[2 * i], zipped[2 * i + 1]);
+    UNROLLED_FOR (int i = 0; i < kLanes; ++i) tile[i] = zipped[i];
   }
 }
 

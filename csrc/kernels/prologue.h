@@ -8,17 +8,17 @@
 namespace snugfit {
 namespace {
 
-// A prologue made ready for many rows. Its results are `width` floats, zero past the row's end.
-class RowMap {
+// Applies a prologue to the rows of `x`. Its results are `width` floats, zero past the row's end.
+class PrologueRows {
  public:
-  RowMap(const Prologue& p, const Matrix& x, Index width)
+  PrologueRows(const Prologue& p, const Matrix& x, Index width)
       : p_(p), x_(x), width_(width), gains_(p.kind == Prologue::norm ? width : 0) {
     if (p.kind != Prologue::norm) return;
     const Row weight(p.weight, 0);
     for (Index i = 0; i < width; i += kLanes) store(gains_ + i, weight[i] + p.offset);
   }
 
-  NOINLINE void apply(Index row, float* y) const {
+  NOINLINE void forward(Index row, float* y) const {
     if (row + 1 < x_.rows) Row(x_, row + 1).prefetch();
     if (p_.kind == Prologue::none) return copy(Row(x_, row), y, width_);
     if (p_.kind == Prologue::norm) {
@@ -33,7 +33,7 @@ class RowMap {
   }
 
   // Writes the result to `y` again and, from its gradient, that of `x`. `dy` may start at `dx`.
-  NOINLINE void reverse(Index row, float* y, const Matrix& dy, const Matrix& dx) const {
+  NOINLINE void backward(Index row, float* y, const Matrix& dy, const Matrix& dx) const {
     if (row + 1 < x_.rows) Row(x_, row + 1).prefetch(), Row(dx, row + 1).prefetch();
     if (p_.kind != Prologue::norm) {
       const auto ungated = [y, kind = p_.kind](Index i, auto gate, auto up, auto dresult,
@@ -80,27 +80,28 @@ class RowMap {
   const Scratch<float> gains_;
 };
 
-// Calls `visit(map, row, result)` on every row of `x`, with room for a result.
+// Calls `visit(prologue, row, result)` on every row of `x`, with room for a result.
 template <class Visit>
 void for_each_row(const Matrix& x, const Prologue& p, const Visit& visit) {
   const Index width = round_up(x.cols, kLanes);
-  const RowMap map(p, x, width);
+  const PrologueRows prologue(p, x, width);
   parallel(x.rows, ceil_div(1 << 14, width), [&](Index first, Index last) {
     const Scratch<float> result(width);
-    for (Index row = first; row < last; ++row) visit(map, row, result);
+    for (Index row = first; row < last; ++row) visit(prologue, row, result);
   });
 }
 
 void norm(const Matrix& x, const Prologue& p, const Matrix& y) {
-  for_each_row(x, p, [&](const RowMap& map, Index row, float* result) {
-    map.apply(row, result);
+  for_each_row(x, p, [&](const PrologueRows& prologue, Index row, float* result) {
+    prologue.forward(row, result);
     copy(result, Row(y, row));
   });
 }
 
 void norm_backward(const Matrix& x, const Prologue& p, const Matrix& dy, const Matrix& dx) {
-  for_each_row(
-      x, p, [&](const RowMap& map, Index row, float* result) { map.reverse(row, result, dy, dx); });
+  for_each_row(x, p, [&](const PrologueRows& prologue, Index row, float* result) {
+    prologue.backward(row, result, dy, dx);
+  });
 }
 
 }  // namespace

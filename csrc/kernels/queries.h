@@ -1,11 +1,11 @@
-// What attention's forward and backward share: RoPE, the keys, and blocks of queries.
+// What attention's forward and backward share: RoPE, the keys, and tiles of queries.
 //
 // Scores are laid out `[key, query]`, a query to a lane, so a softmax needs no sum across lanes.
-// A block takes its lanes from all the query heads of one key/value head, token by token. It thus
+// A tile takes its lanes from all the query heads of one key/value head, token by token. It thus
 // spans few tokens, and little is computed above the diagonal.
 #pragma once
 
-#include "kernels/gemm.h"
+#include "kernels/small_matmul.h"
 #include "kernels/tasks.h"
 
 namespace snugfit {
@@ -20,25 +20,26 @@ INLINE Matrix head_of(const Attention& a, const Matrix& m, Index head) {
   return columns(m, head * a.head_size, a.head_size);
 }
 
-// Turns one head by its token's angles, or back with a `sign` of -1.
+// Rotates one head by its token's angles, or back with a `sign` of -1.
 INLINE void rotate(const Attention& a, Index token, float sign, float* head) {
   const Index pairs = a.cos.cols;
-  const auto turn = [=](Index i, auto first, auto second, auto cos, auto sin) INLINED {
+  const auto rotate_pairs = [=](Index i, auto first, auto second, auto cos, auto sin) INLINED {
     const Floats x = first[i], y = second[i], c = cos[i], s = sin[i] * sign;
     first.set(i, x * c - y * s);
     second.set(i, y * c + x * s);
   };
-  for_each_vector(pairs, turn, Row(floats(head, 1, pairs), 0),
+  for_each_vector(pairs, rotate_pairs, Row(floats(head, 1, pairs), 0),
                   Row(floats(head + pairs, 1, pairs), 0), Row(a.cos, token), Row(a.sin, token));
 }
 
 enum Side { kKey, kValue };
 
-// The rows of one span and head in a matrix that is laid out like the cache.
+// The rows of one span and head in a matrix that is laid out like the KV cache.
 INLINE Matrix cached(const Attention& a, const Matrix& cache, Side side, Index head,
                      const Span& span) {
-  const Index slots = cache.rows / (2 * a.kv_heads);
-  return row_range(cache, (side * a.kv_heads + head) * slots + span.slot, span.past + span.length);
+  const Index capacity = cache.rows / (2 * a.kv_heads);
+  return row_range(cache, (side * a.kv_heads + head) * capacity + span.cache_offset,
+                   span.past + span.length);
 }
 
 // Calls `visit(span, position, side, head)` for every new key and value, which it finds in `m`.
@@ -67,17 +68,16 @@ void fill_cache(const Attention& a) {
   for_each_key(a, a.qkv, [&](const Span& span, Index position, Side side, Index head) {
     const Row from(head_of(a, a.qkv, head_index(a, side, head)), span.row + position);
     const Row to(cached(a, a.cache, side, head, span), span.past + position);
-    for_each_vector(
-        to.size, [=](Index i, auto out) INLINED { out.set(i, from[i]); }, to);
+    for_each_vector(to.size, [=](Index i, auto out) INLINED { out.set(i, from[i]); }, to);
     if (side == kKey) rotate(a, span.row + position, 1, (float*)to.data);
   });
 }
 
-struct QueryBlock {
+struct QueryTile {
   const Attention& a;
   const Span& span;
   const Index kv_head, first, count;  // `first` counts (token, head) pairs within the span
-  const Index next;                   // the `first` of the block that this thread takes after it
+  const Index next;                   // the `first` of the tile that this thread takes after it
   const Index lanes = round_up(count, kLanes);
 
   // Calls `visit(lane, token, head)`.
@@ -103,14 +103,14 @@ struct QueryBlock {
   }
   INLINE Matrix by_row(float* room) const { return floats(room, count, padded_head(a)); }
 
-  // Asks for the next block's part of `m`, whose rows lie too far apart for the CPU to guess.
+  // Prefetches the next tile's part of `m`, whose rows lie too far apart for the CPU to guess.
   INLINE void prefetch_next(const Matrix& m) const {
     const Index group = group_size(a), width = group * a.head_size;
     for (Index at = next / group; at < min(span.length, ceil_div(next + kQueries, group)); ++at)
       Row(columns(m, kv_head * width, width), span.row + at).prefetch();
   }
 
-  // The queries as rows, turned and scaled.
+  // The queries as rows, rotated and scaled.
   void gather(const Matrix& to) const {
     for_each([&](Index lane, Index token, Index head) {
       const Row from(head_of(a, a.qkv, head), token);
@@ -123,7 +123,8 @@ struct QueryBlock {
 
   // Fills `scores` for the keys from `key` on: capped, and -inf where a query may not look.
   void score(const Matrix& keys, Index key, const Matrix& queries, const Matrix& scores) const {
-    gemm(scores, kOverwrite, plain(row_range(keys, key, scores.rows)), queries, a.arithmetic);
+    small_matmul(scores, kOverwrite, plain(row_range(keys, key, scores.rows)), queries,
+                 a.arithmetic);
     if (a.softcap)
       for (Index k = 0; k < scores.rows; ++k)
         for (float* s = float_row(scores, k); s < float_row(scores, k) + lanes; s += kLanes)
@@ -154,18 +155,18 @@ INLINE Index split_count(const Attention& a, const Span& span, Index most) {
   return min(min(wanted, most), ceil_div(span.length * group_size(a), kQueries));
 }
 
-// Calls `visit(block, split)` on every block of queries. One split's blocks run in order, on one
-// thread. They are dealt in turn, since later blocks see more keys.
+// Calls `visit(tile, split)` on every tile of queries. One split's tiles run in order, on one
+// thread. They are dealt round-robin, since later tiles see more keys.
 template <class Visit>
-void for_each_query_block(const Attention& a, Index most_splits, const Visit& visit) {
+void for_each_query_tile(const Attention& a, Index most_splits, const Visit& visit) {
   parallel(a.span_count * a.kv_heads * most_splits, [&](Index task) {
     const Span& span = a.spans[task / (a.kv_heads * most_splits)];
     const Index head = task / most_splits % a.kv_heads, split = task % most_splits;
     const Index splits = split_count(a, span, most_splits), queries = span.length * group_size(a);
     if (split >= splits) return;
     for (Index first = split * kQueries; first < queries; first += splits * kQueries)
-      visit(QueryBlock{a, span, head, first, min(kQueries, queries - first),
-                       first + splits * kQueries},
+      visit(QueryTile{a, span, head, first, min(kQueries, queries - first),
+                      first + splits * kQueries},
             split);
   });
 }

@@ -1,4 +1,4 @@
-// The inner loop of quantizing: round each row in turn, after it takes a share of earlier errors.
+// The inner loop of GPTQ: round row after row, each after adding feedback from earlier errors.
 #pragma once
 
 #include "kernels/rows.h"
@@ -9,38 +9,39 @@ namespace {
 
 constexpr int kRoundedVectors = 4;  // side by side, since each row waits for the one before
 
-// NaN becomes the lowest level.
+// NaN becomes the lowest codebook value.
 template <int kCount>
 INLINE void to_nearest(Floats (&values)[kCount], const Rounding& r) {
   if (r.uniform) {
-    const Floats low = splat(r.levels[0]), high = splat(r.levels[r.level_count - 1]);
+    const Floats low = splat(r.codebook[0]), high = splat(r.codebook[r.codebook_size - 1]);
     UNROLLED_FOR (Floats& v : values) v = to_floats(round_to_ints(min(max(v, low), high)));
     return;
   }
   Floats found[kCount];
-  UNROLLED_FOR (Floats& v : found) v = splat(r.levels[0]);
-  for (Index i = 1; i < r.level_count; ++i) {
-    const Floats level = splat(r.levels[i]), bound = splat((r.levels[i - 1] + r.levels[i]) / 2);
-    UNROLLED_FOR (int v = 0; v < kCount; ++v) found[v] = values[v] > bound ? level : found[v];
+  UNROLLED_FOR (Floats& v : found) v = splat(r.codebook[0]);
+  for (Index i = 1; i < r.codebook_size; ++i) {
+    const Floats value = splat(r.codebook[i]),
+                 bound = splat((r.codebook[i - 1] + r.codebook[i]) / 2);
+    UNROLLED_FOR (int v = 0; v < kCount; ++v) found[v] = values[v] > bound ? value : found[v];
   }
   UNROLLED_FOR (int v = 0; v < kCount; ++v) values[v] = found[v];
 }
 
-void round_in_turn(const Rounding& rounding) {
+void round_with_feedback(const Rounding& rounding) {
   constexpr Index kWidth = kRoundedVectors * kLanes;
-  const Index strips = ceil_div(rounding.aims.cols, kWidth);
-  parallel(strips, 512 / rounding.aims.rows, [&](Index first, Index last) {
+  const Index chunks = ceil_div(rounding.aims.cols, kWidth);
+  parallel(chunks, 512 / rounding.aims.rows, [&](Index first, Index last) {
     const Rounding r = rounding;
-    Floats errors[kMostTurns][kRoundedVectors];
+    Floats errors[kMaxFeedbackRows][kRoundedVectors];
     for (Index col = first * kWidth; col < last * kWidth; col += kWidth)
       for (Index j = 0; j < r.aims.rows; ++j) {
         Floats aims[kRoundedVectors], chosen[kRoundedVectors];
         UNROLLED_FOR (int v = 0; v < kRoundedVectors; ++v)
           aims[v] = Row(r.aims, j)[col + v * kLanes];
         for (Index i = 0; i < j; ++i) {
-          const Floats share = splat(float_row(r.feedback, j)[i]);
+          const Floats feedback = splat(float_row(r.feedback, j)[i]);
           UNROLLED_FOR (int v = 0; v < kRoundedVectors; ++v)
-            aims[v] = fma(share, errors[i][v], aims[v]);
+            aims[v] = fma(feedback, errors[i][v], aims[v]);
         }
         UNROLLED_FOR (int v = 0; v < kRoundedVectors; ++v) chosen[v] = aims[v];
         to_nearest(chosen, r);

@@ -96,8 +96,7 @@ INLINE void for_each_vector(Index size, const Body& body, const Rows... rows) {
 
 // Between a row and floats that are a whole number of vectors. Those beyond the row become zero.
 INLINE void copy(Row from, float* to, Index size) {
-  for_each_vector(
-      size, [=](Index i, auto in) INLINED { store(to + i, in[i]); }, from);
+  for_each_vector(size, [=](Index i, auto in) INLINED { store(to + i, in[i]); }, from);
 }
 
 INLINE void copy(const float* from, Row to, float factor = 1) {
@@ -114,21 +113,21 @@ INLINE void add(Row from, float* to) {
 NOINLINE void copy_transposed(const Matrix from, const Matrix to) {
   for (Index row = 0; row < to.cols; row += kLanes)
     for (Index col = 0; col < to.rows; col += kLanes) {
-      Ints square[kLanes];
+      Ints tile[kLanes];
       const bool inside =
           row + kLanes <= min(from.rows, to.cols) && col + kLanes <= min(from.cols, to.rows);
       if (inside) {
         UNROLLED_FOR (int i = 0; i < kLanes; ++i)
-          square[i] = load<Ints>(float_row(from, row + i) + col);
-        transpose(square);
-        UNROLLED_FOR (int i = 0; i < kLanes; ++i) store(float_row(to, col + i) + row, square[i]);
+          tile[i] = load<Ints>(float_row(from, row + i) + col);
+        transpose(tile);
+        UNROLLED_FOR (int i = 0; i < kLanes; ++i) store(float_row(to, col + i) + row, tile[i]);
         continue;
       }
       for (int i = 0; i < kLanes; ++i)
-        square[i] = row + i < from.rows ? (Ints)Row(from, row + i)[col] : Ints{};
-      transpose(square);
+        tile[i] = row + i < from.rows ? (Ints)Row(from, row + i)[col] : Ints{};
+      transpose(tile);
       for (int i = 0; i < kLanes && col + i < to.rows; ++i)
-        Row(to, col + i).set(row, (Floats)square[i]);
+        Row(to, col + i).set(row, (Floats)tile[i]);
     }
 }
 

@@ -1,4 +1,4 @@
-// Reading frozen weights, 64 at a time, and making NF4 of them.
+// Reading frozen weights, 64 at a time, and quantizing to NF4.
 #pragma once
 
 #include "kernels/grouped.h"
@@ -7,7 +7,7 @@
 namespace snugfit {
 namespace {
 
-constexpr Index kCodeBytes = kGroup / 2;
+constexpr Index kCodeBytes = kBlock / 2;
 
 INLINE Weight row_range(Weight w, Index first, Index count) {
   w.first_row += first;
@@ -15,74 +15,79 @@ INLINE Weight row_range(Weight w, Index first, Index count) {
   return w;
 }
 
-// Whether each group of each row is one NF4 block.
-INLINE bool in_whole_blocks(const Weight& w) { return w.codes && w.cols % kGroup == 0; }
+// Whether this is NF4 with no block that straddles two rows.
+INLINE bool is_aligned_nf4(const Weight& w) {
+  return w.format == Format::nf4 && w.cols % kBlock == 0;
+}
 
 INLINE std::size_t block_of(const Weight& w, Index row, Index col) {
-  return std::size_t((w.first_row + row) * w.cols + col) / kGroup;
+  return std::size_t((w.first_row + row) * w.cols + col) / kBlock;
 }
 
 INLINE float block_scale(const Weight& w, std::size_t block) {
-  const float* group = w.scale_groups + 2 * (block / kScaleGroup);
-  return w.tables->scale_values[w.scales[block]] * group[0] + group[1];
+  const float* group = w.nf4.scale_groups + 2 * (block / kScaleGroup);
+  return w.nf4.tables->scale_values[w.nf4.scales[block]] * group[0] + group[1];
 }
 
-INLINE const float* levels_of(const Weight& w) {
-  return w.codes ? w.tables->values : w.grouped.levels;
+INLINE const float* codebook_of(const Weight& w) {
+  return w.format == Format::nf4 ? w.nf4.tables->values : w.grouped.codebook;
 }
 
 NOINLINE void read_straddling(const Weight& w, Index row, Index col, float* out) {
-  clear(out, kGroup);
+  clear(out, kBlock);
   const Index first = (w.first_row + row) * w.cols + col;
-  for (Index at = first; at < first + min(kGroup, w.cols - col); ++at) {
-    const int code = w.codes[at / 2] >> (at % 2 ? 0 : 4) & 15;
-    out[at - first] = w.tables->values[code] * block_scale(w, at / kGroup);
+  for (Index at = first; at < first + min(kBlock, w.cols - col); ++at) {
+    const int code = w.nf4.codes[at / 2] >> (at % 2 ? 0 : 4) & 15;
+    out[at - first] = w.nf4.tables->values[code] * block_scale(w, at / kBlock);
   }
 }
 
-// The group of `row` that starts at `col`; zeros outside the matrix.
-INLINE void read_group(const Weight& w, Index row, Index col, Group& out) {
+// The block of `row` that starts at `col`; zeros outside the matrix.
+INLINE void read_block(const Weight& w, Index row, Index col, Block& out) {
   if (row >= w.rows) {
     UNROLLED_FOR (Floats& v : out) v = Floats{};
-  } else if (in_whole_blocks(w)) {
+  } else if (is_aligned_nf4(w)) {
     const std::size_t block = block_of(w, row, col);
     const float scale = block_scale(w, block);
-    UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v)
-      out[v] = look_up(w.tables->values, w.codes + block * kCodeBytes + v * kLanes / 2) * scale;
-  } else if (w.codes) {
-    float values[kGroup];
+    UNROLLED_FOR (int v = 0; v < kBlockVectors; ++v)
+      out[v] =
+          look_up(w.nf4.tables->values, w.nf4.codes + block * kCodeBytes + v * kLanes / 2) * scale;
+  } else if (w.format == Format::nf4) {
+    float values[kBlock];
     read_straddling(w, row, col, values);
-    UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) out[v] = load(values + v * kLanes);
-  } else if (w.grouped.codes) {
+    UNROLLED_FOR (int v = 0; v < kBlockVectors; ++v) out[v] = load(values + v * kLanes);
+  } else if (w.format == Format::grouped) {
     GroupedRow(w.grouped, w.first_row + row).read(col, w.cols, out);
   } else {
     const Row values(w.dense, w.first_row + row);
-    UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) out[v] = values[col + v * kLanes];
+    UNROLLED_FOR (int v = 0; v < kBlockVectors; ++v) out[v] = values[col + v * kLanes];
   }
 }
 
-// Asks for a part of a row that will be read soon.
+// Prefetches a part of a row that will be read soon.
 INLINE void prefetch(const Weight& w, Index row, Index col, Index count) {
   if (row >= w.rows || col >= w.cols) return;
   count = min(count, w.cols - col);
-  if (w.dense.data) return Row(columns(w.dense, col, count), w.first_row + row).prefetch();
-  const std::uint8_t* codes = w.codes ? w.codes + block_of(w, row, col) * kCodeBytes
-                                      : GroupedRow(w.grouped, w.first_row + row).block(col);
-  const Index bytes = count * (w.codes ? 4 : w.grouped.bits) / 8;
+  if (w.format == Format::dense)
+    return Row(columns(w.dense, col, count), w.first_row + row).prefetch();
+  const bool nf4 = w.format == Format::nf4;
+  const std::uint8_t* codes = nf4 ? w.nf4.codes + block_of(w, row, col) * kCodeBytes
+                                  : GroupedRow(w.grouped, w.first_row + row).block(col);
+  const Index bytes = count * (nf4 ? 4 : w.grouped.bits) / 8;
   for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(codes + at, 0, 2);
 }
 
-INLINE float largest_magnitude(const Group& group) {
-  Ints largest = magnitude(group[0]);
-  UNROLLED_FOR (int v = 1; v < kGroupVectors; ++v) largest = max(largest, magnitude(group[v]));
+INLINE float largest_magnitude(const Block& vectors) {
+  Ints largest = magnitude(vectors[0]);
+  UNROLLED_FOR (int v = 1; v < kBlockVectors; ++v) largest = max(largest, magnitude(vectors[v]));
   return __builtin_bit_cast(float, max_lane(largest));
 }
 
 INLINE void read_row(const Weight& w, Index row, Row out) {
-  for (Index col = 0; col < w.cols; col += kGroup) {
-    Group group;
-    read_group(w, row, col, group);
-    UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) out.set(col + v * kLanes, group[v]);
+  for (Index col = 0; col < w.cols; col += kBlock) {
+    Block vectors;
+    read_block(w, row, col, vectors);
+    UNROLLED_FOR (int v = 0; v < kBlockVectors; ++v) out.set(col + v * kLanes, vectors[v]);
   }
 }
 
@@ -96,19 +101,19 @@ void dequantize(const Weight& w, const Matrix& out) {
 void quantize(const Matrix& flat, const Nf4Tables& tables, std::uint8_t* codes, float* scales) {
   float bounds[15];
   for (int i = 0; i < 15; ++i) bounds[i] = (tables.values[i] + tables.values[i + 1]) / 2;
-  parallel(ceil_div(flat.cols, kGroup), 512, [&](Index first, Index last) {
+  parallel(ceil_div(flat.cols, kBlock), 512, [&](Index first, Index last) {
     const Row values(flat, 0);
     for (Index block = first; block < last; ++block) {
-      Group group;
-      UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v)
-        group[v] = values[block * kGroup + v * kLanes];
-      const float largest = scales[block] = largest_magnitude(group);
+      Block vectors;
+      UNROLLED_FOR (int v = 0; v < kBlockVectors; ++v)
+        vectors[v] = values[block * kBlock + v * kLanes];
+      const float largest = scales[block] = largest_magnitude(vectors);
       const float inverse = largest > 0 ? 1 / largest : 0;
-      Ints index[kGroupVectors] = {};
-      UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v)
-        UNROLLED_FOR (float bound : bounds) index[v] -= group[v] * inverse > bound;
+      Ints index[kBlockVectors] = {};
+      UNROLLED_FOR (int v = 0; v < kBlockVectors; ++v)
+        UNROLLED_FOR (float bound : bounds) index[v] -= vectors[v] * inverse > bound;
       std::uint16_t pairs[kCodeBytes];
-      UNROLLED_FOR (int v = 0; v < kGroupVectors; v += 4)
+      UNROLLED_FOR (int v = 0; v < kBlockVectors; v += 4)
         store(pairs + v * kLanes / 2, narrow(index[v], index[v + 1], index[v + 2], index[v + 3]));
       std::uint8_t* out = codes + block * kCodeBytes;
       for (Index i = 0; i < kCodeBytes; ++i) out[i] = pairs[i] << 4 | pairs[i] >> 8;

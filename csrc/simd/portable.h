@@ -8,7 +8,7 @@ namespace snugfit {
 namespace {
 
 constexpr int kLanes = 4;
-constexpr int kTileVectors = 2;  // a product's register tile: its width,
+constexpr int kTileVectors = 2;  // a matmul's register tile: its width,
 constexpr int kFloatRows = 6;    // its height in floats,
 constexpr int kIntRows = 4;      // and in integers
 constexpr int kInputBias = 0;    // added to int8 activations where `dot_bytes` wants them unsigned

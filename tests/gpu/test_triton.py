@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 from snugfit import ops
 from snugfit.ops.backends import gpu, reference
 from snugfit.ops.formats import grouped
+from snugfit.ops.formats.packed import Packed
 from snugfit.ops.specs import (
     ACTIVATION_DTYPES,
     Heads,
@@ -53,7 +54,7 @@ def assert_same_function(ours, expected, operands, device, tolerance):
 
     def moved(value):
         if not torch.is_tensor(value):
-            return value
+            return value.to(device) if isinstance(value, Packed) else value
         twin = value.detach().to(device).requires_grad_(value.requires_grad)
         pairs.extend([(twin, value)] * value.requires_grad)
         return twin
@@ -192,7 +193,7 @@ def test_attention_in_steps_through_a_cache_equals_one_pass(device):
         cache = torch.full((2, heads.key_value, 120, heads.size), torch.nan, device=device)
         for past, length in [(0, 1), (1, 39), (40, 1), (41, 9)]:
             rows = [start + past + i for start in (0, 50) for i in range(length)]
-            spans = [Span(length, past, slot) for slot in (70, 3)]
+            spans = [Span(length, past, offset) for offset in (70, 3)]
             own, *angles = (each[rows].to(device) for each in (qkv, cos, sin))
             ours = ops.attention(own, heads, Rotation(*angles), spans, cache)
             assert_near(ours, expected[rows], 2e-5)

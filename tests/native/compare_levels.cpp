@@ -1,6 +1,6 @@
-// Runs every kernel at every level of this CPU on odd shapes, against the portable level in fp32.
+// Runs every kernel on every ISA of this CPU on odd shapes, against the portable ISA in fp32.
 // It needs no Python, so it runs under the sanitizers and under qemu. tests/ops compares the
-// portable level with PyTorch. Every buffer has its exact size, so that an overrun shows.
+// portable ISA with PyTorch. Every buffer has its exact size, so that an overrun shows.
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -45,7 +45,7 @@ class Case {
     Weight w = nf4(rows, cols);
     auto* codes = allocate<std::uint8_t>(blocks * 32);
     k_.quantize(random(1, rows * cols, any_type()), tables_, codes, (float*)result(1, blocks).data);
-    w.codes = codes;
+    w.nf4.codes = codes;
     k_.dequantize(w, result(rows, cols));
   }
 
@@ -57,7 +57,7 @@ class Case {
     k_.norm_backward(x, p, random(rows, cols, any_type()), result(rows, cols));
   }
 
-  void project() {
+  void fused_linear() {
     const Index rows = pick({1, 4, 5, 13, 50}), cols = pick({9, 64, 100, 448});
     std::vector<Layer> layers(pick({1, 2, 3}));
     Index outputs = 0, ranks = 0;
@@ -73,13 +73,13 @@ class Case {
     }
     const auto kind = pick({Prologue::none, Prologue::norm, Prologue::silu, Prologue::gelu_tanh});
     const Matrix x = random(rows, kind >= Prologue::silu ? 2 * cols : cols, any_type());
-    const Projection p{
+    const FusedLinear p{
         x,           {kind, random(1, cols), 1e-3f, 0},     layers.data(), Index(layers.size()),
         arithmetic_, ranks ? result(rows, ranks) : Matrix{}};
     const Matrix residual = pick({0, 1}) ? random(rows, outputs) : Matrix{};
     const Matrix y = result(rows, outputs), dy = random(rows, outputs, any_type());
-    k_.project(p, residual, y);
-    k_.project_backward(p, dy, pick({0, 1, 1}) ? result(rows, x.cols) : Matrix{});
+    k_.fused_linear(p, residual, y);
+    k_.fused_linear_backward(p, dy, pick({0, 1, 1}) ? result(rows, x.cols) : Matrix{});
   }
 
   void attend() {
@@ -118,8 +118,8 @@ class Case {
     std::memset(feedback.data, 0, 4 * rows * rows);
     static constexpr float kWhole[] = {-1, 0, 1};
     const bool uniform = pick({0, 1});
-    k_.round_in_turn({aims, aims, feedback, result(rows, cols), uniform ? kWhole : tables_.values,
-                      uniform ? 3 : 16, uniform});
+    k_.round_with_feedback({aims, aims, feedback, result(rows, cols),
+                            uniform ? kWhole : tables_.values, uniform ? 3 : 16, uniform});
   }
 
  private:
@@ -159,16 +159,16 @@ class Case {
   }
 
   Weight nf4(Index rows, Index cols) {
-    const Index blocks = ceil_div(rows * cols, kGroup);
+    const Index blocks = ceil_div(rows * cols, kBlock);
     const auto* groups = (float*)random(ceil_div(blocks, kScaleGroup), 2).data;
-    return {rows,   cols,     {}, {}, random_bytes(blocks * 32), random_bytes(blocks),
-            groups, &tables_, 0};
+    const Nf4 parts{random_bytes(blocks * 32), random_bytes(blocks), groups, &tables_};
+    return {.format = Format::nf4, .rows = rows, .cols = cols, .nf4 = parts};
   }
 
   Weight grouped(Index rows, Index cols) {
     Grouped g{};
-    g.bits = pick({2, 3, 4, 5, 6, 8}), g.levels = g.bits == 4 ? tables_.values : nullptr;
-    g.row_bytes = ceil_div(cols, kGroup) * 8 * g.bits, g.codes = random_bytes(rows * g.row_bytes);
+    g.bits = pick({2, 3, 4, 5, 6, 8}), g.codebook = g.bits == 4 ? tables_.values : nullptr;
+    g.row_bytes = ceil_div(cols, kBlock) * 8 * g.bits, g.codes = random_bytes(rows * g.row_bytes);
     const Index steps = cols % 64 ? 0 : pick({0, 1, 2});  // of 32 values in a group
     g.whole_blocks = steps != 1, g.scale_stride = steps ? cols / 32 / steps : 1;
     g.reciprocal = steps ? (1ull << 32) / steps : 0;
@@ -181,12 +181,16 @@ class Case {
     if (g.bits != 4 && pick({0, 1})) g.minima = halves();
     if (g.bits == 8 && !g.minima && pick({0, 1}))
       g.zero_points = random_bytes(rows * g.scale_stride);
-    return {rows, cols, {}, g};
+    return {.format = Format::grouped, .rows = rows, .cols = cols, .grouped = g};
   }
 
   Weight weight(Index rows, Index cols) {
     if (pick({0, 0, 1})) return grouped(rows, cols);
-    return pick({0, 1, 1}) ? nf4(rows, cols) : Weight{rows, cols, random(rows, cols, any_type())};
+    if (pick({0, 1, 1})) return nf4(rows, cols);
+    return {.format = Format::dense,
+            .rows = rows,
+            .cols = cols,
+            .dense = random(rows, cols, any_type())};
   }
 
   const Kernels& k_;
@@ -209,8 +213,9 @@ bool near(const Matrix& ours, const Matrix& expected, double tolerance) {
 constexpr struct {
   const char* name;
   void (Case::*run)();
-} kKernels[] = {{"quantize", &Case::quantize}, {"norm", &Case::norm}, {"project", &Case::project},
-                {"attend", &Case::attend},     {"loss", &Case::loss}, {"round", &Case::round}};
+} kKernels[] = {
+    {"quantize", &Case::quantize}, {"norm", &Case::norm}, {"fused_linear", &Case::fused_linear},
+    {"attend", &Case::attend},     {"loss", &Case::loss}, {"round", &Case::round}};
 
 constexpr struct {
   const char* name;
@@ -222,30 +227,30 @@ constexpr struct {
 
 }  // namespace
 
-// Takes the number of seeds. Prints the levels that it ran, and a line for each failure.
+// Takes the number of seeds. Prints the ISAs that it ran, and a line for each failure.
 int main(int count, char** arguments) {
   const int seeds = count > 1 ? std::atoi(arguments[1]) : 12;
   use_threads(run_on_threads, [](std::uint32_t* count) { return *count = threads, 0; });
-  const Level* levels = supported_levels();
+  const Isa* isas = supported_isas();
   int failures = 0;
   for (int seed = 0; seed < seeds; ++seed)
     for (const auto& kernel : kKernels) {
       threads = 1;
-      Case expected(*levels->kernels, Arithmetic::fp32, seed);
+      Case expected(*isas->kernels, Arithmetic::fp32, seed);
       (expected.*kernel.run)();
       threads = seed % 4 == 3 ? 64 : 1 + seed % 4;
-      for (const Level* level = levels; level->name; ++level)
+      for (const Isa* isa = isas; isa->name; ++isa)
         for (const auto& precision : kPrecisions) {
-          Case ours(*level->kernels, precision.arithmetic, seed);
+          Case ours(*isa->kernels, precision.arithmetic, seed);
           (ours.*kernel.run)();
           for (std::size_t i = 0; i < ours.results.size(); ++i) {
             if (near(ours.results[i], expected.results[i], precision.tolerance)) continue;
             ++failures;
             std::fprintf(stderr, "%s, %s, %s: result %zu of seed %d differs\n", kernel.name,
-                         level->name, precision.name, i, seed);
+                         isa->name, precision.name, i, seed);
           }
         }
     }
-  for (const Level* level = levels; level->name; ++level) std::puts(level->name);
+  for (const Isa* isa = isas; isa->name; ++isa) std::puts(isa->name);
   return failures > 0;
 }

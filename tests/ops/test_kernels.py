@@ -193,7 +193,7 @@ def test_attention_in_steps_through_a_cache_equals_one_pass(isa, use_threads, mo
         cache = torch.full((2, heads.key_value, 320, heads.size), torch.nan)
         for past, length in [(0, 100), (100, 1), (101, 49)]:
             rows = [start + past + i for start in (0, 150) for i in range(length)]
-            spans = [Span(length, past, slot) for slot in (170, 3)]
+            spans = [Span(length, past, offset) for offset in (170, 3)]
             ours = ops.attention(qkv[rows], heads, Rotation(cos[rows], sin[rows]), spans, cache)
             assert_near(ours, expected[rows], 2e-5)
 

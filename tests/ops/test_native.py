@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -73,8 +74,8 @@ PACKED = ops.quantize_nf4(torch.ones(6, 64), "weight")
         ({"before": "relu"}, "gate is unknown"),
         ({"layers": []}, "layers is empty"),
         ({"layers": [Projection(PACKED, torch.ones(5))]}, "bias has the wrong shape"),
-        ({"layers": [Projection(PACKED._replace(shape=(7, 64)))]}, "codes has the wrong size"),
-        ({"layers": [Projection(PACKED._replace(scales=torch.ones(6)))]}, "has the wrong type"),
+        ({"layers": [Projection(replace(PACKED, shape=(7, 64)))]}, "codes has the wrong size"),
+        ({"layers": [Projection(replace(PACKED, scales=torch.ones(6)))]}, "has the wrong type"),
         ({"layers": [Projection(PACKED, None, Lora(torch.ones(2, 64), torch.ones(6, 3), 1))]}, "B"),
         ({"precision": "int4"}, "precision is unknown"),
     ],
@@ -92,21 +93,21 @@ def test_the_fused_linear_refuses(change, message):
     arguments |= change
     with pytest.raises(ValueError, match=message):
         arguments["layers"] = native.layers(arguments["layers"])
-        native.kernels().project(*arguments.values())
+        native.kernels().fused_linear(*arguments.values())
 
 
 @pytest.mark.parametrize(
-    ("spans", "slots", "message"),
+    ("spans", "capacity", "message"),
     [
         ([Span(3)], None, "must cover every token"),
         ([Span(5)], None, "runs past the end"),
         ([Span(4, past=1)], None, "has a past but no cache"),
-        ([Span(4, past=3, slot=2)], 8, "runs past the end"),
+        ([Span(4, past=3, cache_offset=2)], 8, "runs past the end"),
     ],
 )
-def test_attention_refuses(spans, slots, message):
+def test_attention_refuses(spans, capacity, message):
     rotation = Rotation(torch.ones(4, 4), torch.zeros(4, 4))
-    cache = slots and torch.zeros(2, 1, slots, 8)
+    cache = capacity and torch.zeros(2, 1, capacity, 8)
     with pytest.raises(ValueError, match=message):
         ops.attention(torch.ones(4, 24), Heads(1, 1, 8, 1.0), rotation, spans, cache)
 

@@ -99,7 +99,7 @@ class Span(NamedTuple):
 
     length: int
     past: int = 0  # tokens of this sequence that the KV cache already holds
-    slot: int = 0  # the row of its first token in the KV cache
+    cache_offset: int = 0  # the row of its first token in the KV cache
 
 
 def needs_grad(*values: object) -> bool:

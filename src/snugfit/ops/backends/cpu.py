@@ -54,7 +54,7 @@ def round_with_feedback(
 ) -> Tensor:
     chosen = torch.empty(targets.shape, device=targets.device, dtype=torch.float32)
     matrices = map(contiguous_rows, (targets, origins, feedback))
-    native.kernels().round_in_turn(*matrices, codebook, uniform, chosen)
+    native.kernels().round_with_feedback(*matrices, codebook, uniform, chosen)
     return chosen
 
 
@@ -63,7 +63,7 @@ def linear_forward(x: Tensor, op: LinearOp, residual: Tensor | None) -> tuple[Te
     layers = native.layers(op.layers)
     y = empty(len(x), layers.outputs, op.dtype if residual is None else residual.dtype)
     low_rank = empty(len(x), layers.ranks, torch.float32)
-    native.kernels().project(x, op.before, layers, op.precision, low_rank, residual, y)
+    native.kernels().fused_linear(x, op.before, layers, op.precision, low_rank, residual, y)
     return y, low_rank
 
 
@@ -73,8 +73,8 @@ def linear_backward(
     """The gradients of `op.lora_factors`, and that of `x` if it is given a dtype."""
     dx = empty_like(x, dx_dtype) if dx_dtype else None
     dlora, layers = [torch.empty_like(each) for each in op.lora_factors], native.layers(op.layers)
-    dy = contiguous_rows(dy)
-    native.kernels().project_backward(x, op.before, layers, op.precision, low_rank, dy, dx, dlora)
+    dy, kernels = contiguous_rows(dy), native.kernels()
+    kernels.fused_linear_backward(x, op.before, layers, op.precision, low_rank, dy, dx, dlora)
     return dx, dlora
 
 
@@ -99,7 +99,7 @@ def bind_for_decoding(op: LinearOp, general: Projector) -> Projector:
             return general(x, residual=residual)
         y = empty(rows, outputs, dtype if residual is None else residual.dtype)
         low = low_rank if rows == 1 else empty(rows, ranks, torch.float32)
-        kernels.project(x, op.before, layers, op.precision, low, residual, y)
+        kernels.fused_linear(x, op.before, layers, op.precision, low, residual, y)
         return y
 
     return run

@@ -35,7 +35,7 @@ def _load() -> tuple[Any, str]:
 extension, load_error = _load()
 
 # Instruction sets that this CPU can run, from the slowest to the fastest.
-ISAS: dict[str, Any] = {REFERENCE: None} | (extension.levels() if extension else {})
+ISAS: dict[str, Any] = {REFERENCE: None} | (extension.isas() if extension else {})
 
 _X86 = "avx2", "avx2-vnni", "avx512-bw", "avx512", "avx512-bf16"
 _ORDER = REFERENCE, "portable", "neon", *_X86

@@ -5,6 +5,7 @@ point, and `code * scale + minimum` with a minimum. Scales may be negative. docs
 the layout of the bytes.
 """
 
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -25,16 +26,20 @@ CODEBOOKS = {
 }
 
 
-class _Fields(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Grouped(Packed):
+    FORMAT, PARTS = "grouped", ("codes", "scales", "offsets")
+
     codes: Tensor  # [rows, bytes]
     scales: Tensor  # [rows or 1, 2 * groups], the bytes of fp16
     offsets: Tensor | None  # zero points [rows or 1, groups], or minima stored like the scales
     shape: tuple[int, int]
     scheme: Scheme
 
-
-class Grouped(_Fields, Packed):
-    PARTS = ("codes", "scales", "offsets")
+    @property
+    def codebook(self) -> Tensor:
+        """For the C++ kernels, which ask only for that of a 4-bit type."""
+        return CODEBOOKS[self.scheme.grid]
 
     def dequantize_rows(self, rows: slice | Tensor) -> Tensor:
         return unpack(self, rows).values()

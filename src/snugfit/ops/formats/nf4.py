@@ -4,7 +4,7 @@ The flattened weight is cut into blocks of 64, so a block may straddle rows. A w
 `VALUES[code] * scale`, and a block's scale is `SCALE_VALUES[byte] * spread + mean`.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -46,16 +46,15 @@ def _scale_values() -> Tensor:
 SCALE_VALUES = _scale_values()
 
 
-class _Fields(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class NF4(Packed):
+    FORMAT, PARTS = "nf4", ("codes", "scales", "scale_groups")
+    scheme = Scheme("nf4", BLOCK)
+
     codes: Tensor  # [blocks, 32], the first of two weights in the high half of a byte
     scales: Tensor  # [blocks]
     scale_groups: Tensor  # [groups, 8], the bytes of fp32 (spread, mean)
     shape: tuple[int, int]
-
-
-class NF4(_Fields, Packed):
-    PARTS = ("codes", "scales", "scale_groups")
-    scheme = Scheme("nf4", BLOCK)
 
     def dequantize_rows(self, rows: slice) -> Tensor:
         (first_row, last_row, _), width = rows.indices(self.shape[0]), self.shape[1]

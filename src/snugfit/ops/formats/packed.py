@@ -1,6 +1,8 @@
 """The interface of every weight format."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import Field, replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -9,21 +11,23 @@ from torch import Tensor
 from snugfit.options.scheme import Scheme
 
 
-class Packed:
+class Packed(ABC):
     """A quantized `[rows, columns]` matrix, made of a few named tensors: its parts.
 
     Every part is uint8, so that casting a model to another dtype cannot change it.
     """
 
+    FORMAT: ClassVar[str]  # the tag of `Weight` in csrc/api.h
     PARTS: ClassVar[tuple[str, ...]]  # also the parameter names of a layer, which checkpoints store
 
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]  # each format is a frozen dataclass
     codes: Tensor
     shape: tuple[int, int]
     scheme: Scheme  # the quantization type and the group size; it knows the GGUF type
 
+    @abstractmethod
     def dequantize_rows(self, rows: slice) -> Tensor:
         """In fp32, in plain PyTorch. `ops.dequantize` does the same on the device's kernels."""
-        raise NotImplementedError
 
     @property
     def parts(self) -> dict[str, Tensor]:
@@ -32,7 +36,7 @@ class Packed:
 
     def with_parts(self, parts: Mapping[str, Any], **fields: Any) -> Self:
         """The same matrix on other tensors. `fields` changes what is no part, such as `shape`."""
-        return self._replace(**{name: parts.get(name) for name in self.PARTS}, **fields)
+        return replace(self, **{name: parts.get(name) for name in self.PARTS}, **fields)
 
     @property
     def nbytes(self) -> int:

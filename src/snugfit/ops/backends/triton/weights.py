@@ -22,7 +22,7 @@ _RUN, _RUNS_AT_ONCE, _RUNS_OF_A_ROW = 32, 128, 32
 
 def can_read(weight: Packed) -> bool:
     """NF4's blocks straddle rows, so at any other width a run could have two scales."""
-    return not isinstance(weight, NF4) or weight.shape[1] % _RUN == 0
+    return weight.FORMAT == "grouped" or (weight.FORMAT == "nf4" and weight.shape[1] % _RUN == 0)
 
 
 def dequantize(weight: Packed, first_row: int, last_row: int, dtype: torch.dtype) -> Tensor:

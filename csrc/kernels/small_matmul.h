@@ -1,4 +1,4 @@
-// The product of fp32 matrices that are already in cache: attention's tiles and LoRA's factors.
+// The matmul of fp32 matrices that are already in cache: attention's tiles and LoRA's factors.
 #pragma once
 
 #include "kernels/arithmetic.h"
@@ -18,10 +18,11 @@ INLINE Strided transposed(const Matrix& m) { return {(const float*)m.data, 1, m.
 enum Mode { kOverwrite, kAdd };
 
 template <class A, int Rows, int Vectors>
-NOINLINE void gemm_tile(const Matrix& c, Mode mode, const Strided& a, const Matrix& b, Index row,
-                        Index col) {
+NOINLINE void small_matmul_tile(const Matrix& c, Mode mode, const Strided& a, const Matrix& b,
+                                Index row, Index col) {
   if constexpr (Rows > 1)
-    if (c.rows - row < Rows) return gemm_tile<A, Rows - 1, Vectors>(c, mode, a, b, row, col);
+    if (c.rows - row < Rows)
+      return small_matmul_tile<A, Rows - 1, Vectors>(c, mode, a, b, row, col);
   const Index c_stride = c.stride, a_stride = a.row_stride, a_step = a.col_stride;
   const Index b_step = b.stride;
   float* out = float_row(c, row) + col;
@@ -44,14 +45,15 @@ NOINLINE void gemm_tile(const Matrix& c, Mode mode, const Strided& a, const Matr
 
 // `a` and `b` hold the words of `A`.
 template <class A, int Vectors = kTileVectors>
-void gemm_words(const Matrix& c, Mode mode, const Strided& a, const Matrix& b, Index col = 0) {
+void small_matmul_words(const Matrix& c, Mode mode, const Strided& a, const Matrix& b,
+                        Index col = 0) {
   // A narrow tile is taller, to have enough sums in flight.
   constexpr int kRows = Vectors <= kTileVectors / 2 ? 8 : kFloatRows;
   for (; col + Vectors * kLanes <= c.cols; col += Vectors * kLanes)
     for (Index row = 0; row < c.rows; row += kRows)
-      gemm_tile<A, kRows, Vectors>(c, mode, a, b, row, col);
+      small_matmul_tile<A, kRows, Vectors>(c, mode, a, b, row, col);
   if constexpr (Vectors > 1)
-    if (col < c.cols) gemm_words<A, Vectors - 1>(c, mode, a, b, col);
+    if (col < c.cols) small_matmul_words<A, Vectors - 1>(c, mode, a, b, col);
 }
 
 // Pairs of values that follow each other in a row, as words of bf16.
@@ -69,7 +71,7 @@ NOINLINE Matrix pairs_along(const Matrix m, float* room) {
   return to;
 }
 
-// The same for values that lie above each other.
+// The same for values of consecutive rows.
 NOINLINE Matrix pairs_across(const Matrix m, float* room) {
   const Matrix to = floats(room, ceil_div(m.rows, 2), round_up(m.cols, kLanes));
   for (Index r = 0; r < m.rows; r += 2) {
@@ -88,8 +90,8 @@ NOINLINE Matrix pairs_across(const Matrix m, float* room) {
 // `c = a * b` or `c += a * b`. The width of `c` is a whole number of vectors. If `arithmetic` is
 // not fp32, the factors are rounded to bf16 where that is faster.
 template <class A = Bf16>
-void gemm(const Matrix& c, Mode mode, const Strided& a, const Matrix& b,
-          Arithmetic arithmetic = Arithmetic::fp32) {
+void small_matmul(const Matrix& c, Mode mode, const Strided& a, const Matrix& b,
+                  Arithmetic arithmetic = Arithmetic::fp32) {
   if constexpr (kHasBf16)
     if (arithmetic != Arithmetic::fp32 && c.rows > 8 && bf16_is_faster()) {
       const Index depth = round_up(b.rows, 2 * kLanes) / 2;
@@ -99,9 +101,9 @@ void gemm(const Matrix& c, Mode mode, const Strided& a, const Matrix& b,
           a.col_stride == 1
               ? plain(pairs_along({data, Type::f32, c.rows, b.rows, a.row_stride}, left))
               : transposed(pairs_across({data, Type::f32, b.rows, c.rows, a.col_stride}, left));
-      return gemm_words<A>(c, mode, words, pairs_across(columns(b, 0, c.cols), right));
+      return small_matmul_words<A>(c, mode, words, pairs_across(columns(b, 0, c.cols), right));
     }
-  gemm_words<Fp32>(c, mode, a, b);
+  small_matmul_words<Fp32>(c, mode, a, b);
 }
 
 }  // namespace
