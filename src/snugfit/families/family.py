@@ -6,6 +6,7 @@ from typing import Any
 
 from snugfit.errors import SnugfitError
 from snugfit.families.config import Config, stored_dtype
+from snugfit.families.megatron import MegatronForm
 from snugfit.families.spec import ModelSpec
 from snugfit.families.sublayers import (
     Attention,
@@ -42,6 +43,7 @@ class Family:
     # Settings that our decoder does not implement, each with the value that turns it off.
     unsupported: Mapping[str, Any] = {}
     megatron = False  # `convert` knows it
+    megatron_form: type[MegatronForm] = MegatronForm
 
     gguf: str | None = None  # llama.cpp's name for the architecture
     gguf_interleaves_rope = False  # there, RoPE pairs neighbouring channels, not the two halves

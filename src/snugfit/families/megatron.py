@@ -94,10 +94,6 @@ class MegatronForm:
         return False
 
 
-def megatron_form(spec: ModelSpec) -> MegatronForm:
-    return getattr(spec.family, "megatron_form", MegatronForm)(spec)
-
-
 def find_sublayer(spec: ModelSpec, kind: type[Kind]) -> Kind | None:
     """Megatron builds all sublayers of a kind alike, so the first one speaks for the rest."""
     return next((x for layer in spec.distinct_layers for x in layer if isinstance(x, kind)), None)

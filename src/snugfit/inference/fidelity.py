@@ -12,9 +12,7 @@ from snugfit import ops
 from snugfit.checkpoints.adapter import Adapter
 from snugfit.data import Example
 from snugfit.errors import SnugfitError
-from snugfit.families import read_spec
 from snugfit.model.batch import Batch
-from snugfit.model.loading import read_model_info
 from snugfit.model.merging import Merged
 from snugfit.model.opening import StoredModel
 from snugfit.model.streamed import Tensors, streamed_logits
@@ -78,7 +76,7 @@ def compare(source: StoredModel, copy: Callable[[Batch], Tensor], batch: Batch) 
     del found
     # A baseline of zero counts all that the source knows, since its base may be a fine-tune too.
     tuned, baselines, base_kl = _chances(wanted, batch), [torch.zeros_like(copied)], None
-    if source.adapter and source.info == read_model_info(source.base.folder):  # no added tokens
+    if source.adapter and not source.adds_tokens:
         base = logits_of(dataclasses.replace(source, adapter=None), batch)
         baselines.append(_chances(base, batch))
         base_kl = divergence(wanted, base)
@@ -108,13 +106,15 @@ def logits_of(
             return ops.quantize_base(weight, 8, name)
         return weight
 
-    spec = read_spec(merged.config, stored.name)
-    return streamed_logits(spec, Tensors(read, merged.panels), stored.adapter, batch, precision)
+    assert merged.spec
+    tensors = Tensors(read, merged.panels)
+    return streamed_logits(merged.spec, tensors, stored.adapter, batch, precision)
 
 
 def logits_from(merged: Merged, tensors: Tensors, adapter: Adapter | None, batch: Batch) -> Tensor:
     """The logits of a model that has the shape of `merged`, and these tensors."""
-    return streamed_logits(read_spec(merged.config, merged.stored.name), tensors, adapter, batch)
+    assert merged.spec
+    return streamed_logits(merged.spec, tensors, adapter, batch)
 
 
 def log_probabilities(logits: Tensor, batch: Batch) -> Tensor:

@@ -217,8 +217,8 @@ def read_model_info(folder: Path) -> ModelInfo:
     )
 
 
-def load(folder: Path, base_bits: int, checkpoint: Checkpoint) -> TransformersModel:
-    info = read_model_info(folder)
+def load(checkpoint: Checkpoint, info: ModelInfo, base_bits: int) -> TransformersModel:
+    folder = checkpoint.folder
     tensors = {name: checkpoint.read(name) for name in checkpoint.shapes if checkpoint.packed}
     packed = {name: each for name, each in tensors.items() if isinstance(each, Grouped)}
     # Transformers is given a stand-in of no memory for each packed tensor, which is swapped out.

@@ -54,24 +54,22 @@ def load_model(
     method: Method = "lora",
     precision: Precision = "fp32",
     device: torch.device | str = "cpu",
-    each_block: Callable[[str, nn.Module], None] | None = None,
-    base_bits: int | None = None,
 ) -> LanguageModel:
     """`load_checkpoint` for a plain folder, in the bits that go with `method`."""
-    checkpoint, bits = Checkpoint(folder), base_bits or BASE_BITS[method]
-    spec = _native_spec(checkpoint)
-    return load_checkpoint(checkpoint, spec, bits, precision, torch.device(device), each_block)
+    checkpoint = Checkpoint(folder)
+    info = describe_model(checkpoint)
+    return load_checkpoint(checkpoint, info, BASE_BITS[method], precision, torch.device(device))
 
 
 def load_checkpoint(
     checkpoint: Checkpoint,
-    spec: ModelSpec | None,
+    info: ModelInfo,
     bits: int,
     precision: Precision,
     device: torch.device,
     each_block: Callable[[str, nn.Module], None] | None = None,
 ) -> LanguageModel:
-    """Load a model in eval mode: on our decoder, or without `spec` on Transformers.
+    """Load a model in eval mode: on our decoder, or if it has no spec on Transformers.
 
     With 4, 8 or 16 `bits` everything is frozen, and the blocks' linear layers are held in NF4, in
     int8 or as stored. With 32 every weight is a trainable fp32 one. A quantized checkpoint stays as
@@ -85,12 +83,12 @@ def load_checkpoint(
             )
         bits = 16
     model: LanguageModel
-    if spec:
-        model = _load_decoder(spec, checkpoint, bits, device, each_block)
+    if info.spec:
+        model = _load_decoder(info.spec, checkpoint, bits, device, each_block)
     else:
         from snugfit.model import fallback
 
-        model = fallback.load(checkpoint.folder, bits, checkpoint).to(device)
+        model = fallback.load(checkpoint, info, bits).to(device)
         log.warning(
             "%s runs through Transformers, which is slower and takes more memory than Snugfit's "
             "own decoder.",

@@ -143,7 +143,7 @@ class StoredModel:
         each_block: Callable[[str, nn.Module], None] | None = None,
     ) -> LanguageModel:
         """Without the adapter. The arguments are those of `load_checkpoint`."""
-        return load_checkpoint(self.checkpoint, self.info.spec, bits, precision, device, each_block)
+        return load_checkpoint(self.checkpoint, self.info, bits, precision, device, each_block)
 
     @property
     def suits_int8(self) -> bool:

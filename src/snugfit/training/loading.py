@@ -5,7 +5,7 @@ import dataclasses
 from torch import nn
 
 from snugfit.checkpoints.adapter import Adapter
-from snugfit.model import LanguageModel, apply_adapter, load_model
+from snugfit.model import LanguageModel, apply_adapter
 from snugfit.model.decoder import Decoder
 from snugfit.model.lora import adapt_layers, check_adapter, fresh_adapter
 from snugfit.training.distributed.process_group import local_shard
@@ -20,9 +20,7 @@ def load_trainable(job: Plan) -> LanguageModel:
         adapter = fresh_adapter(job.info.linears, job.lora, job.options.seed)
     if job.is_sharded:
         return _load_sharded(job, adapter)
-    model = load_model(
-        job.source.folder, job.method, job.precision, job.device, base_bits=job.base_bits
-    )
+    model = job.start.load_base(job.base_bits, job.precision, job.device)
     if adapter:
         apply_adapter(model, adapter)
     return model
@@ -41,9 +39,7 @@ def _load_sharded(job: Plan, adapter: Adapter | None) -> LanguageModel:
             adapt_layers(dict(block.named_modules(prefix=name)), adapter, job.device)
         shard(block)
 
-    model = load_model(
-        job.source.folder, job.method, job.precision, job.device, each_block, job.base_bits
-    )
+    model = job.start.load_base(job.base_bits, job.precision, job.device, each_block)
     assert isinstance(model, Decoder)
     for block in model.model.blocks:
         block.offloads = True  # the inputs of 80 layers would take gigabytes of a full GPU

@@ -16,7 +16,6 @@ from snugfit.conversion.megatron.architecture import (
 )
 from snugfit.conversion.megatron.layout import Layout
 from snugfit.families.config import Config
-from snugfit.families.megatron import megatron_form
 from snugfit.families.spec import ModelSpec
 from snugfit.families.sublayers import Experts, LatentAttention
 
@@ -48,7 +47,7 @@ def _spelled(value: object) -> str:
 
 def megatron_arguments(model: ModelSpec, layout: Layout, dtype: str = "bfloat16") -> Arguments:
     """The model and its layout. Data, batch, optimizer and checkpoint paths are the caller's."""
-    made, form = Arguments(), megatron_form(model)
+    made, form = Arguments(), model.family.megatron_form(model)
     attention, latent, experts = model.attentions[0], latent_of(model), experts_of(model)
     made.add(
         tensor_model_parallel_size=layout.tp,

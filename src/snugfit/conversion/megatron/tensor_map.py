@@ -8,7 +8,7 @@ import torch
 from snugfit.checkpoints.streaming.lazy import LazyTensor, same_bits
 from snugfit.conversion.megatron.architecture import experts_of, has_all_biases, towers_of
 from snugfit.conversion.megatron.keys import text_prefix
-from snugfit.families.megatron import DECODER_LAYER, Names, megatron_form, under
+from snugfit.families.megatron import DECODER_LAYER, Names, under
 from snugfit.families.spec import ModelSpec
 from snugfit.families.sublayers import Experts, Shapes
 from snugfit.operators import (
@@ -37,7 +37,7 @@ class TensorMap:
 
     def __init__(self, model: ModelSpec) -> None:
         self.model = model
-        self.form = form = megatron_form(model)
+        self.form = form = model.family.megatron_form(model)
         self.embedding, self.head = form.prefix + form.embedding, f"{form.prefix}lm_head.weight"
         self.shapes: Shapes = {}
         operators: list[Operator] = []
