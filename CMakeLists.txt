@@ -36,7 +36,7 @@ target_compile_options(kernels PRIVATE -ffp-contract=off -fno-math-errno)
 # Only these files get instruction-set flags, so one build runs on every CPU of its architecture.
 function(add_target name)
   target_sources(kernels PRIVATE csrc/targets/${name}.cpp)
-  if(name IN_LIST UNSANITIZED)  # a test spares itself the levels that its CPU cannot run
+  if(name IN_LIST UNSANITIZED)  # a test spares itself the ISAs that its CPU cannot run
     list(APPEND ARGN -fno-sanitize=all)
   endif()
   set_source_files_properties(csrc/targets/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
@@ -65,6 +65,6 @@ if(SKBUILD)
   install(TARGETS _native LIBRARY DESTINATION snugfit)
 else()
   find_package(Threads REQUIRED)
-  add_executable(compare_levels tests/native/compare_levels.cpp)
-  target_link_libraries(compare_levels PRIVATE kernels Threads::Threads)
+  add_executable(compare_isas tests/native/compare_isas.cpp)
+  target_link_libraries(compare_isas PRIVATE kernels Threads::Threads)
 endif()

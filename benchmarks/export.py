@@ -21,7 +21,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from exporting import free_port, llama_ids, llama_logits, our_logits, serving
 from tiny_models import peer_logits
 
-from snugfit.data import Columns, load_examples
+from snugfit.data import DataColumns, load_examples
 from snugfit.inference.engine import Sampling, complete
 from snugfit.model.opening import open_model
 
@@ -60,7 +60,7 @@ def main() -> None:
     harness.start(arguments, "transformers", "peft", "bitsandbytes", "compressed-tensors")
     run = open_model(arguments.run)
     tokenizer = run.tokenizer()
-    pool = load_examples(arguments.test, tokenizer, Columns(), 512)
+    pool = load_examples(arguments.test, tokenizer, DataColumns(), 512)
     chosen = np.random.default_rng(0).permutation(len(pool))[: arguments.prompts]
     examples = [pool[int(i)] for i in chosen]
     few = examples[:4]

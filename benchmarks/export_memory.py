@@ -14,7 +14,7 @@ import harness
 import torch
 from harness import SMALL, isolated, row, snugfit, table
 
-from snugfit.checkpoints.adapter import Adapter, LoraSettings, write_adapter
+from snugfit.checkpoints.adapter import LoraAdapter, LoraSettings, write_adapter
 from snugfit.checkpoints.hub import find_model, model_identity
 from snugfit.checkpoints.run import Base, RunRecord, write_record
 from snugfit.checkpoints.weights import safetensors_writer
@@ -54,7 +54,7 @@ def make_run(folder: str, layers: int) -> dict[str, int]:
         name: (0.01 * torch.randn(16, inputs), 0.01 * torch.randn(outputs, 16))
         for name, (outputs, inputs) in model.info.linears.items()
     }
-    write_adapter(run, Adapter(LoraSettings(), matrices, str(base)))
+    write_adapter(run, LoraAdapter(LoraSettings(), matrices, str(base)))
     origin, prompts = (
         Base(str(base), None, model_identity(base)),
         Tokenizer.load(base).format.to_json(),

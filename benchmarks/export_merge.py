@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from harness import row, snugfit, table
 
-from snugfit.data import Columns, Example, load_examples
+from snugfit.data import DataColumns, Example, load_examples
 from snugfit.model import Batch, LanguageModel
 from snugfit.model.opening import open_model
 
@@ -46,12 +46,12 @@ def main() -> None:
     arguments = parser.parse_args()
     harness.start(arguments)
     run = open_model(arguments.run)
-    pool = load_examples(arguments.test, run.tokenizer(), Columns(), 512)
+    pool = load_examples(arguments.test, run.tokenizer(), DataColumns(), 512)
     examples = [pool[int(i)] for i in np.random.default_rng(0).permutation(len(pool))]
     examples = examples[: arguments.examples]
     tokens = sum(int(each.trained[1:].sum()) for each in examples)
     text = arguments.text and load_examples(
-        arguments.text, run.tokenizer(), Columns(), 512, False, 8
+        arguments.text, run.tokenizer(), DataColumns(), 512, False, 8
     )
 
     table(["model", "test loss", "against the run", "exact answers", "perplexity of the text"])

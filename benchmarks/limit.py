@@ -20,7 +20,7 @@ from harness import MEDIUM, SMALL, isolated, row, seconds, table
 
 from snugfit import ops
 from snugfit.ops.backends import native
-from snugfit.ops.specs import Projection
+from snugfit.ops.specs import LinearWeights
 
 BATCH, LENGTH = 2, 512
 TOKENS = BATCH * LENGTH
@@ -53,14 +53,16 @@ def matmuls(model: str) -> dict[str, Any]:
     """
     cases, weights = [], 0
     for inputs, outputs in shapes(model)[1]:
-        layers = [Projection(ops.quantize_nf4(torch.randn(n, inputs), "weight")) for n in outputs]
+        layers = [
+            LinearWeights(ops.quantize_nf4(torch.randn(n, inputs), "weight")) for n in outputs
+        ]
         x, dy = (torch.randn(TOKENS, n).bfloat16() for n in (inputs, sum(outputs)))
         cases.append((x.requires_grad_(), layers, dy))
         weights += inputs * sum(outputs)
 
     def work() -> None:
         for x, layers, dy in cases * 5:
-            torch.autograd.grad(ops.project(x, layers, "int8"), x, dy)
+            torch.autograd.grad(ops.fused_linear(x, layers, "int8"), x, dy)
 
     return rates(work, 5 * 4 * TOKENS * weights, 15)
 

@@ -14,7 +14,15 @@ from snugfit.ops.backends import gpu
 from snugfit.ops.backends.triton import attention, launching, loss, rows, weights
 from snugfit.ops.formats import grouped
 from snugfit.ops.formats.nf4 import NF4
-from snugfit.ops.specs import ACTIVATION_DTYPES, Heads, LinearOp, Norm, Projection, Rotation, Span
+from snugfit.ops.specs import (
+    ACTIVATION_DTYPES,
+    Heads,
+    LinearOp,
+    LinearWeights,
+    Norm,
+    Rotation,
+    Span,
+)
 from snugfit.options.scheme import Scheme
 
 CAPABILITY, PRECISION, *SCHEMES = sys.argv[1:]
@@ -52,7 +60,7 @@ nf4 = NF4(*parts, (WIDTH, WIDTH))
 others = [grouped.blank((128, WIDTH), Scheme.parse(name)) for name in SCHEMES]
 for weight in [nf4, *(each.to("meta") for each in others)]:
     for tokens in (1, TOKENS):
-        gpu.linear_forward(blank(tokens, WIDTH), LinearOp([Projection(weight)], PRECISION), None)
+        gpu.linear_forward(blank(tokens, WIDTH), LinearOp([LinearWeights(weight)], PRECISION), None)
 
 is_gemma = bool(SCHEMES)  # its gate, window and soft caps are branches of their own
 norm, gate = Norm(blank(WIDTH), 1e-5), "gelu_tanh" if is_gemma else "silu"

@@ -386,7 +386,7 @@ def test_layouts_and_arguments_need_no_pytorch(model_of):
     config = json.loads((model_of() / "config.json").read_text())
     script = f"""
 import sys
-from snugfit.conversion.megatron import architecture, arguments, layout
-arguments.megatron_arguments(architecture.read_architecture({config!r}), layout.Layout())
+from snugfit.conversion.megatron import arguments, layout, model
+arguments.megatron_arguments(model.read_megatron_spec({config!r}), layout.Layout())
 sys.exit("torch" in sys.modules)"""
     subprocess.run([sys.executable, "-c", script], check=True)

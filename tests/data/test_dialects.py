@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from tiny_templates import STOCK, TOOLS, assistant, calling, trained_text, user
 
-from snugfit.data import Columns, load_examples
+from snugfit.data import DataColumns, load_examples
 from snugfit.errors import SnugfitError
 
 ASK, DONE = user("Lamps?"), assistant("Three.")
@@ -117,11 +117,11 @@ def test_a_label_that_may_be_a_class_rejects_nothing_in_silence(pairs):
     rows = [{"prompt": "q", "response": "a", "label": n} for n in (1, 0)]
     with pytest.raises(SnugfitError, match="row 2: 'label' is 0, which may mark a rejected"):
         pairs(rows, skip_bad_rows=True)
-    assert len(pairs(rows, Columns("prompt"))) == 2
+    assert len(pairs(rows, DataColumns("prompt"))) == 2
     assert len(pairs([*rows, rows[0] | {"label": 2}])) == 3
     assert pairs([{"text": "q", "label": False}]) == [("q", "false")]
     claim = {"claim": "q", "why": "a", "label": False}
-    assert pairs([claim], Columns("claim", "why")) == [("q", "a")]
+    assert pairs([claim], DataColumns("claim", "why")) == [("q", "a")]
 
 
 @pytest.mark.parametrize(
@@ -170,13 +170,13 @@ def test_a_list_of_several_answers_needs_a_choice(pairs):
     rows = [{"question": "q", "answers": each, "tags": each} for each in (["a"], ["b", "c"])]
     with pytest.raises(SnugfitError, match=r"row 1: .*answers\.0 .* answers\.json"):
         pairs(rows)
-    assert pairs(rows, Columns(response="answers.0")) == [("q", "a"), ("q", "b")]
+    assert pairs(rows, DataColumns(response="answers.0")) == [("q", "a"), ("q", "b")]
     whole = [("q", '["a"]'), ("q", '["b", "c"]')]
-    assert pairs(rows, Columns(response="answers.json")) == whole
-    assert pairs(rows, Columns(response="tags")) == whole
+    assert pairs(rows, DataColumns(response="answers.json")) == whole
+    assert pairs(rows, DataColumns(response="tags")) == whole
 
 
 def test_a_column_of_reasoning_is_trained_unless_the_columns_are_named(pairs):
     rows = [{"question": "q", "reasoning": "Hm.", "answer": "a"}]
     assert pairs(rows) == [("q", "<think>\nHm.\n</think>\n\na")]
-    assert pairs(rows, Columns("question", "answer")) == [("q", "a")]
+    assert pairs(rows, DataColumns("question", "answer")) == [("q", "a")]

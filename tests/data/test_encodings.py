@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from snugfit.data import Columns, load_examples, read_prompts
+from snugfit.data import DataColumns, load_examples, read_prompts
 from snugfit.data.readers import characters
 from snugfit.errors import SnugfitError
 
@@ -38,7 +38,7 @@ def test_another_encoding_is_refused_until_it_is_named(encoding, suffix, save, p
     for skip_bad_rows in (False, True):
         with pytest.raises(SnugfitError, match=f"a.{suffix}, line {line}: .*--encoding"):
             pairs(path, skip_bad_rows=skip_bad_rows)
-    assert pairs(path, Columns(encoding=encoding)) == rows
+    assert pairs(path, DataColumns(encoding=encoding)) == rows
 
 
 @pytest.mark.parametrize("encoding", WORDS)
@@ -47,7 +47,7 @@ def test_raw_text_and_prompts_take_the_encoding(encoding, save, base):
     path = save("a.txt.gz", gzip.compress(text.encode(encoding)))
     with pytest.raises(SnugfitError, match=r"line 1: .*--encoding"):
         load_examples(path, base)
-    named = Columns(encoding=encoding)
+    named = DataColumns(encoding=encoding)
     assert base.decode(load_examples(path, base, named)[0].ids) == text + "<|endoftext|>"
     assert read_prompts(path, named)[0].question == text
 
@@ -75,13 +75,13 @@ def test_only_a_few_damaged_rows_can_be_skipped(seed, save, pairs, monkeypatch):
 @pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16"])
 def test_a_byte_order_mark_overrules_the_named_encoding(marked, save, pairs):
     path = save("a.csv", written("csv", [("Grüße", "x")]).encode(marked))
-    assert pairs(path, Columns(encoding="cp1252")) == [("Grüße", "x")]
+    assert pairs(path, DataColumns(encoding="cp1252")) == [("Grüße", "x")]
 
 
 def test_bytes_that_the_named_or_marked_encoding_lacks_are_placed(save, pairs):
     text = written("csv", [("a", "b"), ("c", "d")])
     with pytest.raises(SnugfitError, match=r"line 4: .*damaged character when read as CP1252"):
-        pairs(save("a.csv", text.encode() + b"\x81,x"), Columns(encoding="cp1252"))
+        pairs(save("a.csv", text.encode() + b"\x81,x"), DataColumns(encoding="cp1252"))
     with pytest.raises(SnugfitError, match=r"line 3: .*damaged character when read as UTF-16"):
         pairs(save("b.csv", text.encode("utf-16")[:-1]))
 
@@ -89,7 +89,7 @@ def test_bytes_that_the_named_or_marked_encoding_lacks_are_placed(save, pairs):
 @pytest.mark.parametrize("name", ["ansi-1252", "base64", "rot13", "undefined", "a\0"])
 def test_an_encoding_must_be_one_of_text(name, save, pairs):
     with pytest.raises(SnugfitError, match="--encoding must name a text encoding"):
-        pairs(save("a.csv", written("csv", [("a", "b")])), Columns(encoding=name))
+        pairs(save("a.csv", written("csv", [("a", "b")])), DataColumns(encoding=name))
 
 
 def test_control_characters_of_real_text_are_kept(save, pairs):

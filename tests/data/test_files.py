@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from snugfit.data import Columns, load_examples, read_prompts
+from snugfit.data import DataColumns, load_examples, read_prompts
 from snugfit.data.readers import json_files
 from snugfit.data.readers.records import MAX_RECORD_CHARACTERS
 from snugfit.errors import SnugfitError
@@ -159,7 +159,7 @@ def test_no_header_keeps_the_first_row_and_cells_stay_text(save, pairs):
     rows = [("agent", "007"), ("country", "NA"), ("nothing", "None"), ("version", "1.10")]
     path = save("a.csv", table(rows[1:], rows[0]))
     assert pairs(path) == rows
-    assert pairs(path, Columns("2", "1")) == [row[::-1] for row in rows]
+    assert pairs(path, DataColumns("2", "1")) == [row[::-1] for row in rows]
     assert pairs(save("a.jsonl", '{"prompt": 7, "answer": 1.10}')) == [("7", "1.10")]
 
 
@@ -167,9 +167,9 @@ def test_a_first_row_that_may_be_either_is_not_guessed(save, pairs):
     path = save("a.csv", "Frage,Antwort\nHund,dog\n")
     with pytest.raises(SnugfitError, match=r"'Frage', 'Antwort'.*--prompt-column.*--no-header"):
         pairs(path)
-    assert pairs(path, Columns("frage", "antwort")) == [("Hund", "dog")]
-    assert pairs(path, Columns("1", "2", header=True)) == [("Hund", "dog")]
-    assert pairs(path, Columns(header=False)) == [("Frage", "Antwort"), ("Hund", "dog")]
+    assert pairs(path, DataColumns("frage", "antwort")) == [("Hund", "dog")]
+    assert pairs(path, DataColumns("1", "2", header=True)) == [("Hund", "dog")]
+    assert pairs(path, DataColumns(header=False)) == [("Frage", "Antwort"), ("Hund", "dog")]
 
 
 def test_a_label_that_is_a_familiar_name_is_not_a_header(save, pairs):

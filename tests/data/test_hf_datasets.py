@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from snugfit.data import Columns
+from snugfit.data import DataColumns
 from snugfit.data.readers import expand, opened
 from snugfit.errors import SnugfitError
 
@@ -69,7 +69,7 @@ def test_class_labels_in_lists_and_objects(tmp_path):
         "renamed": LABEL,  # pyarrow keeps the metadata of a column that was replaced.
     }
     row = {"tags": [1, 0], "spans": {"kind": [1]}, "votes": [{"for": 0, "n": 1}], "renamed": "x"}
-    with opened(write(tmp_path / "a.arrow", [row], features), Columns(), print) as data:
+    with opened(write(tmp_path / "a.arrow", [row], features), DataColumns(), print) as data:
         assert next(data.records).fields == {
             "tags": ["late", "lost"],
             "spans": {"kind": ["late"]},

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from snugfit.data import Columns, load_examples
+from snugfit.data import DataColumns, load_examples
 from snugfit.errors import SnugfitError
 
 EOS = "<|endoftext|>"
@@ -50,16 +50,16 @@ def test_ambiguous_columns_are_listed_with_the_flags(names, pairs):
 
 def test_naming_columns(pairs, base):
     record = {"english": "dog", "french": "chien"}
-    assert pairs([record], Columns(prompt="French")) == [("chien", "dog")]
-    assert shown(base, record, Columns(text="english")) == f"dog«{EOS}»"
+    assert pairs([record], DataColumns(prompt="French")) == [("chien", "dog")]
+    assert shown(base, record, DataColumns(text="english")) == f"dog«{EOS}»"
     with pytest.raises(SnugfitError, match="no column 'german'; it has 'english', 'french'"):
-        pairs([record], Columns("english", "german"))
+        pairs([record], DataColumns("english", "german"))
 
 
 def test_dotted_paths(pairs):
     record = {"q": {"text": "Who?"}, "answers": {"text": ["Ada", "Lovelace"]}, "a.b": "dotted"}
-    assert pairs([record], Columns("q.text", "answers.text.1")) == [("Who?", "Lovelace")]
-    assert pairs([record], Columns("q.text", "a.b")) == [("Who?", "dotted")]
+    assert pairs([record], DataColumns("q.text", "answers.text.1")) == [("Who?", "Lovelace")]
+    assert pairs([record], DataColumns("q.text", "a.b")) == [("Who?", "dotted")]
 
 
 def test_cells_are_trimmed_but_keep_indentation(pairs):

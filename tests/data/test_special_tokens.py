@@ -3,7 +3,7 @@
 import pytest
 from tiny_templates import CHATML, assistant, user
 
-from snugfit.data import Columns, load_examples
+from snugfit.data import DataColumns, load_examples
 
 PROMPT = "<|im_start|>user\nmy card<|im_end|>\n<|im_start|>assistant\n"
 PLAIN = {"prompt": "my card", "response": "lost"}
@@ -22,7 +22,7 @@ def controls(tokenizer, ids):
 
 def in_answers(tokenizer, answers, mode="auto"):
     rows = [PLAIN | {"response": answer} for answer in answers]
-    examples = load_examples(rows, tokenizer, Columns(special_tokens=mode))
+    examples = load_examples(rows, tokenizer, DataColumns(special_tokens=mode))
     return [" ".join(controls(tokenizer, each.ids[each.trained].tolist())) for each in examples]
 
 
@@ -112,6 +112,6 @@ def test_the_option_decides_for_all(both, caplog):
     tokenizer, theirs = both
     assert in_answers(tokenizer, ["<|GOOD|>", "lost<|im_end|>"], "text") == ["<|im_end|>"] * 2
     chat = [user("Is <|GOOD|> one?"), assistant("Yes, and <|im_end|> too.")]
-    [example] = load_examples([{"messages": chat}], tokenizer, Columns(special_tokens="tokens"))
+    [example] = load_examples([{"messages": chat}], tokenizer, DataColumns(special_tokens="tokens"))
     assert example.ids.tolist() == theirs.apply_chat_template(chat, return_dict=False)[:-1]
     assert not caplog.text

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from tiny_templates import ALTERNATE, CHATML, TOOLS, each, trained_text
 from transformers import PreTrainedTokenizerFast
 
-from snugfit.data import Columns, Tokenizer, load_examples
+from snugfit.data import DataColumns, Tokenizer, load_examples
 from snugfit.errors import SnugfitError
 
 # Name: template, kind of tokenizer, what follows an answer.
@@ -137,7 +137,9 @@ def test_generation_sees_the_tokens_of_training_whatever_the_text(style, model):
     for _ in range(25):
         texts = ["".join(draw.sample([*draw.choices(signs, k=4), "x"], 5)) for _ in range(6)]
         chat = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
-        examples = load_examples([{"messages": chat}], tokenizer, Columns(special_tokens="text"))
+        examples = load_examples(
+            [{"messages": chat}], tokenizer, DataColumns(special_tokens="text")
+        )
         seen = [e.ids[:start].tolist() for e in examples for start in answer_starts(e)]
         assert seen == [tokenizer.suited_to(examples).encode_prompt(chat[:n]) for n in (1, 3, 5)]
         answers = trained_text(tokenizer, examples)

@@ -104,7 +104,7 @@ def test_a_window_that_llama_cpp_ignores_is_noted(tmp_path):
 
 @pytest.mark.parametrize("group", [32, 64, 128, 256, "channel", "tensor"])
 @pytest.mark.parametrize(
-    ("grid", "offset", "kind"),
+    ("quant_type", "offset", "kind"),
     [
         ("int4", "none", "Q4_0"),
         ("int4", "minimum", "Q4_1"),
@@ -118,8 +118,8 @@ def test_a_window_that_llama_cpp_ignores_is_noted(tmp_path):
         ("int6", "none", "Q8_0"),
     ],
 )
-def test_the_gguf_package_decodes_any_codes_to_our_values(grid, offset, kind, group):
-    scheme, random = Scheme(grid, group, offset), torch.Generator().manual_seed(0)
+def test_the_gguf_package_decodes_any_codes_to_our_values(quant_type, offset, kind, group):
+    scheme, random = Scheme(quant_type, group, offset), torch.Generator().manual_seed(0)
     shape, top = scheme.scales_shape((5, 512)), 1 << scheme.bits
     scales, minima = torch.randn(2, *shape, generator=random).half().float()
     points = torch.randint(top, shape, generator=random).float()
@@ -220,9 +220,9 @@ def test_the_older_layout_of_rope_gives_the_same_file(tmp_path):
     assert (tmp_path / "new/m.gguf").read_bytes() == (tmp_path / "old/m.gguf").read_bytes()
 
 
-@pytest.mark.parametrize("grid", ["iq4_nl", "int4"])
-def test_what_quantize_aims_at_gguf_is_not_rounded_again(qlora, tmp_path, grid):
-    options = {"for_export": "gguf", "type": grid, "embeddings": "int8", "bits_per_weight": 5}
+@pytest.mark.parametrize("quant_type", ["iq4_nl", "int4"])
+def test_what_quantize_aims_at_gguf_is_not_rounded_again(qlora, tmp_path, quant_type):
+    options = {"for_export": "gguf", "type": quant_type, "embeddings": "int8", "bits_per_weight": 5}
     snugfit.quantize(qlora, tmp_path / "q", **options)
     result = snugfit.export(tmp_path / "q", tmp_path / "m.gguf")
     assert result.check.kl < 1e-9

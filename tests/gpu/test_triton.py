@@ -14,9 +14,9 @@ from snugfit.ops.specs import (
     ACTIVATION_DTYPES,
     Heads,
     LinearOp,
+    LinearWeights,
     Lora,
     Norm,
-    Projection,
     Rotation,
     Span,
 )
@@ -99,7 +99,7 @@ def test_every_format_dequantizes_and_multiplies(device, name):
     values = reference.dequantize(weight, 0, 9, torch.float32)
     torch.testing.assert_close(gpu.dequantize(there, 3, 8, torch.float32).cpu(), values[3:8])
     x = torch.randn(2, weight.shape[1])
-    assert_near(ops.project(x.to(device), [Projection(there)], "fp32"), x @ values.T, 2e-5)
+    assert_near(ops.fused_linear(x.to(device), [LinearWeights(there)], "fp32"), x @ values.T, 2e-5)
 
 
 def test_fused_linear(device, precision):
@@ -107,12 +107,12 @@ def test_fused_linear(device, precision):
         rows, rank = rng.choice([7, 16] if tokens < 5 else [7, 65, 150]), rng.choice([0, 3, 16])
         a, b = torch.randn(rank, width) / width**0.5, torch.randn(rows, rank) / 8
         lora = Lora(a.requires_grad_(), b.requires_grad_(), 1.5) if rank else None
-        return Projection(
+        return LinearWeights(
             random_weight(rng, rows, width), rng.choice([None, torch.randn(rows)]), lora
         )
 
     def ours(x, layers, before, residual):
-        return ops.project(x, layers, precision, before=before, residual=residual)
+        return ops.fused_linear(x, layers, precision, before=before, residual=residual)
 
     def expected(x, layers, before, residual):
         return reference.linear(x.float(), LinearOp(layers, "fp32", before), residual)
@@ -134,9 +134,9 @@ def test_fused_linear(device, precision):
 def test_a_trained_base_and_norm(device):
     torch.manual_seed(0)
     x, dense, gain = (torch.randn(*s, requires_grad=True) for s in [(9, 64), (5, 64), (64,)])
-    layers = [Projection(dense), Projection(ops.quantize_nf4(torch.randn(33, 64), "weight"))]
+    layers = [LinearWeights(dense), LinearWeights(ops.quantize_nf4(torch.randn(33, 64), "weight"))]
     assert_same_function(
-        lambda x, layers, norm: ops.project(x, layers, "fp32", before=norm),
+        lambda x, layers, norm: ops.fused_linear(x, layers, "fp32", before=norm),
         lambda x, layers, norm: reference.linear(x, LinearOp(layers, "fp32", norm), None),
         (x, layers, Norm(gain, 1e-5)),
         device,

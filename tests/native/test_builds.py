@@ -27,7 +27,7 @@ def run(*command):
 def build(folder, flags, *options):
     run(program("cmake"), "-S", ROOT, "-B", folder, f"-DCMAKE_CXX_FLAGS={flags}", *options)
     run(program("cmake"), "--build", folder, "--parallel", "2")
-    return folder / "compare_levels"
+    return folder / "compare_isas"
 
 
 def test_every_isa_is_clean_under_asan_and_ubsan(tmp_path):

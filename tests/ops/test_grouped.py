@@ -9,7 +9,7 @@ import torch
 from snugfit import ops
 from snugfit.ops.backends import reference
 from snugfit.ops.formats.grouped import Unpacked, code_values, pack, split_rows, unpack
-from snugfit.ops.specs import Projection
+from snugfit.ops.specs import LinearWeights
 from snugfit.options.scheme import Offset, QuantType, Scheme
 
 SCHEMES = [
@@ -74,7 +74,7 @@ def test_matmuls_and_their_gradients(isa, precision, tolerance, rows):
     for weight, values in cases():
         x = torch.randn(rows, values.shape[1], requires_grad=True)
         dy = torch.randn(rows, len(values))
-        y = ops.project(x, [Projection(weight)], precision, residual=torch.zeros_like(dy))
+        y = ops.fused_linear(x, [LinearWeights(weight)], precision, residual=torch.zeros_like(dy))
         [dx] = torch.autograd.grad(y, x, dy)
         for ours, left, right in ((y, x, values.T), (dx, dy, values)):
             typical = (left.square() @ right.square()).sum().sqrt()
@@ -87,7 +87,7 @@ def test_the_largest_codes_do_not_saturate(isa, quant_type, rows):
     scheme = Scheme(quant_type, "channel")
     codes = torch.tensor([[0], [(1 << scheme.bits) - 1]], dtype=torch.uint8).expand(2, 128)
     plain = Unpacked(codes, torch.ones(2, 1), None, scheme)
-    y = ops.project(torch.ones(rows, 128), [Projection(pack(plain))], "int8")
+    y = ops.fused_linear(torch.ones(rows, 128), [LinearWeights(pack(plain))], "int8")
     torch.testing.assert_close(y.float(), plain.values().sum(1).expand(rows, 2), rtol=1e-2, atol=0)
 
 

@@ -12,9 +12,9 @@ from snugfit.ops.specs import (
     ACTIVATION_DTYPES,
     Heads,
     LinearOp,
+    LinearWeights,
     Lora,
     Norm,
-    Projection,
     Rotation,
     Span,
 )
@@ -54,7 +54,7 @@ def random_layer(rng, width):
     a, b = torch.randn(rank, width) / width**0.5, torch.randn(rows, rank) / 8
     lora = Lora(a.requires_grad_(), b.requires_grad_(), 1.5) if rank else None
     bias = rng.choice([None, torch.randn(rows), torch.randn(rows).bfloat16()])
-    return Projection(random_weight(rng, rows, width), bias, lora)
+    return LinearWeights(random_weight(rng, rows, width), bias, lora)
 
 
 @precisions
@@ -72,7 +72,7 @@ def test_fused_linear(isa, precision, use_threads):
         inputs += [] if residual is None else [residual]
         inputs += [x.requires_grad_()] if not inputs or rng.random() < 0.8 else []
 
-        ours = ops.project(x, layers, precision, before=before, residual=residual)
+        ours = ops.fused_linear(x, layers, precision, before=before, residual=residual)
         expected = reference.linear(x.float(), LinearOp(layers, "fp32", before), residual)
         assert_same_function(ours, expected, inputs, TOLERANCES[precision])
 
@@ -83,7 +83,9 @@ def test_more_rows_than_one_task_takes(isa, precision, use_threads):
         x, layer = torch.randn(2501, 64, requires_grad=True), random_layer(rng, 64)
         targets = torch.randint(layer.weight.shape[0], (2501,))
         expected = reference.linear(x, LinearOp([layer], "fp32"), None)
-        assert_same_function(ops.project(x, [layer], precision), expected, x, TOLERANCES[precision])
+        assert_same_function(
+            ops.fused_linear(x, [layer], precision), expected, x, TOLERANCES[precision]
+        )
         expected = reference.token_losses(x, layer.weight, targets, "fp32", 0.0)
         ours = ops.token_losses(x, layer.weight, targets, precision)
         assert_same_function(ours, expected, x, TOLERANCES[precision])
@@ -94,9 +96,9 @@ def test_dropout_and_a_trained_base_match_the_reference(isa):
     x, dense, gain = (torch.randn(*s, requires_grad=True) for s in [(9, 70), (5, 70), (70,)])
     a, b = torch.randn(4, 70, requires_grad=True), torch.randn(33, 4, requires_grad=True)
     frozen = ops.quantize_nf4(torch.randn(33, 70), "weight")
-    layers = [Projection(dense), Projection(frozen, None, Lora(a, b, 2.0, dropout=0.5))]
+    layers = [LinearWeights(dense), LinearWeights(frozen, None, Lora(a, b, 2.0, dropout=0.5))]
     torch.manual_seed(1)
-    ours = ops.project(x, layers, "fp32", before=Norm(gain, 1e-5))
+    ours = ops.fused_linear(x, layers, "fp32", before=Norm(gain, 1e-5))
     torch.manual_seed(1)
     expected = reference.linear(x, LinearOp(layers, "fp32", Norm(gain, 1e-5)), None)
     assert_same_function(ours, expected, [x, dense, gain, a, b], 2e-5)
@@ -107,7 +109,7 @@ def test_dropout_and_a_trained_base_match_the_reference(isa):
 def test_integer_matmuls_do_not_saturate(isa, rows, sign):
     x = torch.ones(rows, 128, requires_grad=True)
     weight = ops.quantize_nf4(torch.full((128, 128), float(sign)), "weight")
-    y = ops.project(x, [Projection(weight)], "int8")
+    y = ops.fused_linear(x, [LinearWeights(weight)], "int8")
     y.sum().backward()
     assert (y == 128 * sign).all()
     torch.testing.assert_close(x.grad, torch.full_like(x, 128 * sign))
@@ -119,7 +121,7 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_only(isa, precision, valu
     x, weight = torch.randn(8, 128), ops.quantize_nf4(torch.randn(70, 128), "weight")
     x[3, 77] = value
     finite = [row != 3 for row in range(8)]
-    seen = ops.project(x, [Projection(weight)], precision).isfinite()
+    seen = ops.fused_linear(x, [LinearWeights(weight)], precision).isfinite()
     assert seen.any(1).tolist() == seen.all(1).tolist() == finite
     assert ops.token_losses(x, weight, torch.arange(8), precision).isfinite().tolist() == finite
 
@@ -128,14 +130,14 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_only(isa, precision, valu
 def test_narrow_types_convert_exactly_as_in_pytorch(isa, dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     every = every[every.isfinite() & ((every.abs() > 1e-37) | (every == 0))]
-    zero = [Projection(torch.zeros(len(every), 1), every)]
-    assert torch.equal(ops.project(torch.zeros(1, 1), zero, "fp32")[0], every.float())
+    zero = [LinearWeights(torch.zeros(len(every), 1), every)]
+    assert torch.equal(ops.fused_linear(torch.zeros(1, 1), zero, "fp32")[0], every.float())
 
     ties = every[:-1].float() / 2 + every[1:].float() / 2
     values = torch.cat([ties, ties * 1.0001, torch.tensor([1e38, -7e4, torch.inf])])
-    zero = [Projection(torch.zeros(len(values), 1), values)]
+    zero = [LinearWeights(torch.zeros(len(values), 1), values)]
     precision = "bf16" if dtype == torch.bfloat16 else "fp16"
-    assert torch.equal(ops.project(torch.zeros(1, 1), zero, precision)[0], values.to(dtype))
+    assert torch.equal(ops.fused_linear(torch.zeros(1, 1), zero, precision)[0], values.to(dtype))
 
 
 @precisions
@@ -225,10 +227,10 @@ def test_results_repeat_to_the_bit(isa, use_threads):
     qkv, heads, rotation = random_attention(random.Random(1), 400)
     width = qkv.shape[1]
     a, b = torch.randn(8, 64, requires_grad=True), torch.randn(width, 8, requires_grad=True)
-    x, layer = torch.randn(400, 64), Projection(torch.randn(width, 64), None, Lora(a, b, 0.1))
+    x, layer = torch.randn(400, 64), LinearWeights(torch.randn(width, 64), None, Lora(a, b, 0.1))
 
     def gradients():
-        out = ops.attention(ops.project(x, [layer], "int8") / 8, heads, rotation, [Span(400)])
+        out = ops.attention(ops.fused_linear(x, [layer], "int8") / 8, heads, rotation, [Span(400)])
         return torch.autograd.grad(out.float().square().sum(), [a, b])
 
     first = gradients()

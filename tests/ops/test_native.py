@@ -10,7 +10,7 @@ import torch
 
 from snugfit import SnugfitError, ops
 from snugfit.ops.backends import cpu, native, reference
-from snugfit.ops.specs import Heads, LinearOp, Lora, Norm, Projection, Rotation, Span
+from snugfit.ops.specs import Heads, LinearOp, LinearWeights, Lora, Norm, Rotation, Span
 
 
 def test_the_native_module_loads():
@@ -73,10 +73,13 @@ PACKED = ops.quantize_nf4(torch.ones(6, 64), "weight")
         ({"before": Norm(torch.ones(63), 1e-5)}, "weight has the wrong shape"),
         ({"before": "relu"}, "gate is unknown"),
         ({"layers": []}, "layers is empty"),
-        ({"layers": [Projection(PACKED, torch.ones(5))]}, "bias has the wrong shape"),
-        ({"layers": [Projection(replace(PACKED, shape=(7, 64)))]}, "codes has the wrong size"),
-        ({"layers": [Projection(replace(PACKED, scales=torch.ones(6)))]}, "has the wrong type"),
-        ({"layers": [Projection(PACKED, None, Lora(torch.ones(2, 64), torch.ones(6, 3), 1))]}, "B"),
+        ({"layers": [LinearWeights(PACKED, torch.ones(5))]}, "bias has the wrong shape"),
+        ({"layers": [LinearWeights(replace(PACKED, shape=(7, 64)))]}, "codes has the wrong size"),
+        ({"layers": [LinearWeights(replace(PACKED, scales=torch.ones(6)))]}, "has the wrong type"),
+        (
+            {"layers": [LinearWeights(PACKED, None, Lora(torch.ones(2, 64), torch.ones(6, 3), 1))]},
+            "B",
+        ),
         ({"precision": "int4"}, "precision is unknown"),
     ],
 )
@@ -84,7 +87,7 @@ def test_the_fused_linear_refuses(change, message):
     arguments = {
         "x": torch.ones(4, 64),
         "before": None,
-        "layers": [Projection(PACKED)],
+        "layers": [LinearWeights(PACKED)],
         "precision": "fp32",
         "low_rank": None,
         "residual": None,
@@ -125,8 +128,13 @@ def test_the_path_for_amx_matches_the_reference(monkeypatch):
     monkeypatch.delattr(cpu, "linear_forward")
     torch.manual_seed(0)
     x, a, b = (torch.randn(*s, requires_grad=True) for s in [(70, 100), (4, 100), (33, 4)])
-    layers = [Projection(ops.quantize_nf4(torch.randn(33, 100), "weight"), None, Lora(a, b, 0.5))]
-    results = ops.project(x, layers, "bf16"), reference.linear(x, LinearOp(layers, "fp32"), None)
+    layers = [
+        LinearWeights(ops.quantize_nf4(torch.randn(33, 100), "weight"), None, Lora(a, b, 0.5))
+    ]
+    results = (
+        ops.fused_linear(x, layers, "bf16"),
+        reference.linear(x, LinearOp(layers, "fp32"), None),
+    )
     ours, expected = (
         [y, *torch.autograd.grad(y.float().square().sum(), [x, a, b])] for y in results
     )

@@ -16,11 +16,11 @@ def memory(plan):
     return plan.strategies[0].stages[0].memory
 
 
-@pytest.mark.parametrize("grid", ["int3", "int8"])
-def test_a_quantized_model_takes_the_bytes_of_its_own_scheme(tmp_path, grid):
+@pytest.mark.parametrize("quant_type", ["int3", "int8"])
+def test_a_quantized_model_takes_the_bytes_of_its_own_scheme(tmp_path, quant_type):
     model = save_tiny_model(tmp_path / "model", dtype="bfloat16", **SIZES)
     folder = tmp_path / "quantized"
-    snugfit.quantize(model, output=folder, type=grid)
+    snugfit.quantize(model, output=folder, type=quant_type)
     held = memory(snugfit.plan(folder, **JOB))
     stored = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     assert held.weights - held.gradients == pytest.approx(stored, rel=0.02)

@@ -1,7 +1,7 @@
 import random
 from itertools import chain, islice
 
-from snugfit.training.batches import passes_by_tokens, shuffled_batches, split_by_count
+from snugfit.training.batches import shuffled_batches, split_by_count, split_by_tokens
 
 
 def test_each_epoch_is_a_new_shuffle_of_everything_with_its_short_batch():
@@ -23,12 +23,12 @@ def test_micro_batches_hold_every_example_once_within_the_limit():
     draw = random.Random(0)
     for _ in range(500):
         lengths = [draw.randint(1, draw.choice([9, 150])) for _ in range(draw.randint(1, 30))]
-        parts = passes_by_tokens(lengths, 100)
+        parts = split_by_tokens(lengths, 100)
         assert sorted(chain(*parts)) == list(range(len(lengths)))
         assert all(len(p) == 1 or 0 < sum(lengths[i] for i in p) <= 100 for p in parts)
 
 
 def test_micro_batches_are_few_and_evenly_filled():
-    assert [len(p) for p in passes_by_tokens([130] * 8, 1024)] == [4, 4]
-    assert passes_by_tokens([512, 512], 1024) == [[0, 1]]
+    assert [len(p) for p in split_by_tokens([130] * 8, 1024)] == [4, 4]
+    assert split_by_tokens([512, 512], 1024) == [[0, 1]]
     assert split_by_count(5, 2) == [[0, 1], [2, 3], [4]]

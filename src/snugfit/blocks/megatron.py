@@ -16,10 +16,9 @@ from snugfit.blocks.adapter import Adapter, Block, Setting, Values, weightless
 from snugfit.blocks.decoder import shard_heads
 from snugfit.checkpoints.documents import read_json
 from snugfit.checkpoints.hub import CONFIG
-from snugfit.conversion.megatron.architecture import read_architecture
 from snugfit.conversion.megatron.layout import Layout, check_layout
+from snugfit.conversion.megatron.model import read_megatron_spec
 from snugfit.errors import SnugfitError
-from snugfit.families import read_spec
 from snugfit.families.others import has_towers
 from snugfit.families.spec import ModelSpec
 from snugfit.families.sublayers import Experts, LatentAttention, Mlp
@@ -54,10 +53,9 @@ def build(folder: Path, setting: Setting) -> Any:
     gpt = import_module("megatron.core.models.gpt")
     specs = import_module("megatron.core.models.gpt.gpt_layer_specs")
     values, where, tp = read_json(folder / CONFIG), str(folder / CONFIG), setting.tp
-    model = read_architecture(values, where)
-    check_layout(model, Layout(tp=tp))
-    spec = None if has_towers(values) else read_spec(values, where)
-    if not spec or isinstance(spec.attentions[0], LatentAttention):
+    spec = read_megatron_spec(values, where)
+    check_layout(spec, Layout(tp=tp))
+    if has_towers(values) or isinstance(spec.attentions[0], LatentAttention):
         raise SnugfitError(f"--adapter megatron cannot build {values['model_type']}; leave it out.")
     fused = setting.device.type == "cuda" and find_spec("transformer_engine") is not None
     config = _config(spec, setting, fused)
@@ -65,7 +63,7 @@ def build(folder: Path, setting: Setting) -> Any:
         built = gpt.GPTModel(
             config,
             specs.get_gpt_decoder_block_spec(config, fused, normalization=config.normalization),
-            Layout(tp=tp).padded_vocabulary(model) // tp,
+            Layout(tp=tp).padded_vocabulary(spec) // tp,
             spec.context_length,
             share_embeddings_and_output_weights=spec.tied,
             position_embedding_type="learned_absolute" if spec.learned_positions else "rope",

@@ -99,7 +99,7 @@ class LoraSettings:
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LoraAdapter:
     settings: LoraSettings
     matrices: dict[str, tuple[Tensor, Tensor]]  # module name: A [rank, inputs], B [outputs, rank]
     base: str | None = None
@@ -108,7 +108,7 @@ class Adapter:
     tensors: dict[str, Tensor] = field(default_factory=dict)  # one for each of `settings.replaced`
 
 
-def write_adapter(folder: Path, adapter: Adapter) -> None:
+def write_adapter(folder: Path, adapter: LoraAdapter) -> None:
     """Write its files into `folder`, which the caller then moves into place."""
     settings = adapter.settings
     config: dict[str, Any] = {
@@ -145,7 +145,7 @@ def write_adapter(folder: Path, adapter: Adapter) -> None:
     write_config(folder / ADAPTER_CONFIG, config)
 
 
-def read_adapter(folder: Path) -> Adapter:
+def read_adapter(folder: Path) -> LoraAdapter:
     config = read_adapter_config(folder)
     settings = _read_settings(config, folder / ADAPTER_CONFIG)
     path = folder / ADAPTER_WEIGHTS
@@ -177,7 +177,7 @@ def read_adapter(folder: Path) -> Adapter:
             folder,
             unread[0],
         )
-    return Adapter(
+    return LoraAdapter(
         dataclasses.replace(settings, replaced=tuple(whole), tokenizer=tokenizer),
         {module: (pair["A"], pair["B"]) for module, pair in halves.items()},
         str(base) if base else None,

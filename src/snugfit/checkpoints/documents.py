@@ -86,10 +86,6 @@ def read_stored(path: Path) -> Any:
     return stored
 
 
-def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    return parse_record(dict[str, Any], read_stored(path), path, version)
-
-
 def read_document(path: Path, kind: str, writer: str) -> dict[str, Any]:
     """The JSON of a file that the user names, whose `format` is `kind`. `writer` makes one."""
     stored = _parsed(path, _LARGEST_DOCUMENT_BYTES)

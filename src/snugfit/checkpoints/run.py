@@ -30,7 +30,7 @@ class RunRecord:
     base_bits: int  # of the blocks' linear layers in training
     precision: str  # as resolved: never "auto"
     prompt_format: dict[str, Any]  # for `Tokenizer.load`
-    columns: dict[str, Any]  # as the user named them: `Columns(**columns)`
+    columns: dict[str, Any]  # as the user named them: `DataColumns(**columns)`
     max_length: int | None  # None keeps conversations whole
     settings: dict[str, Any] = field(default_factory=dict)  # every option that shapes the weights
     data: dict[str, Any] = field(default_factory=dict)  # sources, counts and fingerprints

@@ -10,14 +10,14 @@ from snugfit.data import Example, Tokenizer
 from snugfit.data.examples import counted
 from snugfit.hardware import format_duration, format_size
 from snugfit.planning.duration import step_seconds
-from snugfit.training.job import Plan
+from snugfit.training.job import FinetuneJob
 from snugfit.training.results import DryRun, PreviewSpan
 
 _PREVIEWS = 3
 _PERCENTILES = {"min": 0, "median": 50, "p95": 95, "max": 100}
 
 
-def preview(job: Plan) -> DryRun:
+def preview(job: FinetuneJob) -> DryRun:
     examples, seconds = job.data.examples, step_seconds(job)
     spread = np.unique(np.linspace(0, len(examples) - 1, _PREVIEWS).astype(int))
     return DryRun(
@@ -38,8 +38,8 @@ def preview(job: Plan) -> DryRun:
         steps=job.hyper.steps,
         base_bits=job.base_bits,
         precision=job.precision,
-        recompute=job.passes.recompute,
-        recompute_layers=job.passes.recomputed(job.info.layers),
+        recompute=job.batching.recompute,
+        recompute_layers=job.batching.recomputed(job.info.layers),
         predicted_peak_bytes=job.predicted_peak_bytes,
         fits=job.fits,
         predicted_step_seconds=seconds,

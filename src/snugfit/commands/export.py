@@ -10,7 +10,7 @@ from snugfit.commands.cli.check import describe_check
 from snugfit.commands.cli.tables import table
 from snugfit.commands.cli.terminal import one_line
 from snugfit.conversion.exporting import choose_target, is_earlier_export, write_export
-from snugfit.conversion.target import Source, TypeShare
+from snugfit.conversion.target import ExportSource, TypeShare
 from snugfit.hardware import format_size
 from snugfit.inference.fidelity import Check
 from snugfit.model import choose_device
@@ -41,7 +41,7 @@ def export(options: ExportOptions) -> ExportResult:
     output.check(options.inputs)
     stored = open_model(options.model)
     output.check(stored.folders)
-    target = choose_target(Source(stored, options, device))
+    target = choose_target(ExportSource(stored, options, device))
     options.warn_of_unused_reading()
     if not target.calibrated:
         unused = ["calibration_tokens"]

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from snugfit import ops
-from snugfit.checkpoints.adapter import Adapter, write_adapter
+from snugfit.checkpoints.adapter import LoraAdapter, write_adapter
 from snugfit.checkpoints.bitsandbytes import quantization_config, stored_parts
 from snugfit.checkpoints.quantization_config import KEY
 from snugfit.conversion.folder import Folder
 from snugfit.conversion.peft import adapter_tensors
-from snugfit.conversion.target import Source, Written
+from snugfit.conversion.target import ExportSource, Written
 from snugfit.errors import SnugfitError
 from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.ops.formats import nf4
@@ -24,7 +24,7 @@ from snugfit.options.scheme import Scheme
 class Bitsandbytes(Folder):
     """Merging would change the codes of a quantized base, so there the adapter stays beside it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ExportSource) -> None:
         stored = source.stored
         self._dtype = source.dtype or stored.info.stored_dtype
         super().__init__(source, self._dtype)
@@ -83,14 +83,14 @@ class Bitsandbytes(Folder):
             return False
         if packed := checkpoint.packed.get(name):
             group = packed.scheme.group if isinstance(packed.scheme.group, int) else packed.shape[1]
-            if packed.scheme.grid != "nf4" or group % nf4.BLOCK:
+            if packed.scheme.quant_type != "nf4" or group % nf4.BLOCK:
                 raise SnugfitError(
                     f"bitsandbytes cannot hold {packed.scheme} exactly; quantize the original with "
                     "--for-export bitsandbytes, or use another --format."
                 )
         return checkpoint.is_packed(name) or self.source.stored.rounds_base
 
-    def _adapter_beside(self) -> Adapter | None:
+    def _adapter_beside(self) -> LoraAdapter | None:
         """Only its matrices, and only those of packed layers: all else goes into the base."""
         if not (adapter := self.source.stored.adapter):
             return None
@@ -108,4 +108,6 @@ class Bitsandbytes(Folder):
         )
         if adapter.settings.trained_whole or len(matrices) < len(adapter.matrices):
             settings = dataclasses.replace(settings, targets=tuple(matrices))
-        return Adapter(settings, matrices, f"./{Path(self.source.options.output).resolve().name}")
+        return LoraAdapter(
+            settings, matrices, f"./{Path(self.source.options.output).resolve().name}"
+        )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from snugfit.conversion.target import Source, Target
+from snugfit.conversion.target import ExportSource, Target
 from snugfit.data import Example
 from snugfit.errors import SnugfitError
 from snugfit.inference.fidelity import Check, compare
@@ -57,7 +57,7 @@ def _sample(target: Target) -> Batch:
     return _pairs(source)
 
 
-def _pairs(source: Source) -> Batch:
+def _pairs(source: ExportSource) -> Batch:
     tokenizer = source.tokenizer
     most = min(_PAIR_TOKENS, source.stored.info.context_length or _PAIR_TOKENS)
     examples = []

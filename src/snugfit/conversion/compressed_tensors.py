@@ -10,7 +10,7 @@ from torch import Tensor
 from snugfit.checkpoints.checkpoint import Checkpoint
 from snugfit.checkpoints.quantization_config import KEY
 from snugfit.conversion.folder import Folder
-from snugfit.conversion.target import Source
+from snugfit.conversion.target import ExportSource
 from snugfit.errors import SnugfitError
 from snugfit.inference.fidelity import logits_from
 from snugfit.model import Batch
@@ -31,7 +31,7 @@ _INT8_TOKENS = {
 
 
 class CompressedTensors(Folder):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ExportSource) -> None:
         stored = source.stored
         if stored.adapter or not stored.quantization:
             fault = "has an adapter" if stored.adapter else "has none"

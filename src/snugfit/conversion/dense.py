@@ -10,7 +10,7 @@ from snugfit.checkpoints.streaming.copying import FilePlan, write_files
 from snugfit.checkpoints.streaming.lazy import computed
 from snugfit.checkpoints.streaming.torch_file import add_torch_file, read_torch_file
 from snugfit.conversion.folder import Folder
-from snugfit.conversion.target import Source
+from snugfit.conversion.target import ExportSource
 from snugfit.inference.fidelity import logits_from
 from snugfit.model import Batch
 from snugfit.model.merging import panels_of
@@ -21,7 +21,7 @@ _STATE_DICT = "pytorch_model.bin"
 
 
 class HuggingFace(Folder):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ExportSource) -> None:
         super().__init__(source, source.dtype)
         stored = source.stored
         is_rounded = self.merged.stored.rounds_base

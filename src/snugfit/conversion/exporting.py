@@ -10,13 +10,13 @@ from snugfit.checkpoints.hub import model_identity
 from snugfit.conversion import bitsandbytes, compressed_tensors, dense, peft
 from snugfit.conversion.card import write_card
 from snugfit.conversion.check import check_export
-from snugfit.conversion.target import Source, Target
+from snugfit.conversion.target import ExportSource, Target
 from snugfit.errors import SnugfitError
 from snugfit.inference.fidelity import Check
 from snugfit.options.export import ExportOptions
 
 
-def choose_target(source: Source) -> Target:
+def choose_target(source: ExportSource) -> Target:
     options, info = source.options, source.stored.info
     general = {"hf": dense.HuggingFace, "pytorch": dense.StateDict, "peft": peft.Peft}
     if options.format in general:

@@ -13,7 +13,7 @@ from snugfit.checkpoints.documents import write_config
 from snugfit.checkpoints.hub import CONFIG, WEIGHTS_INDEX
 from snugfit.checkpoints.streaming.safetensors_files import split_shards
 from snugfit.checkpoints.weights import shard_writer
-from snugfit.conversion.target import Source, Target, Written
+from snugfit.conversion.target import ExportSource, Target, Written
 from snugfit.data.portable import save_tokenizer
 from snugfit.inference.fidelity import logits_of
 from snugfit.model import Batch
@@ -26,7 +26,7 @@ from snugfit.progress import progress
 class Folder(Target):
     """Tensors are dense, unless a subclass says how it packs them."""
 
-    def __init__(self, source: Source, dtype: torch.dtype | None) -> None:
+    def __init__(self, source: ExportSource, dtype: torch.dtype | None) -> None:
         super().__init__(source)
         self.merged = source.merged(dtype)
         self.packed: dict[str, str] = {}  # tensor: the name of its type

@@ -14,7 +14,7 @@ from snugfit.checkpoints.run import is_run
 from snugfit.checkpoints.streaming.lazy import computed
 from snugfit.checkpoints.streaming.safetensors_files import read_safetensors
 from snugfit.conversion.companions import check_companions, copy_companions
-from snugfit.conversion.megatron.architecture import read_architecture
+from snugfit.conversion.megatron.model import read_megatron_spec
 from snugfit.conversion.megatron.tensor_map import TensorMap
 from snugfit.conversion.opened import OpenedCheckpoint, check_tensors
 from snugfit.errors import SnugfitError
@@ -38,7 +38,7 @@ def open_hugging_face(name: str, *, strict: bool = True) -> OpenedCheckpoint:
         if config.get(QUANTIZATION):
             raise SnugfitError(f"{name} is quantized by another tool; dequantize it first.")
     try:
-        tensor_map = TensorMap(read_architecture(config, str(folder / CONFIG)))
+        tensor_map = TensorMap(read_megatron_spec(config, str(folder / CONFIG)))
         tensors, spellings = tensor_map.usual_spelling(checkpoint.stored)
     except SnugfitError:
         if strict:

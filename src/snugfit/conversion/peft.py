@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from snugfit.checkpoints.adapter import Adapter, read_adapter, write_adapter
+from snugfit.checkpoints.adapter import LoraAdapter, read_adapter, write_adapter
 from snugfit.checkpoints.base_model import portable_name
-from snugfit.conversion.target import Source, Target, Written
+from snugfit.conversion.target import ExportSource, Target, Written
 from snugfit.data.portable import save_tokenizer
 from snugfit.inference.fidelity import logits_of
 from snugfit.model import Batch
@@ -22,7 +22,7 @@ nf4 = BitsAndBytesConfig(
 
 
 class Peft(Target):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ExportSource) -> None:
         super().__init__(source)
         adapter, stored = source.adapter(), source.stored
         source.merged(None)  # refuses an adapter that does not fit its base
@@ -62,7 +62,7 @@ class Peft(Target):
         yield "tokenizer = AutoTokenizer.from_pretrained(folder)\n```"
 
 
-def portable_adapter(adapter: Adapter, source: Source) -> Adapter:
+def portable_adapter(adapter: LoraAdapter, source: ExportSource) -> LoraAdapter:
     """In the type that was asked for, and naming its base where that is now."""
 
     def cast(tensor: Tensor) -> Tensor:
@@ -80,6 +80,6 @@ def portable_adapter(adapter: Adapter, source: Source) -> Adapter:
     )
 
 
-def adapter_tensors(adapter: Adapter) -> Iterator[Written]:
+def adapter_tensors(adapter: LoraAdapter) -> Iterator[Written]:
     matrices = [matrix for pair in adapter.matrices.values() for matrix in pair]
     return map(Written.dense, [*matrices, *adapter.tensors.values()])

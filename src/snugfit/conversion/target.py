@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from snugfit.checkpoints.adapter import Adapter
+from snugfit.checkpoints.adapter import LoraAdapter
 from snugfit.errors import SnugfitError
 from snugfit.model import Batch
 from snugfit.model.merging import Merged
@@ -43,7 +43,7 @@ class TypeShare:
     bits_per_weight: float  # including scales
 
 
-class Source:
+class ExportSource:
     def __init__(self, stored: StoredModel, options: ExportOptions, device: torch.device) -> None:
         self.stored, self.options, self.tokenizer = stored, options, stored.tokenizer()
         self.device, self.text = device, CalibrationText(stored, self.tokenizer, options, device)
@@ -74,7 +74,7 @@ class Source:
     def _merged_from(self) -> StoredModel:
         return self.stored.on_base(16) if self.into_original else self.stored
 
-    def adapter(self) -> Adapter:
+    def adapter(self) -> LoraAdapter:
         if not self.stored.adapter:
             raise SnugfitError(
                 f"{self.stored.name} has no adapter to write alone; export the whole model, "
@@ -92,7 +92,7 @@ class Source:
 class Target(ABC):
     """A format. Its constructor refuses what it cannot hold, before anything is written."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ExportSource) -> None:
         self.source = source
         self.notes: list[str] = []
         # Whether the export should equal its source but for rounding to 16 bits.

@@ -10,15 +10,15 @@ keeps those.
     train, held_out = hold_out(examples, 0.05, seed=0)
 """
 
-from snugfit.data.columns import Columns
+from snugfit.data.columns import DataColumns
 from snugfit.data.conversation import Conversation
 from snugfit.data.examples import Example, Examples, hold_out, overlap
 from snugfit.data.loading import load_examples, read_prompts
 from snugfit.data.tokenizer import Tokenizer
 
 __all__ = [
-    "Columns",
     "Conversation",
+    "DataColumns",
     "Example",
     "Examples",
     "Tokenizer",

@@ -12,7 +12,7 @@ from snugfit.options.reading import ReadingOptions, SpecialTokens
 
 
 @dataclass(frozen=True)
-class Columns:
+class DataColumns:
     """How to read data. A column is a name, a number from 1 or a dotted path; None detects it."""
 
     prompt: str | None = None
@@ -33,12 +33,12 @@ class Columns:
     @staticmethod
     def from_options(
         options: ReadingOptions, recorded: Mapping[str, Any] | None = None
-    ) -> "Columns":
+    ) -> "DataColumns":
         """`recorded` is how a run read its own data, and fills in what the options leave open.
 
         Its encoding does not: that was a fact about the run's files.
         """
-        kind, recorded = Columns, recorded or {}
+        kind, recorded = DataColumns, recorded or {}
         prompt, response, text = options.prompt_column, options.response_column, options.text_column
         if recorded and prompt is None and response is None and text is None:
             kind = PreferredColumns
@@ -54,7 +54,7 @@ class Columns:
         return [str(name) for name in (self.prompt, self.response, self.text) if name is not None]
 
 
-class PreferredColumns(Columns):
+class PreferredColumns(DataColumns):
     """The columns that a run was trained on. A source that lacks them has its own detected."""
 
 

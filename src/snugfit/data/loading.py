@@ -9,7 +9,7 @@ from pathlib import Path
 
 from snugfit.data import cache
 from snugfit.data.cells import trimmed
-from snugfit.data.columns import Columns
+from snugfit.data.columns import DataColumns
 from snugfit.data.conversation import Conversation
 from snugfit.data.encoding import Encoder, Lengths
 from snugfit.data.examples import Examples, Summary, counted
@@ -24,13 +24,13 @@ from snugfit.errors import SnugfitError
 from snugfit.options import DEFAULT_MAX_LENGTH
 from snugfit.progress import log, progress
 
-_DETECTED = Columns()
+_DETECTED = DataColumns()
 
 
 def load_examples(
     sources: Source | Sequence[Source],
     tokenizer: Tokenizer,
-    columns: Columns = _DETECTED,
+    columns: DataColumns = _DETECTED,
     max_length: int | None = None,
     skip_bad_rows: bool = False,
     limit: int | None = None,
@@ -69,7 +69,7 @@ def load_examples(
 
 def read_prompts(
     sources: Source | Sequence[Source],
-    columns: Columns = _DETECTED,
+    columns: DataColumns = _DETECTED,
     skip_bad_rows: bool = False,
     limit: int | None = None,
 ) -> list[Conversation]:
@@ -99,7 +99,7 @@ def _encode(
     sources: list[Path | Rows],
     tokenizer: Tokenizer,
     encoder: Encoder,
-    columns: Columns,
+    columns: DataColumns,
     summary: Summary,
     skip_bad_rows: bool,
 ) -> None:
@@ -160,7 +160,7 @@ def _note_first_quote(summary: Summary, place: str) -> None:
 
 
 def _prompts(
-    data: Opened, columns: Columns, summary: Summary, skip_bad_rows: bool
+    data: Opened, columns: DataColumns, summary: Summary, skip_bad_rows: bool
 ) -> Iterator[Conversation]:
     if data.prose is not None:
         yield from (_as_prompt(line) for _, line in lines(data.prose, data.name) if line.strip())
@@ -204,7 +204,7 @@ def _why_empty(files: list[Path], summary: Summary, max_length: int) -> str:
     return f"{name} holds no examples." if len(files) == 1 else "The data holds no examples."
 
 
-def _report(examples: Examples, columns: Columns) -> None:
+def _report(examples: Examples, columns: DataColumns) -> None:
     summary = examples.summary
     level = logging.WARNING if summary.unused else logging.INFO
     log.log(level, "%s examples: %s.", f"{len(examples):,}", summary.describe())

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain, islice
 
 from snugfit.data.answers import Ambiguous, Rejected
-from snugfit.data.columns import Columns, PreferredColumns
+from snugfit.data.columns import DataColumns, PreferredColumns
 from snugfit.data.conversation import Conversation
 from snugfit.data.examples import Summary
 from snugfit.data.readers import Opened
@@ -19,7 +19,7 @@ _SAMPLE_RECORDS = 32
 class RowReader:
     """Judges a source's shape by its first sound records."""
 
-    def __init__(self, data: Opened, columns: Columns, needs_answers: bool) -> None:
+    def __init__(self, data: Opened, columns: DataColumns, needs_answers: bool) -> None:
         assert data.records is not None
         self.name, self._unit = data.name, data.unit
         self._first, sample = [], []
@@ -35,7 +35,7 @@ class RowReader:
         except NoSuchColumn:
             if not isinstance(columns, PreferredColumns):
                 raise
-            self.shape = RecordShape(data.name, sample, Columns(), needs_answers)
+            self.shape = RecordShape(data.name, sample, DataColumns(), needs_answers)
 
     def sample(self) -> Iterator[Conversation | str]:
         for record in self._first:

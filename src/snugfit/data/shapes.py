@@ -7,7 +7,7 @@ from typing import Any
 from snugfit.data import columns as names
 from snugfit.data.answers import AnswerColumn, VerdictColumn, as_messages
 from snugfit.data.cells import Verbatim, as_list, as_text, is_set, trimmed, unpacked
-from snugfit.data.columns import Columns, canonical
+from snugfit.data.columns import DataColumns, canonical
 from snugfit.data.conversation import (
     Conversation,
     Fields,
@@ -30,7 +30,7 @@ class RecordShape:
     """Which column plays which part in one source, judged from its first records."""
 
     def __init__(
-        self, source: str, sample: Sequence[Fields], columns: Columns, needs_answers: bool
+        self, source: str, sample: Sequence[Fields], columns: DataColumns, needs_answers: bool
     ) -> None:
         self._source, self._sample = source, sample
         self._keys = list(dict.fromkeys(key for fields in sample for key in fields))

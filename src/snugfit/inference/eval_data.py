@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from snugfit.data import Columns, Examples, Tokenizer, load_examples
+from snugfit.data import DataColumns, Examples, Tokenizer, load_examples
 from snugfit.errors import SnugfitError
 from snugfit.model.opening import StoredModel
 from snugfit.options.evaluate import EvalOptions
@@ -13,7 +13,7 @@ def read_data(options: EvalOptions, stored: list[StoredModel]) -> list[tuple[Tok
     """The first run supplies the defaults for all models, so that all see the same examples."""
     usages = (each.usage for each in stored if each.usage)
     usage = next((each for each in usages if each.columns is not None), None)
-    columns = Columns.from_options(options, usage.columns if usage else None)
+    columns = DataColumns.from_options(options, usage.columns if usage else None)
     context = _shortest_context(options, stored)
     length = options.max_length or (usage.max_length if usage else None)
     if length and context:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snugfit import ops
-from snugfit.checkpoints.adapter import Adapter
+from snugfit.checkpoints.adapter import LoraAdapter
 from snugfit.data import Example
 from snugfit.errors import SnugfitError
 from snugfit.model.batch import Batch
@@ -111,7 +111,9 @@ def logits_of(
     return streamed_logits(merged.spec, tensors, stored.adapter, batch, precision)
 
 
-def logits_from(merged: Merged, tensors: Tensors, adapter: Adapter | None, batch: Batch) -> Tensor:
+def logits_from(
+    merged: Merged, tensors: Tensors, adapter: LoraAdapter | None, batch: Batch
+) -> Tensor:
     """The logits of a model that has the shape of `merged`, and these tensors."""
     assert merged.spec
     return streamed_logits(merged.spec, tensors, adapter, batch)

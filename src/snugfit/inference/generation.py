@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from snugfit.data import Columns, Conversation
+from snugfit.data import Conversation, DataColumns
 from snugfit.data.cells import trimmed
 from snugfit.data.conversation import Message
 from snugfit.inference.engine import Completion, Sampling, complete, complete_with_progress
@@ -31,7 +31,7 @@ class TextGenerator:
         # A file of prompts need not be laid out like the run's data, which has answers too.
         recorded = (usage.columns if usage else None) or {}
         kept = {key: recorded[key] for key in recorded.keys() & {"prompt", "special_tokens"}}
-        self.columns = Columns.from_options(options, kept)
+        self.columns = DataColumns.from_options(options, kept)
 
     @cached_property
     def model(self) -> LanguageModel:

@@ -17,7 +17,7 @@ from snugfit.errors import SnugfitError
 from snugfit.families.spec import ModelSpec
 from snugfit.model.batch import Batch
 from snugfit.model.layers import Linear
-from snugfit.ops.specs import Precision, Projection
+from snugfit.ops.specs import LinearWeights, Precision
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class LanguageModel(nn.Module, ABC):
         """What the head takes: `[tokens, hidden_size]`."""
 
     @abstractmethod
-    def head(self) -> Projection: ...
+    def head(self) -> LinearWeights: ...
 
     @abstractmethod
     def linears(self) -> dict[str, Linear]:
@@ -128,8 +128,8 @@ class LanguageModel(nn.Module, ABC):
             )
 
 
-def apply_head(hidden: Tensor, head: Projection, precision: Precision, softcap: float) -> Tensor:
+def apply_head(hidden: Tensor, head: LinearWeights, precision: Precision, softcap: float) -> Tensor:
     # An fp32 residual keeps the result in fp32: 16-bit logits would tie between likely tokens.
     zeros = hidden.new_zeros((len(hidden), head.weight.shape[0]), dtype=torch.float32)
-    logits = ops.project(hidden, [head], precision, residual=zeros)
+    logits = ops.fused_linear(hidden, [head], precision, residual=zeros)
     return softcap * torch.tanh(logits / softcap) if softcap else logits

@@ -17,14 +17,14 @@ from snugfit.model.batch import Batch
 from snugfit.model.layers import Linear, Table, placeholder
 from snugfit.model.rope import build_rope
 from snugfit.model.sublayers import BOUND, GATES, BoundSublayer, Rotations
-from snugfit.ops.specs import Norm, Precision, Projection, Span
+from snugfit.ops.specs import LinearWeights, Norm, Precision, Span
 
 # Settings that Transformers acts on in every family and we do not, each with the value that turns
 # it off. A key that Transformers does not use is ignored, as it is there.
 _UNSUPPORTED = {"is_causal": True, "per_layer_config": {}, "transformers_weights": None}
 
 
-class Block(nn.Module):
+class DecoderBlock(nn.Module):
     """One layer. It holds every tensor that its sublayers declare."""
 
     offloads = False  # while it waits to be recomputed, its input is in the host's memory
@@ -65,7 +65,7 @@ class Body(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.embed_tokens = Table(spec.vocab_size, spec.hidden_size)
-        self.blocks = tuple(map(Block, spec.layers))
+        self.blocks = tuple(map(DecoderBlock, spec.layers))
         self.layers = nn.ModuleList(self.blocks)
         self.norm: Any = nn.Module()
         self.norm.weight = placeholder(spec.hidden_size)
@@ -145,8 +145,8 @@ class Decoder(LanguageModel):
         table = self.model.embed_tokens
         return parameter is table.weight and table.release is not None
 
-    def head(self) -> Projection:
-        return Projection((self.lm_head or self.model.embed_tokens).base_weight())
+    def head(self) -> LinearWeights:
+        return LinearWeights((self.lm_head or self.model.embed_tokens).base_weight())
 
     def linears(self) -> dict[str, Linear]:
         return {name: each for name, each in self.named_modules() if isinstance(each, Linear)}

@@ -30,7 +30,7 @@ from snugfit.model.layers import Linear
 from snugfit.model.swapped import SwappedExperts, SwappedLinear, are_plain_experts
 from snugfit.ops import send
 from snugfit.ops.formats.grouped import Grouped
-from snugfit.ops.specs import ACTIVATION_DTYPES, Projection
+from snugfit.ops.specs import ACTIVATION_DTYPES, LinearWeights
 
 # An error in the layer that picks the experts sends a token to the wrong ones.
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -83,9 +83,11 @@ class TransformersModel(LanguageModel):
 
         return lambda inputs: torch.stack([step_one(*each) for each in inputs])
 
-    def head(self) -> Projection:
+    def head(self) -> LinearWeights:
         head = self.inner.get_output_embeddings()
-        return Projection(head.weight, None if head.bias is None else head.bias * self.logit_scale)
+        return LinearWeights(
+            head.weight, None if head.bias is None else head.bias * self.logit_scale
+        )
 
     def linears(self) -> dict[str, Linear]:
         modules = self.inner.named_modules()

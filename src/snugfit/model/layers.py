@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from snugfit import ops
 from snugfit.ops.formats.grouped import Grouped
-from snugfit.ops.specs import Lora, Packed, Projection
+from snugfit.ops.specs import LinearWeights, Lora, Packed
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -67,15 +67,15 @@ class Linear(Matrix):
         self.lora_A, self.lora_B = nn.Parameter(a), nn.Parameter(b)
         self.lora_scale, self.lora_dropout = scale, dropout
 
-    def projection(self) -> Projection:
+    def weights(self) -> LinearWeights:
         lora, a, b = None, self.lora_A, self.lora_B
         if a is not None and b is not None:
             lora = Lora(a, b, self.lora_scale, self.lora_dropout if self.training else 0.0)
-        return Projection(self.base_weight(), self.bias, lora)
+        return LinearWeights(self.base_weight(), self.bias, lora)
 
     def merged_weight(self) -> Tensor:
         """The dequantized fp32 weight, with the LoRA merged into it."""
-        weight, _, lora = self.projection()
+        weight, _, lora = self.weights()
         dense = ops.dequantize(weight)
         return dense if lora is None else dense + lora.scale * lora.b @ lora.a
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import nn
 
-from snugfit.checkpoints.adapter import Adapter, LoraSettings
+from snugfit.checkpoints.adapter import LoraAdapter, LoraSettings
 from snugfit.checkpoints.weights import Whole, refuse_mismatch
 from snugfit.errors import SnugfitError
 from snugfit.model.base import LanguageModel, ModelInfo
@@ -22,7 +22,7 @@ def add_lora(model: LanguageModel, settings: LoraSettings, seed: int = 0) -> Non
 
 def fresh_adapter(
     linears: Mapping[str, tuple[int, int]], settings: LoraSettings, seed: int
-) -> Adapter:
+) -> LoraAdapter:
     """One that changes nothing yet: B is zero, and A is drawn as in PEFT."""
     generator = torch.Generator().manual_seed(seed)
     matrices = {}
@@ -31,10 +31,10 @@ def fresh_adapter(
         a = torch.empty(settings.rank, inputs, dtype=torch.float32)
         a.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
         matrices[name] = a, a.new_zeros(outputs, settings.rank)
-    return Adapter(settings, matrices)
+    return LoraAdapter(settings, matrices)
 
 
-def check_adapter(adapter: Adapter, info: ModelInfo) -> None:
+def check_adapter(adapter: LoraAdapter, info: ModelInfo) -> None:
     """Refuse an adapter whose matrices do not fit the targeted layers exactly."""
     settings = adapter.settings
     # PEFT lets a list name layers that only other families have.
@@ -58,7 +58,7 @@ def check_adapter(adapter: Adapter, info: ModelInfo) -> None:
         )
 
 
-def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
+def apply_adapter(model: LanguageModel, adapter: LoraAdapter) -> None:
     """Attach an adapter that fits exactly, or refuse it."""
     check_adapter(adapter, model.info)
     if isinstance(model, Decoder):
@@ -67,7 +67,9 @@ def apply_adapter(model: LanguageModel, adapter: Adapter) -> None:
     model.lora = adapter.settings
 
 
-def adapt_layers(modules: Mapping[str, nn.Module], adapter: Adapter, device: torch.device) -> None:
+def adapt_layers(
+    modules: Mapping[str, nn.Module], adapter: LoraAdapter, device: torch.device
+) -> None:
     """Give those of `modules` that the adapter names their matrices."""
     settings = adapter.settings
     for name, module in modules.items():
@@ -81,7 +83,7 @@ def extract_adapter(
     base: str | None = None,
     revision: str | None = None,
     whole: Whole = torch.Tensor.detach,
-) -> Adapter:
+) -> LoraAdapter:
     """The model's adapter. On the CPU its matrices share memory with the model's."""
     if model.lora is None:
         raise ValueError("the model has no adapter")
@@ -95,7 +97,9 @@ def extract_adapter(
     found = {name for name, _ in model.named_modules() if _is_adapted(name, model.lora, short)}
     targets = short if len(found) == len(matrices) else tuple(matrices)
     settings = dataclasses.replace(model.lora, targets=targets)
-    return Adapter(settings, matrices, base, revision, model.transposed, read_saved_modules(model))
+    return LoraAdapter(
+        settings, matrices, base, revision, model.transposed, read_saved_modules(model)
+    )
 
 
 def choose_targets(linears: Collection[str], targets: tuple[str, ...] | str) -> list[str]:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from snugfit import ops
-from snugfit.checkpoints.adapter import Adapter, LoraSettings, read_adapter
+from snugfit.checkpoints.adapter import LoraAdapter, LoraSettings, read_adapter
 from snugfit.checkpoints.base_model import find_base
 from snugfit.checkpoints.checkpoint import Checkpoint
 from snugfit.checkpoints.documents import read_json_if_any
@@ -47,7 +47,7 @@ class StoredModel:
     base: ModelSource
     checkpoint: Checkpoint  # the base's
     info: ModelInfo
-    adapter: Adapter | None
+    adapter: LoraAdapter | None
     record: RunRecord | None
     base_bits: int = 16  # what the base's linear layers become as they load; 16 is as stored
     precision: str = "auto"  # that it was trained in

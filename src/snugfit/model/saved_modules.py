@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from snugfit.checkpoints.adapter import Adapter, LoraSettings
+from snugfit.checkpoints.adapter import LoraAdapter, LoraSettings
 from snugfit.checkpoints.weights import refuse_mismatch
 from snugfit.errors import SnugfitError
 from snugfit.model.base import LanguageModel
@@ -22,7 +22,7 @@ class Replacements(NamedTuple):
     vocabulary: int
 
 
-def check_saved_modules(adapter: Adapter, model: Decoder) -> Replacements:
+def check_saved_modules(adapter: LoraAdapter, model: Decoder) -> Replacements:
     """What the adapter replaces in a model, which need not be loaded."""
     settings, tensors, info = adapter.settings, dict(adapter.tensors), model.info
     shapes = dataclasses.replace(model.spec, vocab_size=info.vocab_size, tied=False).tensors()

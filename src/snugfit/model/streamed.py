@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from snugfit.checkpoints.adapter import Adapter
+from snugfit.checkpoints.adapter import LoraAdapter
 from snugfit.families.spec import ModelSpec
 from snugfit.model.base import apply_head
 from snugfit.model.batch import Batch
@@ -18,7 +18,7 @@ from snugfit.model.lora import adapt_layers
 from snugfit.model.saved_modules import EMBEDDING, HEAD
 from snugfit.model.sublayers import Rotations
 from snugfit.ops.formats.packed import Packed
-from snugfit.ops.specs import Precision, Projection, Span
+from snugfit.ops.specs import LinearWeights, Precision, Span
 
 
 class Tensors(NamedTuple):
@@ -91,7 +91,7 @@ def _parameters(*modules: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]
 def streamed_logits(
     spec: ModelSpec,
     tensors: Tensors,
-    adapter: Adapter | None,
+    adapter: LoraAdapter | None,
     batch: Batch,
     precision: Precision = "fp32",
 ) -> Tensor:
@@ -117,6 +117,6 @@ def streamed_logits(
     with decoder.loaded(model.model.norm):
         x = model.final_norm(x[batch.loss_rows])
     heads = (
-        Projection(each.to(device)) for each in tensors.panels(EMBEDDING if spec.tied else HEAD)
+        LinearWeights(each.to(device)) for each in tensors.panels(EMBEDDING if spec.tied else HEAD)
     )
     return torch.cat([apply_head(x, head, "fp32", spec.logit_softcap) for head in heads], dim=1)

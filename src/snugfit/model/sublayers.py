@@ -46,7 +46,7 @@ class BoundSublayer:
             for matmul, before in zip(spec.matmuls, prologues, strict=True)
         ]
         self.matmuls = [
-            ops.projector([each.projection() for each in linears], precision, before, decoding)
+            ops.bind_linear([each.weights() for each in linears], precision, before, decoding)
             for linears, before in self.fused
         ]
         # Then the second matmul's kernel adds its result to the residual stream by itself.

@@ -49,7 +49,7 @@ class SwappedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).contiguous()
         precision = self.precision() if callable(self.precision) else self.precision
-        y = ops.project(rows, [self.linear.projection()], precision)
+        y = ops.fused_linear(rows, [self.linear.weights()], precision)
         return y.to(x.dtype).view(*x.shape[:-1], self.out_features)
 
 
@@ -85,7 +85,7 @@ class SwappedExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         def apply(linear: Any, x: Tensor) -> Tensor:
-            return ops.project(x, [linear.projection()], self.precision()).to(x.dtype)
+            return ops.fused_linear(x, [linear.weights()], self.precision()).to(x.dtype)
 
         total = torch.zeros_like(hidden_states)
         for expert in top_k_index.unique().tolist():

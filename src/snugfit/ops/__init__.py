@@ -24,14 +24,14 @@ from snugfit.ops.formats import int8, nf4
 from snugfit.ops.formats.nf4 import NF4
 from snugfit.ops.recompute import recompute
 from snugfit.ops.specs import (
+    BoundLinear,
     Gate,
     Heads,
     LinearOp,
+    LinearWeights,
     Norm,
     Packed,
     Precision,
-    Projection,
-    Projector,
     Rotation,
     Span,
 )
@@ -39,14 +39,14 @@ from snugfit.ops.transfer import send
 
 __all__ = [
     "attention",
+    "bind_linear",
     "choose_precision",
     "dequantize",
     "dequantize_panels",
     "describe_kernels",
+    "fused_linear",
     "int8_drops_a_bit",
     "kernels",
-    "project",
-    "projector",
     "prologue",
     "quantize_base",
     "quantize_nf4",
@@ -107,9 +107,9 @@ def round_with_feedback(
     return backend(targets).round_with_feedback(targets, origins, feedback, codebook, uniform)
 
 
-def project(
+def fused_linear(
     x: Tensor,
-    layers: Sequence[Projection],
+    layers: Sequence[LinearWeights],
     precision: Precision,
     *,
     before: Norm | Gate | None = None,
@@ -122,10 +122,13 @@ def project(
     return fused.linear(x, LinearOp(layers, precision, before), residual)
 
 
-def projector(
-    layers: Sequence[Projection], precision: Precision, before: Norm | Gate | None, decoding: bool
-) -> Projector:
-    """`project` as a function of only its input and residual.
+def bind_linear(
+    layers: Sequence[LinearWeights],
+    precision: Precision,
+    before: Norm | Gate | None,
+    decoding: bool,
+) -> BoundLinear:
+    """`fused_linear` as a function of only its input and residual.
 
     With `decoding` the layers are checked once rather than once a token, which would take as long
     as a small matmul. The result then computes no gradients, and the weights must not be moved.
@@ -138,7 +141,7 @@ def projector(
 
 
 def prologue(x: Tensor, before: Norm | Gate | None) -> Tensor:
-    """The input of the matmuls in `project`."""
+    """The input of the matmuls in `fused_linear`."""
     return rms_norm(x, before) if isinstance(before, Norm) else reference.prologue(x, before)
 
 

@@ -28,7 +28,7 @@ class Lora(NamedTuple):
     dropout: float = 0.0  # zero outside training
 
 
-class Projection(NamedTuple):
+class LinearWeights(NamedTuple):
     weight: Tensor | Packed  # [outputs, inputs]
     bias: Tensor | None = None
     lora: Lora | None = None
@@ -49,7 +49,7 @@ Gate = Literal["silu", "gelu_tanh"]
 class LinearOp(NamedTuple):
     """A fused linear: `[layer(before(x)) for layer in layers]`, the outputs side by side."""
 
-    layers: Sequence[Projection]
+    layers: Sequence[LinearWeights]
     precision: Precision
     before: Norm | Gate | None = None  # the prologue
 
@@ -70,7 +70,7 @@ class LinearOp(NamedTuple):
         return [each for _, _, lora in self.layers if lora for each in (lora.a, lora.b)]
 
 
-class Projector(Protocol):
+class BoundLinear(Protocol):
     """A `LinearOp` that is ready to be called."""
 
     def __call__(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor: ...

@@ -15,12 +15,12 @@ GROUP_STEP = 32  # a group is a multiple of this
 
 @dataclass(frozen=True)
 class Scheme:
-    grid: QuantType
+    quant_type: QuantType
     group: Granularity = 32  # weights of a row that share a scale
     offset: Offset = "none"
 
     def __post_init__(self) -> None:
-        if self.grid not in get_args(QuantType):
+        if self.quant_type not in get_args(QuantType):
             raise ValueError(f"the type must be one of {', '.join(get_args(QuantType))}")
         whole = isinstance(self.group, int) and self.group > 0 and self.group % GROUP_STEP == 0
         if not whole and self.group not in ("channel", "tensor"):
@@ -28,7 +28,7 @@ class Scheme:
         if self.offset not in get_args(Offset):
             raise ValueError("an offset must be zero_point or minimum")
         if self.offset != "none" and not self.is_uniform:
-            raise ValueError(f"{self.grid} has no asymmetric form")
+            raise ValueError(f"{self.quant_type} has no asymmetric form")
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -39,17 +39,20 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return int(self.grid[3:]) if self.is_uniform else 4
+        return int(self.quant_type[3:]) if self.is_uniform else 4
 
     @property
     def is_uniform(self) -> bool:
-        return self.grid.startswith("int")
+        return self.quant_type.startswith("int")
 
     @property
     def gguf_type(self) -> str | None:
         """The smallest GGML type that holds every value exactly, if there is one."""
         if not self.is_uniform:
-            return next((name for name, own in GGUF_TYPES.items() if own.grid == self.grid), None)
+            return next(
+                (name for name, own in GGUF_TYPES.items() if own.quant_type == self.quant_type),
+                None,
+            )
         # Subtracting a zero point from each code leaves a signed number of one more bit.
         bits = self.bits + 1 if self.offset == "zero_point" else self.bits
         offset = "minimum" if self.offset == "minimum" else "none"
@@ -76,7 +79,9 @@ class Scheme:
         return rows * row_bytes + scale_rows * groups * each
 
     def __str__(self) -> str:
-        return f"{self.grid}/{self.group}" + ("" if self.offset == "none" else f"/{self.offset}")
+        return f"{self.quant_type}/{self.group}" + (
+            "" if self.offset == "none" else f"/{self.offset}"
+        )
 
 
 # GGML's block types, smallest first. A larger group is stored by repeating its scale.

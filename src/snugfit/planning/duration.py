@@ -13,7 +13,7 @@ from snugfit.errors import SnugfitError
 from snugfit.planning.profiler import Profiler, Size
 from snugfit.progress import log
 from snugfit.training.distributed.launch import threads_of_each
-from snugfit.training.job import Plan
+from snugfit.training.job import FinetuneJob
 
 _REPEATS = 3
 # Past these, a slice of the model is timed on part of a micro-batch, so that it takes seconds.
@@ -21,55 +21,55 @@ _MOST_WEIGHTS = 64e6  # in a block
 _MOST_TOKENS = 2048
 
 
-def step_seconds(plan: Plan) -> float | None:
+def step_seconds(job: FinetuneJob) -> float | None:
     """None if the run does not fit, is sharded, or its blocks cannot be built alone."""
-    if not plan.fits or plan.is_sharded:
+    if not job.fits or job.is_sharded:
         return None
     threads = torch.get_num_threads()
-    torch.set_num_threads(threads_of_each(plan.group) if plan.group.size > 1 else threads)
+    torch.set_num_threads(threads_of_each(job.group) if job.group.size > 1 else threads)
     try:
-        return _step_seconds(plan)
+        return _step_seconds(job)
     finally:
         torch.set_num_threads(threads)
 
 
-def _step_seconds(plan: Plan) -> float | None:
-    work, train = plan.workload, plan.train
-    passes = work.sizes(plan.passes)
+def _step_seconds(job: FinetuneJob) -> float | None:
+    work, train = job.workload, job.data.train
+    sizes = work.sizes(job.batching)
     lengths = [length for step in work.steps for length in step]
     # A token's attention costs in proportion to its example's length, so weigh lengths by tokens.
     length = round(sum(n * n for n in lengths) / sum(lengths))
-    examples = max(round(min(fmean(passes), _MOST_TOKENS) / length), 1)
+    examples = max(round(min(fmean(sizes), _MOST_TOKENS) / length), 1)
     size = Size(examples, length, train.trained_tokens / train.tokens)
     try:
-        slices, blocks = _measure(plan, size)
+        slices, blocks = _measure(job, size)
     except Exception as error:  # Transformers' models fail in any way when cut, yet train whole
         log.info("The duration cannot be predicted. %s", error)
         return None
     if not all(block.fits for block in blocks):
         return None
-    scale = sum(passes) / len(work.steps) / (examples * length)
-    again, seconds = plan.passes.recomputed(plan.info.layers), 0.0
+    scale = sum(sizes) / len(work.steps) / (examples * length)
+    again, seconds = job.batching.recomputed(job.info.layers), 0.0
     for block in blocks:
         count = len(block.layers) or 1
         each = (block.forward_seconds or 0) + (block.backward_seconds or 0)
         twice = sum(layer < again for layer in block.layers) * (block.recompute_seconds or 0)
-        shared = block.kind == "head" and plan.info.tied
+        shared = block.kind == "head" and job.info.tied
         update = 0 if shared else count * (block.optimizer_seconds or 0)
         copies = 1 if block.kind == "norm" else slices
         seconds += copies * (scale * (count * each + twice) + update)
     return seconds
 
 
-def _measure(plan: Plan, size: Size) -> tuple[int, list[Measurement]]:
+def _measure(job: FinetuneJob, size: Size) -> tuple[int, list[Measurement]]:
     """The blocks of one tensor-parallel slice, and how many such slices make the model."""
-    info, folder = plan.info, plan.source.folder
+    info, folder = job.info, job.source.folder
     _, adapter = choose_adapter("auto", folder)
     table = info.vocab_size * info.hidden_size
     layer = (info.parameters - (1 if info.tied else 2) * table) / info.layers
     fewest = math.ceil(max(table, layer) / _MOST_WEIGHTS)
-    bits = 4 if plan.start.prequantized and plan.base_bits != 8 else plan.base_bits
-    whole = Setting(plan.method, plan.precision, plan.lora, 1, plan.device, bits)
+    bits = 4 if job.start.prequantized and job.base_bits != 8 else job.base_bits
+    whole = Setting(job.method, job.precision, job.lora, 1, job.device, bits)
     profiler = Profiler(adapter, folder, _REPEATS, math.inf, times_only=True)
     nearest_first = [*range(fewest, 2 * fewest + 1), *range(fewest - 1, 1, -1)]
     for slices in nearest_first if fewest > 1 else []:

@@ -4,13 +4,13 @@ import math
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
-from snugfit.conversion.megatron.architecture import read_architecture
 from snugfit.conversion.megatron.arguments import Arguments, megatron_arguments
 from snugfit.conversion.megatron.layout import Layout, fault
+from snugfit.conversion.megatron.model import read_megatron_spec
 from snugfit.errors import SnugfitError
 from snugfit.families.others import has_towers
+from snugfit.families.spec import ModelSpec
 from snugfit.planning.job import PlanJob
 from snugfit.planning.request import PlanRequest
 from snugfit.planning.strategy import Strategy
@@ -29,10 +29,12 @@ class Launch:
 class Launcher:
     def __init__(self, request: PlanRequest) -> None:
         self._request, self._job = request, request.job
-        self._model: Any = None  # as `convert` reads it, if Megatron-LM can train this job
+        self._model: ModelSpec | None = (
+            None  # as `convert` reads it, if Megatron-LM can train this job
+        )
         if self._job.method == "full" and not (self._job.is_ours or has_towers(request.config)):
             with suppress(SnugfitError):
-                self._model = read_architecture(request.config)
+                self._model = read_megatron_spec(request.config)
 
     def refusal(self, tp: int, ep: int) -> str | None:
         return fault(self._model, Layout(tp=tp, ep=ep)) if self._model else None
@@ -93,7 +95,7 @@ class Launcher:
         return Launch(command=shlex.join(made.words), notes=notes)
 
 
-def _megatron(job: PlanJob, model: Any, strategy: Strategy) -> Launch:
+def _megatron(job: PlanJob, model: ModelSpec, strategy: Strategy) -> Launch:
     zero, chunks = strategy.zero, tuple(strategy.layers_per_chunk)
     layout = Layout(strategy.tp, strategy.pp, strategy.vpp, strategy.ep, layers=chunks)
     reason = None

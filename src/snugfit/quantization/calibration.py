@@ -13,11 +13,11 @@ from torch import Tensor
 
 from snugfit import ops
 from snugfit.model.batch import Batch
-from snugfit.model.decoder import Block
+from snugfit.model.decoder import DecoderBlock
 from snugfit.model.streamed import Stream, StreamedDecoder
 from snugfit.model.sublayers import BoundSublayer, FusedLinear
 from snugfit.ops.formats.grouped import Grouped, pack
-from snugfit.ops.specs import Projection
+from snugfit.ops.specs import LinearWeights
 from snugfit.options.scheme import Scheme
 from snugfit.quantization.gptq import gptq, ordering_group
 from snugfit.quantization.hessian import Hessian, HessianSum
@@ -39,7 +39,7 @@ class Calibration:
         self._packed: dict[str, Grouped] = {}
 
     @torch.no_grad()
-    def quantize(self, block: Block) -> dict[str, Grouped]:
+    def quantize(self, block: DecoderBlock) -> dict[str, Grouped]:
         """Quantize the next block's layers, and advance the activations past the block."""
         self._packed = {}
         with self._decoder.loaded(block):
@@ -51,7 +51,7 @@ class Calibration:
         def between(y: Tensor, stream: Stream) -> Tensor:
             return ops.prologue(sublayer.mix(y, stream.rotations, stream.spans), last.before)
 
-        forward = partial(ops.project, precision=self._precision)
+        forward = partial(ops.fused_linear, precision=self._precision)
         device, (first, last) = self._decoder.device, sublayer.fused
         hessian_sum = HessianSum(first.linears[0].shape[1], device)
         for stream, original in self._streams:
@@ -60,7 +60,7 @@ class Calibration:
         packed = self._fit(first, hessian_sum, errors_are_in_inputs=True)
 
         hessian_sum, inputs = HessianSum(last.linears[0].shape[1], device), []
-        dense_first, dense_last = ([each.projection() for each in s.linears] for s in (first, last))
+        dense_first, dense_last = ([each.weights() for each in s.linears] for s in (first, last))
         for stream, original in self._streams:
             x = between(forward(stream.x, packed, before=first.before), stream)
             exact = between(forward(original, dense_first, before=first.before), stream)
@@ -83,11 +83,11 @@ class Calibration:
 
     def _fit(
         self, fused: FusedLinear, hessian_sum: HessianSum, errors_are_in_inputs: bool
-    ) -> list[Projection]:
+    ) -> list[LinearWeights]:
         hessian_for = cache(partial(Hessian.of, hessian_sum.total(), tokens=hessian_sum.rows))
         layers = []
         for linear in fused.linears:
-            name, layer = self._decoder.weight_name(linear), linear.projection()
+            name, layer = self._decoder.weight_name(linear), linear.weights()
             if scheme := self._schemes.get(name):
                 assert hessian_sum.cross is not None
                 weight, hessian = linear.merged_weight(), hessian_for(ordering_group(scheme))

@@ -52,12 +52,12 @@ def calibrated(
                 yield name, round_to_nearest(weight, scheme)
 
 
-def watched_costs(
+def hooked_costs(
     layers: Mapping[str, nn.Module],
     choices: Mapping[str, Sequence[Scheme]],
     loss: Callable[[Any], Tensor],
     batches: Sequence[Any],
-    compensated: bool,
+    with_gptq: bool,
 ) -> Costs:
     """`loss(batch)` is a sum whose squared gradient estimates the Hessian of the objective."""
     costs: Costs = {}
@@ -82,9 +82,7 @@ def watched_costs(
                             seen[name].observe(x, dy.reshape(-1, y.shape[-1]))
                 calls.clear()
         for name in names:
-            [costs[name]] = seen[name].costs(
-                [matrix_of(layers[name])], [choices[name]], compensated
-            )
+            [costs[name]] = seen[name].costs([matrix_of(layers[name])], [choices[name]], with_gptq)
     return _with_guesses(costs, {name: matrix_of(layers[name]).numel() for name in costs})
 
 

@@ -20,7 +20,7 @@ from snugfit.progress import log
 from snugfit.quantization.allocation import budget_for_bits, choose_schemes, least_bytes, settled
 from snugfit.quantization.recipe import Choices, Recipe, parse_overrides
 from snugfit.quantization.rounding import round_to_nearest
-from snugfit.quantization.sources import Source, open_source
+from snugfit.quantization.sources import QuantizationSource, open_source
 from snugfit.quantization.text import CalibrationText
 
 SENSITIVITY_BATCHES = 16
@@ -63,7 +63,7 @@ class Job:
 
     def choose_schemes(self, batches: Sequence[Batch]) -> dict[str, Scheme]:
         sample, seed = batches[:SENSITIVITY_BATCHES], self.options.seed
-        measure = partial(self.source.costs, sample, compensated=self.calibrates, seed=seed)
+        measure = partial(self.source.costs, sample, with_gptq=self.calibrates, seed=seed)
         return choose_schemes(
             self.choices, self.shapes, self.budget, measure, self.recipe.bundle_of
         )
@@ -137,7 +137,7 @@ def _recipe(options: QuantizeOptions) -> Recipe:
     )
 
 
-def _choices(options: QuantizeOptions, recipe: Recipe, source: Source) -> Choices:
+def _choices(options: QuantizeOptions, recipe: Recipe, source: QuantizationSource) -> Choices:
     # Of the formats to export to, only GGUF can hold a packed embedding.
     packable = options.for_export in (None, "gguf")
     if options.embeddings not in (None, "16") and not (source.tables and packable):
@@ -150,7 +150,9 @@ def _choices(options: QuantizeOptions, recipe: Recipe, source: Source) -> Choice
     return recipe.choices(source.linears, source.tables, tables, unmixed=stacks)
 
 
-def _check_some_are_packed(options: QuantizeOptions, source: Source, choices: Choices) -> None:
+def _check_some_are_packed(
+    options: QuantizeOptions, source: QuantizationSource, choices: Choices
+) -> None:
     packed = {name for name, each in choices.items() if any(each)}
     if packed & source.linears.keys():
         return
@@ -160,7 +162,9 @@ def _check_some_are_packed(options: QuantizeOptions, source: Source, choices: Ch
     log.warning(f"{fault}, and only the embedding or head is quantized.")
 
 
-def _budget(options: QuantizeOptions, source: Source, choices: Choices, fixed: int) -> float:
+def _budget(
+    options: QuantizeOptions, source: QuantizationSource, choices: Choices, fixed: int
+) -> float:
     tables = least_bytes(choices, source.tables)
     if options.bits_per_weight:
         return tables + budget_for_bits(options.bits_per_weight, choices, source.linears)

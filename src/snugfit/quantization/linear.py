@@ -9,7 +9,7 @@ from snugfit import ops
 from snugfit.errors import SnugfitError
 from snugfit.model.swapped import SwappedLinear
 from snugfit.ops.formats.grouped import Grouped, blank
-from snugfit.ops.specs import Precision, Projection
+from snugfit.ops.specs import LinearWeights, Precision
 from snugfit.options.scheme import Scheme
 
 _VERSION = "1"
@@ -47,11 +47,11 @@ class QuantizedLinear(SwappedLinear):
 
     def forward(self, input: Tensor) -> Tensor:  # as nn.Linear names it
         rows = input.reshape(input.shape[:-1].numel(), self.in_features).contiguous()
-        weight, bias, lora = self.linear.projection()
+        weight, bias, lora = self.linear.weights()
         # The kernels take these in fp32, whatever the module has been cast to.
         lora = lora and lora._replace(a=lora.a.float(), b=lora.b.float())
-        layer = Projection(weight, None if bias is None else bias.float(), lora)
-        y = ops.project(rows.float() if rows.itemsize > 4 else rows, [layer], self.precision)
+        layer = LinearWeights(weight, None if bias is None else bias.float(), lora)
+        y = ops.fused_linear(rows.float() if rows.itemsize > 4 else rows, [layer], self.precision)
         return y.to(input.dtype).view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:

@@ -19,7 +19,7 @@ from snugfit.options.scheme import QuantType, Scheme
 from snugfit.progress import log
 from snugfit.quantization.allocation import budget_for_bits, choose_schemes
 from snugfit.quantization.fake import FakeQuantized, fake_quantize, fakes_in
-from snugfit.quantization.hooks import calibrated, matrix_of, watched_costs
+from snugfit.quantization.hooks import calibrated, hooked_costs, matrix_of
 from snugfit.quantization.linear import QuantizedLinear
 from snugfit.quantization.recipe import Recipe, parse_overrides
 from snugfit.quantization.rounding import round_to_nearest
@@ -136,7 +136,7 @@ def _packed(
         return (output * torch.randn(output.shape, generator=generator).to(output)).sum()
 
     def costs(open_choices: Mapping[str, list[Scheme]]) -> dict[str, dict[Scheme, float]]:
-        return watched_costs(layers, open_choices, loss, batches, gptq)
+        return hooked_costs(layers, open_choices, loss, batches, gptq)
 
     with _evaluating(module):
         budget = budget_for_bits(bits, choices, shapes) if bits else math.inf

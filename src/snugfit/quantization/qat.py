@@ -31,7 +31,7 @@ from snugfit.training.objectives.distillation import Distillation
 from snugfit.training.objectives.supervised import Supervised
 from snugfit.training.trainer_checkpoint import read_state
 
-Packed = Iterable[tuple[str, Grouped]]
+NamedWeights = Iterable[tuple[str, Grouped]]
 
 _TOKENS_AT_ONCE = 2048
 _WARMUP = 0.05
@@ -119,7 +119,7 @@ def trained(
     job: Job,
     examples: Examples,
     schemes: Mapping[str, Scheme],
-    start: Callable[[Mapping[str, Scheme]], Packed],
+    start: Callable[[Mapping[str, Scheme]], NamedWeights],
     checkpoints: Checkpoints,
 ) -> Iterator[tuple[str, Grouped]]:
     """`start` quantizes the layers that it is given, for training to begin from."""

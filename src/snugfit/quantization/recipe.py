@@ -133,7 +133,7 @@ class Recipe:
         free = self.group_size is None and self.for_export != "gguf" and own.group != "channel"
         menu = [
             Scheme(quant_type, group, "none" if quant_type == "int8" else own.offset)
-            for quant_type in ("int2", "int3", own.grid, "int5", "int6", "int8")
+            for quant_type in ("int2", "int3", own.quant_type, "int5", "int6", "int8")
             for group in (_MIXED_GROUPS if free else [own.group])
         ]
         return [*(each for each in menu if each.fits(shape) and self._can_export(each)), None]

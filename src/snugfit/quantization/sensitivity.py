@@ -16,7 +16,7 @@ from snugfit.model.base import LanguageModel
 from snugfit.model.batch import Batch
 from snugfit.model.streamed import StreamedDecoder
 from snugfit.model.sublayers import FusedLinear
-from snugfit.ops.specs import Projector
+from snugfit.ops.specs import BoundLinear
 from snugfit.options.scheme import Scheme
 from snugfit.progress import progress
 from snugfit.quantization.hessian import Hessian, HessianSum
@@ -42,12 +42,12 @@ class Sensitivity:
         self._hessian_sum.add(x * squares.sum(1, keepdim=True).sqrt().to(x.dtype))
 
     def costs(
-        self, weights: Sequence[Tensor], choices: Sequence[Sequence[Scheme]], compensated: bool
+        self, weights: Sequence[Tensor], choices: Sequence[Sequence[Scheme]], with_gptq: bool
     ) -> list[dict[Scheme, float]]:
         """For each weight, the cost of each of its choices."""
         mean = self._hessian_sum.total() / max(self._hessian_sum.rows, 1)
         columns = mean.diagonal()
-        if compensated and self._hessian_sum.rows:
+        if with_gptq and self._hessian_sum.rows:
             # After GPTQ, only the part of an input that later inputs cannot predict counts.
             hessian = Hessian.of(mean, None, self._hessian_sum.rows)
             columns = (hessian.pivots / hessian.shrinks.square())[hessian.order.argsort()]
@@ -83,7 +83,7 @@ def decoder_costs(
     decoder: StreamedDecoder,
     batches: Sequence[Batch],
     choices: Mapping[str, Sequence[Scheme]],
-    compensated: bool,
+    with_gptq: bool,
     seed: int,
 ) -> Costs:
     """One forward and one backward pass, a block at a time. Blocks' inputs are kept in a file."""
@@ -124,13 +124,13 @@ def decoder_costs(
                     names = [decoder.weight_name(linear) for linear in fused.linears]
                     weights = [linear.get_parameter("weight") for linear in fused.linears]
                     open_choices = [choices.get(name, ()) for name in names]
-                    found = sensitivity.costs(weights, open_choices, compensated)
+                    found = sensitivity.costs(weights, open_choices, with_gptq)
                     costs.update(zip(names, found, strict=True))
             bar()
     return costs
 
 
-def _hooked(linear: Projector, fused: FusedLinear, sensitivity: Sensitivity) -> Projector:
+def _hooked(linear: BoundLinear, fused: FusedLinear, sensitivity: Sensitivity) -> BoundLinear:
     def run(x: Tensor, *, residual: Tensor | None = None) -> Tensor:
         y = linear(x)
         y.register_hook(partial(sensitivity.observe, ops.prologue(x.detach(), fused.before)))

@@ -19,13 +19,13 @@ from snugfit.model.swapped import SwappedLinear, are_plain_experts
 from snugfit.ops.formats.grouped import Grouped
 from snugfit.options.scheme import Scheme
 from snugfit.quantization.calibration import Calibration
-from snugfit.quantization.hooks import calibrated, watched_costs
+from snugfit.quantization.hooks import calibrated, hooked_costs
 from snugfit.quantization.recipe import Shape
 from snugfit.quantization.sensitivity import Costs, decoder_costs, drawn_losses
 from snugfit.quantization.text import CalibrationText
 
 
-class Source(ABC):
+class QuantizationSource(ABC):
     """Its methods and tables take the names of tensors."""
 
     config: dict[str, Any]
@@ -43,7 +43,7 @@ class Source(ABC):
         self,
         batches: Sequence[Batch],
         choices: Mapping[str, Sequence[Scheme]],
-        compensated: bool,
+        with_gptq: bool,
         seed: int,
     ) -> Costs: ...
 
@@ -67,7 +67,7 @@ class Source(ABC):
         return tensor.T if self.transposed and tensor.ndim == 2 else tensor.flatten(0, -2)
 
 
-def open_source(stored: StoredModel, device: torch.device) -> Source:
+def open_source(stored: StoredModel, device: torch.device) -> QuantizationSource:
     return (_Decoder if stored.info.native else _Transformers)(stored, device)
 
 
@@ -92,7 +92,7 @@ class Calibrated:
         return self._block[name].to("cpu")
 
 
-class _Decoder(Source):
+class _Decoder(QuantizationSource):
     def __init__(self, stored: StoredModel, device: torch.device) -> None:
         self._merged = Merged(stored)
         assert self._merged.spec
@@ -112,10 +112,10 @@ class _Decoder(Source):
         self,
         batches: Sequence[Batch],
         choices: Mapping[str, Sequence[Scheme]],
-        compensated: bool,
+        with_gptq: bool,
         seed: int,
     ) -> Costs:
-        return decoder_costs(self._decoder, batches, choices, compensated, seed)
+        return decoder_costs(self._decoder, batches, choices, with_gptq, seed)
 
     def calibrated(
         self, batches: Sequence[Batch], schemes: Mapping[str, Scheme]
@@ -134,7 +134,7 @@ class _Decoder(Source):
         return self._decoder.model
 
 
-class _Transformers(Source):
+class _Transformers(QuantizationSource):
     def __init__(self, stored: StoredModel, device: torch.device) -> None:
         from snugfit.model import fallback
 
@@ -166,7 +166,7 @@ class _Transformers(Source):
         self,
         batches: Sequence[Batch],
         choices: Mapping[str, Sequence[Scheme]],
-        compensated: bool,
+        with_gptq: bool,
         seed: int,
     ) -> Costs:
         generator = torch.Generator().manual_seed(seed)
@@ -174,7 +174,7 @@ class _Transformers(Source):
         def loss(batch: Batch) -> Tensor:
             return drawn_losses(self._model, self._model.hidden(batch), generator).sum()
 
-        return watched_costs(self._swapped, choices, loss, batches, compensated)
+        return hooked_costs(self._swapped, choices, loss, batches, with_gptq)
 
     def calibrated(
         self, batches: Sequence[Batch], schemes: Mapping[str, Scheme]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from snugfit.data import Columns, Example, Examples, Tokenizer, load_examples
+from snugfit.data import DataColumns, Example, Examples, Tokenizer, load_examples
 from snugfit.errors import SnugfitError
 from snugfit.inference.fidelity import SAMPLE_TOKENS, sample_of
 from snugfit.model import Batch
@@ -19,7 +19,7 @@ from snugfit.options.calibration import (
 )
 from snugfit.progress import log
 from snugfit.quantization.own_text import training_data, written_text
-from snugfit.training.batches import passes_by_tokens
+from snugfit.training.batches import split_by_tokens
 
 _TOKENS_AT_ONCE = 1024
 
@@ -37,7 +37,9 @@ class CalibrationText:
         self._stored, self._tokenizer = stored, tokenizer
         self._options, self._device = options, device
         self._written: Examples | None = None
-        self.columns = Columns.from_options(options, stored.usage.columns if stored.usage else None)
+        self.columns = DataColumns.from_options(
+            options, stored.usage.columns if stored.usage else None
+        )
         given, context = options.max_length, stored.info.context_length or math.inf
         if given and given > context:
             raise SnugfitError(
@@ -76,7 +78,7 @@ class CalibrationText:
         examples, order = self.examples, self._order(self.examples)
         enough = np.searchsorted(examples.lengths[order].cumsum(), self._options.calibration_tokens)
         drawn = examples.subset(order[: enough + 1])
-        passes = passes_by_tokens(drawn.lengths.tolist(), _TOKENS_AT_ONCE)
+        passes = split_by_tokens(drawn.lengths.tolist(), _TOKENS_AT_ONCE)
         return [Batch.pack(drawn.subset(each), self._device) for each in passes]
 
     @property

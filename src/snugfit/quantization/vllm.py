@@ -17,7 +17,7 @@ def has_kernel(scheme: Scheme, dynamic: bool) -> bool:
     types = [("int8", "none")]
     if not dynamic:
         types += [("int4", "none"), ("int4", "zero_point")]
-    return scheme.group in groups and (scheme.grid, scheme.offset) in types
+    return scheme.group in groups and (scheme.quant_type, scheme.offset) in types
 
 
 def fused_name(name: str) -> str:

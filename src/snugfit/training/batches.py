@@ -43,7 +43,7 @@ def split_by_count(count: int, most: int) -> list[list[int]]:
     return [list(range(start, min(start + most, count))) for start in range(0, count, most)]
 
 
-def passes_by_tokens(lengths: Sequence[int], most: int) -> list[list[int]]:
+def split_by_tokens(lengths: Sequence[int], most: int) -> list[list[int]]:
     """Positions in few, even micro-batches of up to `most` tokens. A longer one goes alone."""
     longest_first = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     alone = [[i] for i in longest_first if lengths[i] > most]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from snugfit.checkpoints.run import RunRecord
-from snugfit.data import Columns, Examples, Tokenizer, hold_out, load_examples, overlap
+from snugfit.data import DataColumns, Examples, Tokenizer, hold_out, load_examples, overlap
 from snugfit.data.splits import Split, held_out_files
 from snugfit.errors import SnugfitError
 from snugfit.model.opening import StoredModel
@@ -17,7 +17,7 @@ _HELD_OUT_FRACTION, _HELD_OUT_EXAMPLES, _HELD_OUT_TOKENS = 0.05, 200, 16_384
 @dataclass(frozen=True)
 class TrainingData:
     tokenizer: Tokenizer  # with the prompt format that the run stores
-    columns: Columns
+    columns: DataColumns
     max_length: int | None
     examples: Examples  # of `options.data`, with any that were drawn to be held out
     train: Examples
@@ -34,7 +34,7 @@ def load_data(
     recorded = resumed.columns if resumed else None
     if not resumed and start.usage and start.usage.columns:  # training goes on with its columns
         recorded = start.usage.columns | {"special_tokens": "auto"}
-    columns = Columns.from_options(options, recorded)
+    columns = DataColumns.from_options(options, recorded)
 
     def load(data: Data, split: Split, limit: int | None = None) -> Examples:
         skip = options.skip_bad_rows

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from snugfit import ops
-from snugfit.checkpoints.adapter import Adapter, LoraSettings
+from snugfit.checkpoints.adapter import LoraAdapter, LoraSettings
 from snugfit.checkpoints.hub import ModelSource, find_model
 from snugfit.checkpoints.run import RunRecord
-from snugfit.data import Examples
 from snugfit.errors import SnugfitError
 from snugfit.model import ModelInfo, choose_device
 from snugfit.model.lora import choose_targets
@@ -38,7 +37,7 @@ _ANSWER_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Plan:
+class FinetuneJob:
     """The options with every default resolved, and the data as tokens."""
 
     options: FinetuneOptions
@@ -56,7 +55,7 @@ class Plan:
     checks_precision: bool  # it is int8 by `auto`, and yet to be tried on this model
     workload: Workload
     fitter: Fitter
-    passes: MicroBatching
+    batching: MicroBatching
     predicted_peak_bytes: int
     fits: bool  # only a dry run goes on without
 
@@ -69,25 +68,25 @@ class Plan:
         return self.start.info
 
     @property
-    def train(self) -> Examples:
-        return self.data.train
-
-    @property
     def method(self) -> Method:
         return "qlora" if self.start.prequantized else method_of(self.base_bits)
 
-    def refitted(self, base_bits: int, precision: Precision) -> "Plan":
+    def refitted(self, base_bits: int, precision: Precision) -> "FinetuneJob":
         """Machines may differ in their free memory, and all must cut a step in the same way."""
         fits = self.group.all_gather(self.fitter.fit(base_bits, precision))
-        passes, peak, _ = min(fits, key=lambda each: each.peak_bytes)
+        batching, peak, _ = min(fits, key=lambda each: each.peak_bytes)
         return dataclasses.replace(
-            self, base_bits=base_bits, precision=precision, passes=passes, predicted_peak_bytes=peak
+            self,
+            base_bits=base_bits,
+            precision=precision,
+            batching=batching,
+            predicted_peak_bytes=peak,
         )
 
 
 def make_job(
     options: FinetuneOptions, group: ProcessGroup, resumed: RunRecord | None = None
-) -> Plan:
+) -> FinetuneJob:
     device = choose_device(options.device)
     start = _open(options, resumed)
     bits, why = _settled_bits(options, start, resumed)
@@ -120,8 +119,8 @@ def make_job(
     fitter = Fitter(options, work, device, estimate, _recorded_batching(options, group, resumed))
     if bits is None:
         bits, why = fitter.choose_bits(precision)
-    passes, peak, fits = fitter.fit(bits, precision)
-    return Plan(
+    batching, peak, fits = fitter.fit(bits, precision)
+    return FinetuneJob(
         options=options,
         start=start,
         base_bits=bits,
@@ -137,13 +136,13 @@ def make_job(
         checks_precision=(requested, precision) == ("auto", "int8"),
         workload=work,
         fitter=fitter,
-        passes=passes,
+        batching=batching,
         predicted_peak_bytes=peak,
         fits=fits,
     )
 
 
-def agreed(job: Plan) -> Plan:
+def agreed(job: FinetuneJob) -> FinetuneJob:
     """The job that the process with the least memory can run, for all of them to follow."""
     bits, why = min(job.group.all_gather((job.base_bits, job.why_these_bits)))
     return dataclasses.replace(job, why_these_bits=why).refitted(bits, job.precision)
@@ -196,7 +195,7 @@ def _open(options: FinetuneOptions, resumed: RunRecord | None) -> StoredModel:
     return stored
 
 
-def _lora(options: FinetuneOptions, adapter: Adapter | None) -> LoraSettings | None:
+def _lora(options: FinetuneOptions, adapter: LoraAdapter | None) -> LoraSettings | None:
     targets = tuple(sorted(set(named_targets(options.targets))))
     asked = LoraSettings(options.rank, options.alpha, options.dropout, targets)
     if options.method == "full":
@@ -214,7 +213,9 @@ def _lora(options: FinetuneOptions, adapter: Adapter | None) -> LoraSettings | N
     return kept
 
 
-def _with_saved_modules(estimate: MemoryEstimate, adapter: Adapter, shards: int) -> MemoryEstimate:
+def _with_saved_modules(
+    estimate: MemoryEstimate, adapter: LoraAdapter, shards: int
+) -> MemoryEstimate:
     """Count what the adapter really trains: its own ranks, and the modules that it holds whole."""
     whole = [each for name, each in adapter.tensors.items() if adapter.settings.trains_whole(name)]
     matrices = [matrix for pair in adapter.matrices.values() for matrix in pair]

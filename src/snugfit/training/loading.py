@@ -4,15 +4,15 @@ import dataclasses
 
 from torch import nn
 
-from snugfit.checkpoints.adapter import Adapter
+from snugfit.checkpoints.adapter import LoraAdapter
 from snugfit.model import LanguageModel, apply_adapter
 from snugfit.model.decoder import Decoder
 from snugfit.model.lora import adapt_layers, check_adapter, fresh_adapter
 from snugfit.training.distributed.process_group import local_shard
-from snugfit.training.job import Plan
+from snugfit.training.job import FinetuneJob
 
 
-def load_trainable(job: Plan) -> LanguageModel:
+def load_trainable(job: FinetuneJob) -> LanguageModel:
     adapter = None
     if job.lora and job.start.adapter:
         adapter = dataclasses.replace(job.start.adapter, settings=job.lora)
@@ -26,7 +26,7 @@ def load_trainable(job: Plan) -> LanguageModel:
     return model
 
 
-def _load_sharded(job: Plan, adapter: Adapter | None) -> LanguageModel:
+def _load_sharded(job: FinetuneJob, adapter: LoraAdapter | None) -> LanguageModel:
     """Each block is sharded before the next is read."""
     from snugfit.training.distributed.sharding import Sharder
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.options.finetune import FinetuneOptions
-from snugfit.training.batches import passes_by_tokens, shares, shuffled_batches, split_by_count
+from snugfit.training.batches import shares, shuffled_batches, split_by_count, split_by_tokens
 from snugfit.training.distributed.process_group import ProcessGroup
 
 _STEPS_READ = 200  # a longer run is taken to meet its worst possible micro-batch
@@ -24,7 +24,7 @@ class MicroBatching:
     def split(self, lengths: Sequence[int]) -> list[list[int]]:
         if self.examples:
             return split_by_count(len(lengths), self.examples)
-        return passes_by_tokens(lengths, self.tokens)
+        return split_by_tokens(lengths, self.tokens)
 
     def recomputed(self, layers: int) -> int:
         return (self.recompute_layers or layers) if self.recompute else 0

@@ -12,13 +12,13 @@ from snugfit.model import Batch, LanguageModel
 from snugfit.ops.specs import Precision
 from snugfit.progress import log
 from snugfit.training.distributed.process_group import local_shard
-from snugfit.training.job import Plan
+from snugfit.training.job import FinetuneJob
 
 _SAMPLE_TOKENS = 192
 _LEAST_COSINE = 0.93  # SmolLM2 gives 0.94 to 0.99, and under 0.81 with huge channels in its MLPs
 
 
-def with_safe_precision(job: Plan, model: LanguageModel) -> Plan:
+def with_safe_precision(job: FinetuneJob, model: LanguageModel) -> FinetuneJob:
     finer = ops.choose_precision("auto", job.device, quantized=False)
     batch = _sample(job.data.train, job.device)
     model.recompute, model.recomputed_layers = True, None

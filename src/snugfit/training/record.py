@@ -8,20 +8,20 @@ from pathlib import Path
 import torch
 
 from snugfit import __version__, hardware, ops
-from snugfit.checkpoints.adapter import Adapter
+from snugfit.checkpoints.adapter import LoraAdapter
 from snugfit.checkpoints.hub import find_model, model_identity
 from snugfit.checkpoints.run import Base, RunRecord
 from snugfit.errors import SnugfitError
 from snugfit.options.declared import flag
 from snugfit.options.finetune import FinetuneOptions
 from snugfit.progress import log
-from snugfit.training.job import Plan
+from snugfit.training.job import FinetuneJob
 
 # A change in any of these changes how sums are rounded.
 _ROUNDING = ("kernels", "threads", "processes", "micro_batch", "pass_tokens", "torch", "snugfit")
 
 
-def make_record(job: Plan) -> RunRecord:
+def make_record(job: FinetuneJob) -> RunRecord:
     """Downloads the weights if need be, since the base is known by their digest."""
     options, lora, data, adapter = job.options, job.lora, job.data, job.start.adapter
     assert options.output is not None
@@ -64,10 +64,10 @@ def make_record(job: Plan) -> RunRecord:
             "threads": torch.get_num_threads(),
             "processes": job.group.size,
             "shard": options.shard,
-            "micro_batch": job.passes.examples,
-            "pass_tokens": job.passes.tokens,
-            "recompute": job.passes.recompute,
-            "recompute_layers": job.passes.recompute_layers,
+            "micro_batch": job.batching.examples,
+            "pass_tokens": job.batching.tokens,
+            "recompute": job.batching.recompute,
+            "recompute_layers": job.batching.recompute_layers,
             "memory": options.memory_bytes,
             "predicted_peak_bytes": job.predicted_peak_bytes,
             "torch": str(torch.__version__),
@@ -149,7 +149,7 @@ def _seen_from(run: Path, file: str) -> str:
         return file
 
 
-def _digest(adapter: Adapter) -> str:
+def _digest(adapter: LoraAdapter) -> str:
     digest = hashlib.sha256()
     for _, pair in sorted(adapter.matrices.items()):
         for matrix in pair:

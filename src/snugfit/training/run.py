@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from snugfit import ops
-from snugfit.checkpoints.adapter import Adapter, write_adapter
+from snugfit.checkpoints.adapter import LoraAdapter, write_adapter
 from snugfit.checkpoints.output import refuse_to_replace
 from snugfit.checkpoints.run import RunRecord, is_run, read_record
 from snugfit.checkpoints.run_folder import EVENTS, REPORT, RunFolder
@@ -23,7 +23,7 @@ from snugfit.options.finetune import FinetuneOptions
 from snugfit.progress import log
 from snugfit.training.distributed.process_group import ProcessGroup
 from snugfit.training.events import EventLog
-from snugfit.training.job import Plan, agreed, make_job
+from snugfit.training.job import FinetuneJob, agreed, make_job
 from snugfit.training.loading import base_bytes, load_trainable
 from snugfit.training.loop import Checkpointing, TrainingLoop
 from snugfit.training.precision import with_safe_precision
@@ -39,7 +39,7 @@ from snugfit.training.start import with_harmless_base
 
 Metrics = Sequence[Mapping[str, Any]]
 # Makes report.html from a run's record, results and metrics, and its adapter if it has one.
-Reporter = Callable[[RunRecord, Mapping[str, Any], Metrics, Adapter | None], str]
+Reporter = Callable[[RunRecord, Mapping[str, Any], Metrics, LoraAdapter | None], str]
 
 _DIVERGED_NATS = 1.0
 
@@ -96,7 +96,9 @@ def _claim(
 class _Run:
     """The part of a run that needs the weights."""
 
-    def __init__(self, job: Plan, record: RunRecord, folder: RunFolder, reporter: Reporter) -> None:
+    def __init__(
+        self, job: FinetuneJob, record: RunRecord, folder: RunFolder, reporter: Reporter
+    ) -> None:
         if job.lora:
             log.info("The frozen base is held in %d bits, %s.", job.base_bits, job.why_these_bits)
         self.model, options = load_trainable(job), job.options
@@ -117,7 +119,7 @@ class _Run:
             job.objective,
             job.objective.rows(job.data.train),
             job.hyper,
-            job.passes,
+            job.batching,
             checkpointing,
             job.objective.rows(job.data.held_out),
             job.group,
@@ -162,7 +164,7 @@ class _Run:
             f"{len(loop.train):,} examples, with {len(loop.held_out or ()):,} held out."
         )
         peak = format_size(job.predicted_peak_bytes)
-        log.info(f"Memory should peak near {peak}{each}, in {job.passes.describe()}.")
+        log.info(f"Memory should peak near {peak}{each}, in {job.batching.describe()}.")
 
     def _log(self, metrics: dict[str, Any], before_checkpoint: bool) -> None:
         if self.group.is_rank_0:

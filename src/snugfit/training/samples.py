@@ -5,14 +5,14 @@ import numpy as np
 from snugfit.data import Tokenizer
 from snugfit.inference.engine import Sampling, complete
 from snugfit.model import LanguageModel
-from snugfit.training.job import Plan
+from snugfit.training.job import FinetuneJob
 from snugfit.training.results import Sample
 
 _MOST_TOKENS, _SPARE_TOKENS = 32, 4
 
 
 class Samples:
-    def __init__(self, job: Plan, count: int) -> None:
+    def __init__(self, job: FinetuneJob, count: int) -> None:
         self._tokenizer = job.data.tokenizer
         pool = job.data.held_out or job.data.train
         # A sharded model would have to be gathered for every token of an answer.

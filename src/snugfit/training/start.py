@@ -14,12 +14,12 @@ from snugfit.inference.fidelity import (
 from snugfit.options.method import asked_bits
 from snugfit.progress import log
 from snugfit.training.batches import shuffled_batches
-from snugfit.training.job import Plan
+from snugfit.training.job import FinetuneJob
 
 _MOST_NATS = 0.05
 
 
-def with_harmless_base(job: Plan) -> Plan:
+def with_harmless_base(job: FinetuneJob) -> FinetuneJob:
     """Where the default 8 bits would change the model, the base is left as it is stored."""
     start, bits, options = job.start, job.base_bits, job.options
     if not (harm := job.group.broadcast(_harm(job))):
@@ -41,7 +41,7 @@ def with_harmless_base(job: Plan) -> Plan:
     )
 
 
-def _harm(job: Plan) -> str | None:
+def _harm(job: FinetuneJob) -> str | None:
     start, bits = job.start, job.base_bits
     is_foreign = start.adapter and start.precision == "auto"  # its base may well have been NF4
     is_as_it_was = bits == start.base_bits or (bits >= 16 and not start.rounds_base)

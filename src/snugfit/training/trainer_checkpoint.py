@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from snugfit.checkpoints import atomic
-from snugfit.checkpoints.documents import read_versioned
+from snugfit.checkpoints.documents import parse_record, read_stored
 from snugfit.checkpoints.run_folder import CHECKPOINT_STATE, CHECKPOINT_TENSORS
 from snugfit.checkpoints.weights import Whole, write_safetensors
 from snugfit.errors import SnugfitError
@@ -46,7 +46,8 @@ def write(folder: Path, tensors: Mapping[str, Tensor], state: dict[str, Any], wh
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    return read_versioned(folder / CHECKPOINT_STATE, VERSION)
+    path = folder / CHECKPOINT_STATE
+    return parse_record(dict[str, Any], read_stored(path), path, VERSION)
 
 
 @torch.no_grad()

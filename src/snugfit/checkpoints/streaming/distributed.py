@@ -35,7 +35,7 @@ class Chunked:
     chunks: dict[Shape, LazyTensor] = field(default_factory=dict)  # by corner
 
 
-class Reader:
+class DistcpReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._shapes: dict[str, Shape] = {}
@@ -101,7 +101,7 @@ def _shape(size: Any) -> Shape:
     return sizes
 
 
-class Writer:
+class DistcpWriter:
     def __init__(self) -> None:
         self._files: dict[str, FilePlan] = {}
         self._tensors: dict[str, Chunked] = {}

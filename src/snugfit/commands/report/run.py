@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from snugfit.checkpoints.adapter import Adapter
+from snugfit.checkpoints.adapter import LoraAdapter
 from snugfit.checkpoints.run import RunRecord
 from snugfit.commands.report import charts
 from snugfit.commands.report.page import render, shareable
@@ -13,7 +13,7 @@ def render_run(
     record: RunRecord,
     results: Mapping[str, Any],
     metrics: Sequence[Mapping[str, Any]],
-    adapter: Adapter | None,
+    adapter: LoraAdapter | None,
 ) -> str:
     def column(key: str) -> list[tuple[int, float | None]]:
         return [(row["step"], row[key]) for row in metrics if key in row]
@@ -39,7 +39,7 @@ def render_run(
     )
 
 
-def update_sizes(adapter: Adapter) -> dict[str, float]:
+def update_sizes(adapter: LoraAdapter) -> dict[str, float]:
     """Each layer's ‖ΔW‖. As ‖BA‖² = Σ (BᵀB ∘ AAᵀ), no full-size matrix is needed."""
     return {
         name: adapter.settings.scale_of(name)

@@ -9,13 +9,13 @@ from torch import Tensor
 from snugfit.checkpoints.gguf_file import Value
 from snugfit.conversion.gguf.rope import describe_rope
 from snugfit.errors import SnugfitError
-from snugfit.families import read_spec
 from snugfit.model.merging import Merged
 
 
 class GgufArchitecture:
     def __init__(self, merged: Merged, note: Callable[[str], None]) -> None:
-        self.spec = spec = read_spec(merged.config, merged.stored.name)
+        assert merged.spec
+        self.spec = spec = merged.spec
         self._family = family = spec.family
         self._attention = attention = spec.attentions[0]
         assert family.gguf

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from snugfit.checkpoints.adapter import Adapter, LoraSettings
+from snugfit.checkpoints.adapter import LoraAdapter, LoraSettings
 from snugfit.checkpoints.gguf_file import FLOATS, Entry, GgufFile, Value, write_gguf
 from snugfit.conversion.gguf.architecture import GgufArchitecture
 from snugfit.conversion.gguf.model import TYPES, written
 from snugfit.conversion.gguf.ollama import modelfile
-from snugfit.conversion.target import Source, Target, Written
+from snugfit.conversion.target import ExportSource, Target, Written
 from snugfit.data.portable import portable_template
 from snugfit.data.settings import read_template
 from snugfit.errors import SnugfitError
@@ -24,7 +24,7 @@ _ALPHA = "adapter.lora.alpha"
 
 
 class GgufLora(Target):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ExportSource) -> None:
         super().__init__(source)
         adapter, stored = source.adapter(), source.stored
         if adapter.tensors:
@@ -87,7 +87,7 @@ class GgufLora(Target):
                 a = file.read(key).float()
                 b = architecture.joined(name, lambda part: file.read(f"{part}.lora_b")).float()
                 matrices[module] = a, b * file.metadata[_ALPHA] / len(a)
-        adapter = Adapter(LoraSettings(rank=1, alpha=1), matrices)
+        adapter = LoraAdapter(LoraSettings(rank=1, alpha=1), matrices)
         base = self._merged
         return logits_from(base, Tensors(base.unmerged, base.panels), adapter, batch)
 

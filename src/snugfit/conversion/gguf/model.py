@@ -14,7 +14,7 @@ from snugfit.conversion.gguf.architecture import GgufArchitecture
 from snugfit.conversion.gguf.blocks import BLOCK, SCHEMES, exact_type, in_blocks
 from snugfit.conversion.gguf.ollama import modelfile
 from snugfit.conversion.gguf.vocabulary import describe_vocabulary
-from snugfit.conversion.target import Source, Target, Written
+from snugfit.conversion.target import ExportSource, Target, Written
 from snugfit.errors import SnugfitError
 from snugfit.inference.fidelity import logits_from
 from snugfit.model import Batch
@@ -32,7 +32,7 @@ _FILE, _ROWS_AT_ONCE = "model.gguf", 1024
 
 
 class GgufModel(Target):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ExportSource) -> None:
         super().__init__(source)
         self._merged = merged = source.merged(None)
         self._architecture = architecture = GgufArchitecture(merged, self.note)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from snugfit.conversion.megatron.architecture import (
+from snugfit.conversion.megatron.layout import Layout
+from snugfit.conversion.megatron.model import (
     experts_of,
     has_all_biases,
     has_experts,
@@ -14,7 +15,6 @@ from snugfit.conversion.megatron.architecture import (
     shared_expert_size,
     towers_of,
 )
-from snugfit.conversion.megatron.layout import Layout
 from snugfit.families.config import Config
 from snugfit.families.spec import ModelSpec
 from snugfit.families.sublayers import Experts, LatentAttention

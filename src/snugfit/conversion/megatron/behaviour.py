@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from snugfit.conversion.megatron.architecture import latent_of, towers_of
 from snugfit.conversion.megatron.arguments import megatron_arguments
 from snugfit.conversion.megatron.layout import Layout
+from snugfit.conversion.megatron.model import latent_of, towers_of
 from snugfit.families.spec import ModelSpec
 
 _WINDOW = "sliding_window"

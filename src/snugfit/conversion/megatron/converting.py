@@ -12,10 +12,10 @@ from snugfit.checkpoints.streaming.copying import FilePlan, write_files
 from snugfit.checkpoints.streaming.lazy import LazyTensor, same_bits
 from snugfit.checkpoints.streaming.safetensors_files import plan_safetensors, plan_shards
 from snugfit.conversion.hugging_face import open_hugging_face
-from snugfit.conversion.megatron.architecture import towers_of
 from snugfit.conversion.megatron.arguments import Arguments, megatron_arguments
 from snugfit.conversion.megatron.folder import find_iteration, plan_checkpoint
 from snugfit.conversion.megatron.layout import Layout, check_layout
+from snugfit.conversion.megatron.model import towers_of
 from snugfit.conversion.megatron.opening import open_megatron
 from snugfit.conversion.megatron.record import HF_FOLDER, UNCONVERTED, ConvertRecord, contents
 from snugfit.conversion.megatron.tensor_map import Tensors

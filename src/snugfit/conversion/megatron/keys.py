@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from snugfit.checkpoints.streaming.lazy import LazyTensor
-from snugfit.conversion.megatron.architecture import has_experts, latent_of, towers_of
 from snugfit.conversion.megatron.layout import Layout
+from snugfit.conversion.megatron.model import has_experts, latent_of, towers_of
 from snugfit.errors import SnugfitError
 from snugfit.families.multimodal import AUDIO, IMAGE, PROJECTOR
 from snugfit.families.spec import ModelSpec

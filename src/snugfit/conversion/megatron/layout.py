@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from snugfit.conversion.megatron.architecture import (
+from snugfit.conversion.megatron.model import (
     experts_of,
     latent_of,
     shared_expert_size,

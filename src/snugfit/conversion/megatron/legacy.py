@@ -6,8 +6,8 @@ from typing import Any
 from snugfit.checkpoints.streaming.copying import FilePlan
 from snugfit.checkpoints.streaming.torch_file import add_torch_file
 from snugfit.conversion.megatron import keys
-from snugfit.conversion.megatron.architecture import towers_of
 from snugfit.conversion.megatron.layout import Layout
+from snugfit.conversion.megatron.model import towers_of
 from snugfit.families.spec import ModelSpec
 from snugfit.operators import Tie
 

@@ -11,10 +11,10 @@ from snugfit.checkpoints.quantization_config import KEY as QUANTIZATION
 from snugfit.checkpoints.streaming.safetensors_files import read_safetensors
 from snugfit.conversion.companions import check_companions, copy_companions
 from snugfit.conversion.megatron import keys
-from snugfit.conversion.megatron.architecture import read_architecture, towers_of
 from snugfit.conversion.megatron.behaviour import differences_from_args, differences_from_config
 from snugfit.conversion.megatron.folder import read_args, read_iteration
 from snugfit.conversion.megatron.layout import Layout
+from snugfit.conversion.megatron.model import read_megatron_spec, towers_of
 from snugfit.conversion.megatron.record import HF_FOLDER, UNCONVERTED, read_record
 from snugfit.conversion.megatron.stored_args import check_args, config_from_args
 from snugfit.conversion.megatron.tensor_map import TensorMap, Tensors
@@ -57,7 +57,7 @@ def open_megatron(
         model = fallback
     else:
         derived = _derived_config(args, iteration)
-        model = read_architecture(derived, f"{iteration}, args")
+        model = read_megatron_spec(derived, f"{iteration}, args")
     check_args(args, model, iteration)
     if given and own and not args:
         _check_heads(model, _described_in(own), iteration)
@@ -115,7 +115,7 @@ def open_megatron(
 
 
 def _described_in(folder: Path) -> ModelSpec:
-    return read_architecture(read_json(folder / CONFIG), str(folder / CONFIG))
+    return read_megatron_spec(read_json(folder / CONFIG), str(folder / CONFIG))
 
 
 def _check_heads(given: ModelSpec, own: ModelSpec, where: Path) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from snugfit.conversion.megatron.architecture import latent_of, towers_of
+from snugfit.conversion.megatron.model import latent_of, towers_of
 from snugfit.errors import SnugfitError
 from snugfit.families.spec import ModelSpec
 

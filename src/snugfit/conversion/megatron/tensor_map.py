@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from snugfit.checkpoints.streaming.lazy import LazyTensor, same_bits
-from snugfit.conversion.megatron.architecture import experts_of, has_all_biases, towers_of
 from snugfit.conversion.megatron.keys import text_prefix
+from snugfit.conversion.megatron.model import experts_of, has_all_biases, towers_of
 from snugfit.families.megatron import DECODER_LAYER, Names, under
 from snugfit.families.spec import ModelSpec
 from snugfit.families.sublayers import Experts, Shapes

@@ -13,7 +13,7 @@ from typing import Any
 
 from snugfit.checkpoints.documents import read_json
 from snugfit.checkpoints.streaming.copying import FilePlan
-from snugfit.checkpoints.streaming.distributed import Reader, Writer
+from snugfit.checkpoints.streaming.distributed import DistcpReader, DistcpWriter
 from snugfit.checkpoints.streaming.lazy import LazyTensor, Shape
 from snugfit.checkpoints.streaming.torch_file import add_torch_file, read_torch_file
 from snugfit.conversion.megatron import keys
@@ -40,7 +40,7 @@ _MOST_STACKED = 1 << 17
 
 def plan_torch_dist(model: ModelSpec, layout: Layout, whole: keys.Whole) -> dict[str, FilePlan]:
     """Each rank's part is a chunk of its own, since a rank reads every chunk it touches in full."""
-    writer, states = Writer(), []
+    writer, states = DistcpWriter(), []
     tensors = keys.padded(model, layout, whole)
     for name, places in keys.placements(model, layout, tensors).items():
         tensor, split = tensors[name], keys.split_of(model, layout, name)
@@ -90,7 +90,7 @@ def _stacked(model: ModelSpec, name: str) -> tuple[str, Shape, Shape]:
 def read_common_state(folder: Path) -> Any:
     if (folder / _COMMON).is_file():
         return read_torch_file(folder / _COMMON)
-    stored = Reader(folder).read("common_state/shard_0_1")
+    stored = DistcpReader(folder).read("common_state/shard_0_1")
     return stored[0] if isinstance(stored, list) and stored else None
 
 
@@ -99,7 +99,7 @@ def read_torch_dist(folder: Path) -> tuple[keys.Whole, Layout]:
     backend = read_json(folder / "metadata.json").get("sharded_backend")
     if backend != "torch_dist":
         raise SnugfitError(f"{folder} is in the format {backend!r:.40}; save it as torch_dist.")
-    reader = Reader(folder)
+    reader = DistcpReader(folder)
     parts: defaultdict[str, list[tuple[Shape, LazyTensor]]] = defaultdict(list)
     shapes = {}
     for key, tensor in reader.tensors(_is_weight).items():

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO, cast
 
-from snugfit.data.columns import Columns
+from snugfit.data.columns import DataColumns
 from snugfit.data.readers import hf_datasets
 from snugfit.data.readers.binary_tables import read_arrow, read_parquet, sheet_rows
 from snugfit.data.readers.characters import find_damage, open_text, with_damage_as_bad_rows
@@ -58,7 +58,9 @@ def expand(sources: Source | Sequence[Source], note: Callable[[str], None]) -> l
 
 
 @contextmanager
-def opened(source: Path | Rows, columns: Columns, note: Callable[[str], None]) -> Iterator[Opened]:
+def opened(
+    source: Path | Rows, columns: DataColumns, note: Callable[[str], None]
+) -> Iterator[Opened]:
     if not isinstance(source, Path):
         yield Opened("The data", "row", hf_datasets.iterable_records(source))
         return
@@ -82,7 +84,7 @@ def opened(source: Path | Rows, columns: Columns, note: Callable[[str], None]) -
 
 
 def _text_file(
-    text: TextIO, name: str, suffix: str, columns: Columns, note: Callable[[str], None]
+    text: TextIO, name: str, suffix: str, columns: DataColumns, note: Callable[[str], None]
 ) -> Opened:
     damage = find_damage(text, name)
     if suffix in _JSON or (suffix == ".txt" and starts_as_json(text)):

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, BinaryIO
 from xml.etree.ElementTree import iterparse
 
-from snugfit.data.columns import Columns
+from snugfit.data.columns import DataColumns
 from snugfit.data.readers.header import SAMPLE_ROWS, Row, filled, find_header, sound_rows
 from snugfit.data.readers.hf_datasets import labelled_records, stored_features
 from snugfit.data.readers.records import Records
@@ -53,7 +53,7 @@ def _batch_records(batches: Iterable[Any], schema: Any) -> Records:
 
 
 def sheet_rows(
-    stream: BinaryIO, name: str, columns: Columns, note: Callable[[str], None]
+    stream: BinaryIO, name: str, columns: DataColumns, note: Callable[[str], None]
 ) -> Iterator[Row]:
     """The visible rows of the sheet that holds the table."""
     openpyxl = _extra("openpyxl", name)
@@ -72,7 +72,7 @@ def sheet_rows(
         yield from (row for row in _rows(sheet) if row.number not in hidden)
 
 
-def _table_sheet(sheets: list[Any], name: str, columns: Columns) -> Any:
+def _table_sheet(sheets: list[Any], name: str, columns: DataColumns) -> Any:
     """The sheet with rows under a familiar header, or else with the most cells at its top."""
     scores, sizes = {}, {}
     for sheet in sheets:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Self, TextIO
 
-from snugfit.data.columns import Columns
+from snugfit.data.columns import DataColumns
 from snugfit.data.readers.characters import lines
 from snugfit.data.readers.header import SAMPLE_ROWS, Row, filled, find_header, sound_rows
 from snugfit.data.readers.records import MAX_RECORD_CHARACTERS, BadRow, too_large
@@ -16,7 +16,7 @@ from snugfit.data.readers.records import MAX_RECORD_CHARACTERS, BadRow, too_larg
 _SEPARATORS = ",;\t|"
 
 
-def starts_as_table(text: TextIO, columns: Columns) -> bool:
+def starts_as_table(text: TextIO, columns: DataColumns) -> bool:
     """Spreadsheets also save tables as .txt; a familiar header or a named column says so."""
     line = text.read(1 << 16).lstrip("\n").partition("\n")[0]
     text.seek(0)
@@ -31,7 +31,7 @@ def starts_as_table(text: TextIO, columns: Columns) -> bool:
     return False
 
 
-def delimited_rows(text: TextIO, name: str, usual: str, columns: Columns) -> Iterator[Row]:
+def delimited_rows(text: TextIO, name: str, usual: str, columns: DataColumns) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS + 1))
     start = text.read(1 << 18)
     text.seek(0)
@@ -44,7 +44,7 @@ def delimited_rows(text: TextIO, name: str, usual: str, columns: Columns) -> Ite
     return _rows(source, name, separator, start)
 
 
-def _fitness(start: str, name: str, separator: str, columns: Columns) -> tuple[int, float]:
+def _fitness(start: str, name: str, separator: str, columns: DataColumns) -> tuple[int, float]:
     """A familiar header counts most, then the share of rows that split alike."""
     source = lines(io.StringIO(start), name)
     rows = list(islice(_rows(source, name, separator, start), SAMPLE_ROWS))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from snugfit.data.columns import KNOWN, Columns, canonical
+from snugfit.data.columns import KNOWN, DataColumns, canonical
 from snugfit.data.readers.records import BadRow, Records, SourceRecord
 from snugfit.errors import SnugfitError
 
@@ -28,13 +28,13 @@ def sound_rows(rows: Iterable[Row]) -> dict[int, list[str]]:
     return {n: cells for n, cells in rows if not isinstance(cells, BadRow) and filled(cells)}
 
 
-def named_columns(columns: Columns) -> set[str]:
+def named_columns(columns: DataColumns) -> set[str]:
     """The names that the user gave, and the first part of each dotted path."""
     names = {canonical(name) for name in columns.given if not name.isdecimal()}
     return names | {name.partition(".")[0] for name in names}
 
 
-def find_header(rows: list[list[str]], columns: Columns) -> tuple[int, int]:
+def find_header(rows: list[list[str]], columns: DataColumns) -> tuple[int, int]:
     """How many familiar names the likeliest header has (at most 2), and its index."""
     wanted = named_columns(columns)
     usual = _usual_width(rows)
@@ -53,7 +53,7 @@ def find_header(rows: list[list[str]], columns: Columns) -> tuple[int, int]:
 
 
 def table_records(
-    rows: Iterator[Row], name: str, columns: Columns, note: Callable[[str], None], ragged: bool
+    rows: Iterator[Row], name: str, columns: DataColumns, note: Callable[[str], None], ragged: bool
 ) -> Records:
     """`ragged` allows cells to the right of the header, as in a sheet; in a CSV they are faults."""
     rows = (row for row in rows if isinstance(row.cells, BadRow) or filled(row.cells))
@@ -94,7 +94,7 @@ def table_records(
             yield SourceRecord(number, fields)
 
 
-def _has_unfamiliar_header(grid: list[list[str]], name: str, columns: Columns) -> bool:
+def _has_unfamiliar_header(grid: list[list[str]], name: str, columns: DataColumns) -> bool:
     first = [cell.strip() for cell in filled(grid[0])]
     if len(first) > 1 and first == [str(index) for index in range(len(first))]:
         return True  # How pandas writes columns without names.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, Self, TextIO
 
-from snugfit.data.columns import Columns
+from snugfit.data.columns import DataColumns
 from snugfit.data.readers.characters import lines
 from snugfit.data.readers.json_tables import table_rows, unwrapped
 from snugfit.data.readers.records import (
@@ -69,7 +69,7 @@ def starts_as_json(text: TextIO) -> bool:
 
 
 def read_json(
-    text: TextIO, name: str, columns: Columns, note: Callable[[str], None]
+    text: TextIO, name: str, columns: DataColumns, note: Callable[[str], None]
 ) -> tuple[str, Records]:
     """What the records' numbers count, and the records."""
     start = _start(text)
@@ -106,7 +106,7 @@ def _is_spread(start: str) -> bool:
         return sum(bool(line.strip()) for line in parsed.split("\n")) > 100
 
 
-def _records(values: Iterable[tuple[int, Any]], columns: Columns) -> Records:
+def _records(values: Iterable[tuple[int, Any]], columns: DataColumns) -> Records:
     for number, value in values:
         if isinstance(value, BadRow):
             yield SourceRecord(number, value)
@@ -115,7 +115,7 @@ def _records(values: Iterable[tuple[int, Any]], columns: Columns) -> Records:
 
 
 def _large_table(
-    text: TextIO, name: str, columns: Columns, note: Callable[[str], None]
+    text: TextIO, name: str, columns: DataColumns, note: Callable[[str], None]
 ) -> list[Any] | None:
     """The rows of an object that is too large for a record, if it is a table and the whole file."""
     text.seek(0)

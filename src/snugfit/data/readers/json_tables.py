@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any, TypeGuard
 
-from snugfit.data.columns import KNOWN, METADATA, Columns, canonical
+from snugfit.data.columns import KNOWN, METADATA, DataColumns, canonical
 from snugfit.data.readers.header import named_columns
 from snugfit.data.readers.records import BadRow
 from snugfit.errors import SnugfitError, quoted
@@ -13,7 +13,7 @@ _WRAPPERS = ("train", "data", "rows", "records", "examples", "items", "results",
 _OPENERS = ("system", "developer", "user", "human")
 
 
-def unwrapped(value: Any, columns: Columns) -> list[Any]:
+def unwrapped(value: Any, columns: DataColumns) -> list[Any]:
     """The rows in one of a file's many values: a list of them, a page of them, or just itself."""
     if _is_turns(value):
         return [{"messages": value}]
@@ -27,7 +27,7 @@ def unwrapped(value: Any, columns: Columns) -> list[Any]:
 
 
 def table_rows(
-    value: Any, name: str, columns: Columns, note: Callable[[str], None]
+    value: Any, name: str, columns: DataColumns, note: Callable[[str], None]
 ) -> list[Any] | None:
     """The rows of an object that is a whole file; None if it is a single record."""
     if not isinstance(value, dict):
@@ -40,7 +40,7 @@ def table_rows(
 
 
 def _table(
-    value: dict[str, Any], name: str, columns: Columns, note: Callable[[str], None]
+    value: dict[str, Any], name: str, columns: DataColumns, note: Callable[[str], None]
 ) -> list[Any] | None:
     if rows := _split(value):
         return rows
@@ -52,7 +52,7 @@ def _table(
     return value[key]
 
 
-def _wrapper(value: dict[str, Any], name: str, columns: Columns) -> str | None:
+def _wrapper(value: dict[str, Any], name: str, columns: DataColumns) -> str | None:
     """The key of the rows in `{"version": 1, "data": [...]}`."""
     keys = [key for key, inner in value.items() if _is_rows(inner)]
     for key in filter(keys.__contains__, _WRAPPERS):
@@ -91,7 +91,7 @@ def _by_column(value: dict[str, Any]) -> list[Any] | None:
     return None
 
 
-def _by_row(value: dict[str, Any], columns: Columns) -> list[Any] | None:
+def _by_row(value: dict[str, Any], columns: DataColumns) -> list[Any] | None:
     """pandas' `orient="index"`: each row under its number or id."""
     rows = list(value.values())
     if not all(isinstance(row, dict) for row in rows) or _familiarity(value, columns):
@@ -100,14 +100,14 @@ def _by_row(value: dict[str, Any], columns: Columns) -> list[Any] | None:
     return rows if is_numbered or (len(rows) > 1 and _familiarity(rows[0], columns)) else None
 
 
-def _familiarity(fields: dict[str, Any], columns: Columns, without: str | None = None) -> int:
+def _familiarity(fields: dict[str, Any], columns: DataColumns, without: str | None = None) -> int:
     """How much an object looks like an example: 2 for a conversation, or two familiar names."""
     if any(map(_is_turns, fields.values())):
         return 2
     return min(len(_familiar(fields.keys() - {without}, columns)), 2)
 
 
-def _familiar(keys: Iterable[str], columns: Columns) -> set[str]:
+def _familiar(keys: Iterable[str], columns: DataColumns) -> set[str]:
     return set(map(canonical, keys)) & ((KNOWN - METADATA) | named_columns(columns))
 
 

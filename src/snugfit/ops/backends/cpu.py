@@ -12,12 +12,12 @@ from snugfit.ops.backends import native, reference
 from snugfit.ops.backends.buffers import empty
 from snugfit.ops.formats import nf4
 from snugfit.ops.specs import (
+    BoundLinear,
     Heads,
     LinearOp,
     Norm,
     Packed,
     Precision,
-    Projector,
     Rotation,
     Span,
     needs_grad,
@@ -87,7 +87,7 @@ def should_use_amx(rows: int, precision: Precision) -> bool:
     return precision == "bf16" and rows >= _AMX_ROWS and native.uncapped() and _has_amx()
 
 
-def bind_for_decoding(op: LinearOp, general: Projector) -> Projector:
+def bind_for_decoding(op: LinearOp, general: BoundLinear) -> BoundLinear:
     """`linear_forward` with the layers checked only once. Many rows go to `general`."""
     kernels, layers = native.kernels(), native.layers(op.layers)
     outputs, ranks, dtype = layers.outputs, layers.ranks, op.dtype

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from snugfit.ops.backends import backend, cpu, reference
-from snugfit.ops.specs import LinearOp, Norm, Packed, Precision, Projection, needs_grad
+from snugfit.ops.specs import LinearOp, LinearWeights, Norm, Packed, Precision, needs_grad
 
 
 class _FusedLinear(torch.autograd.Function):
@@ -59,7 +59,7 @@ def _matmul(precision: Precision, x: Tensor, weight: Tensor | Packed) -> Tensor:
     """Inside an unfused linear, a frozen weight still goes to the kernels."""
     if needs_grad(weight):
         return reference.matmul(x, weight)
-    return linear(x, LinearOp([Projection(weight)], precision))
+    return linear(x, LinearOp([LinearWeights(weight)], precision))
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -10,7 +10,7 @@ import torch
 
 from snugfit.errors import SnugfitError
 from snugfit.ops.formats import nf4
-from snugfit.ops.specs import Projection
+from snugfit.ops.specs import LinearWeights
 
 REFERENCE = "reference"
 
@@ -66,7 +66,7 @@ def uncapped() -> bool:
     return isa() == _ORDER[-1]
 
 
-def layers(specs: Sequence[Projection]) -> Any:
+def layers(specs: Sequence[LinearWeights]) -> Any:
     """The layers, checked and bound to their tensors' current addresses."""
     return extension.Layers(specs)
 

@@ -39,7 +39,7 @@ class Grouped(Packed):
     @property
     def codebook(self) -> Tensor:
         """For the C++ kernels, which ask only for that of a 4-bit type."""
-        return CODEBOOKS[self.scheme.grid]
+        return CODEBOOKS[self.scheme.quant_type]
 
     def dequantize_rows(self, rows: slice | Tensor) -> Tensor:
         return unpack(self, rows).values()
@@ -67,7 +67,7 @@ def code_values(scheme: Scheme, device: torch.device | str = "cpu") -> Tensor:
         return (torch.arange(1 << scheme.bits, dtype=torch.float32, device="cpu") - middle).to(
             device
         )
-    return CODEBOOKS[scheme.grid].to(device)
+    return CODEBOOKS[scheme.quant_type].to(device)
 
 
 def apply_scales(groups: Tensor, scales: Tensor, offsets: Tensor | None, scheme: Scheme) -> Tensor:

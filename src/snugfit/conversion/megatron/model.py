@@ -11,7 +11,7 @@ from snugfit.families.spec import ModelSpec
 from snugfit.families.sublayers import Experts, LatentAttention, Mlp
 
 
-def read_architecture(values: Mapping[str, Any], where: str = "config.json") -> ModelSpec:
+def read_megatron_spec(values: Mapping[str, Any], where: str = "config.json") -> ModelSpec:
     """`read_spec`, for a model that Megatron can build."""
     if not find_family(values).megatron:
         known = [name for name, family in families().items() if family.megatron]
