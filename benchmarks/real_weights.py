@@ -16,14 +16,13 @@ import numpy as np
 import torch
 from harness import row, snugfit, table
 
-ROOT = Path(__file__).parents[1]
-sys.path.append(str(ROOT / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from exporting import llama_logits, our_logits
 from tiny_models import load_peer, peer_logits
 
 from snugfit.model.opening import open_model
 
-TICKETS = ROOT / "examples/tickets.csv"
+TICKETS = Path(__file__).parents[1] / "examples/tickets.csv"
 TEXT = "The capital of France is Paris, and in 1889 its best-known tower was"
 
 

@@ -15,6 +15,7 @@ from tiny_models import edit_json, save_tiny_model
 import snugfit
 from snugfit import SnugfitError
 from snugfit.checkpoints.run_folder import RunFolder
+from snugfit.families import families
 from snugfit.model import LanguageModel
 from snugfit.training import trainer_checkpoint
 
@@ -178,6 +179,20 @@ def test_an_option_that_stopped_qat_lacks_counts_as_its_default(
     with pytest.raises(SnugfitError, match="another batch-size"):
         train("out", resume=True, batch_size=2)
     assert train("out", resume=True) == unbroken
+
+
+@pytest.mark.parametrize("method", ["qlora", "full"])
+def test_a_run_that_began_in_transformers_resumes_on_our_decoder(
+    tune, stop_in_step, tmp_path, monkeypatch, method
+):
+    base = save_tiny_model(tmp_path / "base", "olmo2")
+    options = {"model": base, "method": method, "precision": "fp32"}
+    with monkeypatch.context() as patch:
+        patch.setattr(families()["olmo2"], "native", False)
+        unbroken = tune("unbroken", **options)
+        stop_in_step(2, **options)
+    resumed = tune(resume=True, **options)
+    assert resumed.eval_loss_after == pytest.approx(unbroken.eval_loss_after, rel=1e-3)
 
 
 def test_resuming_a_finished_run_returns_its_result(tune):

@@ -5,7 +5,7 @@ It is the same for any number of processes. Only rank 0 touches it, so machines 
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -66,11 +66,20 @@ def restore(folder: Path, tensors: Mapping[str, Tensor], group: ProcessGroup) ->
             scatter(whole, tensor)
 
 
+def _stored_keys(keys: Sequence[str]) -> dict[str, str]:
+    """By the name of the live tensor. The model's family may have moved from Transformers to our
+    decoder since, whose modules lack the wrappers `inner` and `linear`.
+    """
+    unwrapped = {key.replace("/inner.", "/").replace(".linear.", "."): key for key in keys}
+    return unwrapped | {key: key for key in keys}
+
+
 def _read_into(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     try:
         with safe_open(folder / CHECKPOINT_TENSORS, "pt") as stored:
-            names = tensors.keys() & stored.keys()
-            shapes = {name: stored.get_slice(name).get_shape() for name in names}
+            keys = _stored_keys(stored.keys())
+            names = tensors.keys() & keys.keys()
+            shapes = {name: stored.get_slice(keys[name]).get_shape() for name in names}
             tensors = {
                 name: tensor
                 for name, tensor in tensors.items()
@@ -89,6 +98,6 @@ def _read_into(folder: Path, tensors: Mapping[str, Tensor]) -> None:
         for part in parts.values():
             with safe_open(folder / CHECKPOINT_TENSORS, "pt") as stored:
                 for name in part:
-                    tensors[name].copy_(stored.get_tensor(name))
+                    tensors[name].copy_(stored.get_tensor(keys[name]))
     except (OSError, SafetensorError) as error:
         raise SnugfitError(f"The checkpoint {folder} is damaged: {error}.") from None
