@@ -62,8 +62,11 @@ def compare(model: str, arguments: Any) -> None:
     print(f"{machine['name']}, in {dtype}")
     shape = [arguments.batch_size, arguments.length]
     run = partial(isolated, measure, shape=shape, steps=arguments.steps, model=model)
-    peers = [("PEFT", False)] + [("PEFT", True)] * bool(find_spec("bitsandbytes"))
-    peers += [("Unsloth", True)] * bool(find_spec("unsloth"))
+    peers = [("PEFT", False)]
+    if find_spec("bitsandbytes"):
+        peers.append(("PEFT", True))
+    if find_spec("unsloth"):
+        peers.append(("Unsloth", True))
     for recompute in (False, True):
         title = "with recomputation" if recompute else "without recomputation"
         table([title, "tokens/s", "MiB", "Snugfit's speed over it", "Snugfit's share of it"])

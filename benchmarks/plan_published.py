@@ -248,7 +248,9 @@ def predict_finetune(run):
     job = PlanJob(spec, cluster, size * gpus, number(run, "seq"), bits, rank=8, targets=targets)
     recomputes = "checkpointing" in run["notes"] or "not stated" in run["notes"]
     recomputes = recomputes or (lit and gpus > 1)  # its FSDP strategy does
-    pins = Pins(1, 1, 1, gpus, 1, 1, 3 * (gpus > 1), size, False, "full" if recomputes else "none")
+    pins = Pins(
+        1, 1, 1, gpus, 1, 1, 3 if gpus > 1 else 0, size, False, "full" if recomputes else "none"
+    )
     planner = Planner(job, pins)
     return (planner.fastest(1) or planner.closest(1))[0]
 

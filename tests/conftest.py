@@ -2,8 +2,12 @@ import pytest
 from tiny_models import save_tiny_model
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    """The longest go first, so that no worker is left to finish one alone."""
+    for item in items:
+        if "from_hub" in item.fixturenames:
+            item.add_marker(pytest.mark.network)
+    # The longest go first, so that no worker is left to finish one alone.
     items.sort(key=lambda item: item.path.name not in ("test_builds.py", "test_simulated_gpu.py"))
 
 

@@ -9,18 +9,21 @@ from transformers import PreTrainedTokenizerFast
 from snugfit.data import Tokenizer, load_examples
 
 
-def _tokenizer_files(name):
-    return Path(snapshot_download(name, allow_patterns=["*config.json", "tokenizer.json"]))
+@pytest.fixture(scope="session")
+def from_hub():
+    """Downloads a tokenizer. Every test that depends on this is marked `network`."""
+    files = ["*config.json", "tokenizer.json"]
+    return lambda name: Path(snapshot_download(name, allow_patterns=files))
 
 
 @pytest.fixture(scope="session")
-def base_folder():
-    return _tokenizer_files("HuggingFaceTB/SmolLM2-135M")
+def base_folder(from_hub):
+    return from_hub("HuggingFaceTB/SmolLM2-135M")
 
 
 @pytest.fixture(scope="session")
-def instruct_folder():
-    return _tokenizer_files("HuggingFaceTB/SmolLM2-135M-Instruct")
+def instruct_folder(from_hub):
+    return from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")
@@ -34,8 +37,8 @@ def instruct(instruct_folder):
 
 
 @pytest.fixture(scope="session")
-def gpt2():
-    return Tokenizer.load(_tokenizer_files("openai-community/gpt2"))
+def gpt2(from_hub):
+    return Tokenizer.load(from_hub("openai-community/gpt2"))
 
 
 @pytest.fixture

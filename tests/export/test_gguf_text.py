@@ -159,6 +159,7 @@ def test_the_plain_format_has_one_bos_in_transformers_and_llama_cpp(train, tmp_p
     )
 
 
+@pytest.mark.network
 def test_smollm2s_own_tokenizer_survives(tmp_path):
     base = save_tiny_model(tmp_path / "base", vocab_size=49152, num_hidden_layers=1)
     for name in ("tokenizer.json", "tokenizer_config.json"):

@@ -82,6 +82,14 @@ def test_of_a_multimodal_model_the_language_model_is_planned(plan, caplog, outer
     assert "Only the language model" in caplog.text and "does not know" not in caplog.text
 
 
+def test_a_multimodal_model_is_not_planned_with_shards_that_finetune_would_refuse(config):
+    text = json.loads((config() / "config.json").read_text())
+    whole = config(model_type="llava", text_config=text)
+    assert "--shard" in snugfit.plan(config(), gpu="a100", gpus=2, shard=True).command
+    with pytest.raises(SnugfitError, match="own decoder"):
+        snugfit.plan(whole, gpu="a100", gpus=2, shard=True)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

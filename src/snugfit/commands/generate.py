@@ -44,7 +44,8 @@ def generate(options: GenerateOptions, on_text: OnText | None = None) -> Generat
 
     started = time.perf_counter()
     answers = generator.answer([each.question for each in asked], prompts, on_text)
-    speed = sum(each.tokens + each.stopped for each in answers) / (time.perf_counter() - started)
+    tokens = sum(each.tokens + 1 if each.stopped else each.tokens for each in answers)
+    speed = tokens / (time.perf_counter() - started)
     return GenerateResult(answers, speed, model.precision, ops.kernels(model.device))
 
 

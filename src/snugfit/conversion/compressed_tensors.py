@@ -12,6 +12,7 @@ from snugfit.checkpoints.quantization_config import KEY
 from snugfit.conversion.folder import Folder
 from snugfit.conversion.target import ExportSource
 from snugfit.errors import SnugfitError
+from snugfit.families.others import OVERFLOW_IN_FP16
 from snugfit.inference.fidelity import logits_from
 from snugfit.model import Batch
 from snugfit.model.merging import panels_of
@@ -39,9 +40,9 @@ class CompressedTensors(Folder):
                 f"compressed-tensors holds int4 or int8 weights alone, and {stored.name} {fault}; "
                 f"{_ADVICE}."
             )
-        # Readers give the scales the model's type, and ours are fp16. Gemma overflows in that.
-        is_gemma = stored.info.architecture.startswith("gemma")
-        self._dtype = source.dtype or (torch.bfloat16 if is_gemma else torch.float16)
+        # Readers give the scales the model's type, and ours are fp16. Some models overflow in that.
+        overflows = stored.info.architecture.startswith(OVERFLOW_IN_FP16)
+        self._dtype = source.dtype or (torch.bfloat16 if overflows else torch.float16)
         super().__init__(source, self._dtype)
         self._dynamic, tensors = stored.quantization.dynamic, stored.quantization.tensors
         self._schemes = {n: tensors[n].scheme for n in self.merged.modules if n in tensors}

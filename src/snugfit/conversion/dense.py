@@ -41,6 +41,7 @@ class StateDict(HuggingFace):
         write_files({folder / _STATE_DICT: plan})
 
     def logits(self, path: Path, batch: Batch) -> Tensor:
+        torch.load(path / _STATE_DICT, weights_only=True, mmap=True)  # PyTorch must accept it too
         lazy = read_torch_file(path / _STATE_DICT)
         if self.source.stored.info.native:
             tensors = Tensors(lambda name: lazy[name].map(), lambda name: panels_of(lazy[name]))

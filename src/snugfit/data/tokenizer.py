@@ -177,7 +177,7 @@ class Tokenizer:
         start = int(np.flatnonzero(~example.trained)[-1]) + 1
         if start == 1:
             start = max(len(ids) // 2, 1)
-        end = len(ids) - (ids[-1] in self.stop_ids)
+        end = len(ids) - (1 if ids[-1] in self.stop_ids else 0)
         return ids[:start], self.decode(ids[start:end])
 
     def spans(self, example: Example) -> list[tuple[str, bool]]:

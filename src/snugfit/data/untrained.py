@@ -20,7 +20,7 @@ def is_untrained(folder: Path, token: int, others: Iterable[int]) -> bool:
     try:
         weights = Weights(weight_files(folder))
         heads = [name for head in _HEADS for name in weights.entries if name.endswith(head)]
-        matrix = weights.map(heads[0])
+        matrix = weights.lazy(heads[0], integers=False).map()  # packed codes tell nothing
         row = matrix[token].float()
     except (SnugfitError, IndexError):
         return False

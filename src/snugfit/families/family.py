@@ -47,7 +47,9 @@ class Family:
 
     gguf: str | None = None  # llama.cpp's name for the architecture
     gguf_interleaves_rope = False  # there, RoPE pairs neighbouring channels, not the two halves
-    gguf_has_yarn, gguf_reads_head_dim, gguf_reads_biases = True, True, False
+    gguf_reads_head_dim, gguf_reads_biases = True, False
+    # Its kinds of RoPE scaling besides `linear`. With `rope_freqs` it has every fixed kind.
+    gguf_ropes: Sequence[str] = ("yarn",)
     # Modules that the `gguf` package misnames. Several names split a fused matrix evenly.
     gguf_names: Mapping[str, Sequence[str]] = {}
 

@@ -4,10 +4,7 @@ from dataclasses import replace
 
 from snugfit.families.family import Family
 from snugfit.families.spec import ModelSpec
-from snugfit.families.sublayers import (
-    Attention,
-    Sublayer,
-)
+from snugfit.families.sublayers import Attention, Sublayer
 
 
 class Gemma2(Family, model_type="gemma2"):
@@ -26,7 +23,7 @@ class Gemma2(Family, model_type="gemma2"):
     }
     activation_key, norm_offset = "hidden_activation", 1.0
     unsupported = {"use_bidirectional_attention": False}
-    gguf, gguf_has_yarn = "gemma2", False
+    gguf, gguf_ropes = "gemma2", ()
     layers_of_27b = 46  # by which llama.cpp picks the scale of attention
 
     def spec(self) -> ModelSpec:

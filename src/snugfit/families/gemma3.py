@@ -7,10 +7,7 @@ from typing import Any
 
 from snugfit.families.family import FULL, SLIDING
 from snugfit.families.gemma2 import Gemma2
-from snugfit.families.sublayers import (
-    Attention,
-    RopeSpec,
-)
+from snugfit.families.sublayers import Attention, RopeSpec
 
 
 class Gemma3(Gemma2, model_type="gemma3_text"):

@@ -7,3 +7,4 @@ class Llama(Family, model_type="llama"):
     defaults = {"attention_bias": False, "mlp_bias": False}
     megatron = True
     gguf, gguf_interleaves_rope, gguf_reads_biases = "llama", True, True
+    gguf_ropes = ("yarn", "longrope", "rope_freqs")

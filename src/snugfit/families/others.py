@@ -15,6 +15,8 @@ from snugfit.families.sublayers import Attention, RopeSpec, Sublayer
 
 # The `model_type`s whose checkpoints store matrices as [inputs, outputs].
 TRANSPOSED = ("gpt2", "openai-gpt")
+# How the `model_type`s begin whose activations outgrow fp16.
+OVERFLOW_IN_FP16 = ("gemma",)
 
 
 def has_towers(values: Mapping[str, Any]) -> bool:

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from snugfit.families.family import Family
-from snugfit.families.sublayers import (
-    RopeSpec,
-)
+from snugfit.families.sublayers import RopeSpec
 
 
 class Phi3(Family, model_type="phi3"):
@@ -19,6 +17,7 @@ class Phi3(Family, model_type="phi3"):
     }
     qkv_names, up_names = ("self_attn.qkv_proj",), ("mlp.gate_up_proj",)
     gguf, gguf_reads_head_dim = "phi3", False
+    gguf_ropes = ("yarn", "longrope")
 
     def rope_from(self, parameters: Mapping[str, Any], theta_key: str) -> RopeSpec:
         if parameters.get("rope_type", parameters.get("type")) in ("su", "yarn"):

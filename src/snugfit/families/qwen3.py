@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from snugfit.families.family import Family
 from snugfit.families.qwen2 import Qwen2
-from snugfit.families.sublayers import (
-    Attention,
-)
+from snugfit.families.sublayers import Attention
 
 
 class Qwen3(Qwen2, model_type="qwen3"):

@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from snugfit.families.family import Family
 from snugfit.families.spec import ModelSpec
-from snugfit.families.sublayers import (
-    Attention,
-)
+from snugfit.families.sublayers import Attention
 
 
 class SmolLM3(Family, model_type="smollm3"):

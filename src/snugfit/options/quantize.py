@@ -64,7 +64,8 @@ class QuantizeOptions(CalibrationOptions):
     steps: Annotated[int, Option("optimizer steps to take", at_least=1)] = 100
     batch_size: Annotated[int, Option("examples in one optimizer step", at_least=1)] = 4
     micro_batch: Annotated[
-        int | None, Option("examples in one pass; it changes memory, not the update", at_least=1)
+        int | None,
+        Option("examples in a micro-batch; it changes memory, not the update", at_least=1),
     ] = None
     lr: Annotated[
         float | None, Option("peak learning rate (default: suited to the scales)", above=0)

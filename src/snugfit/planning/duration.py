@@ -71,8 +71,10 @@ def _measure(job: FinetuneJob, size: Size) -> tuple[int, list[Measurement]]:
     bits = 4 if job.start.prequantized and job.base_bits != 8 else job.base_bits
     whole = Setting(job.method, job.precision, job.lora, 1, job.device, bits)
     profiler = Profiler(adapter, folder, _REPEATS, math.inf, times_only=True)
-    nearest_first = [*range(fewest, 2 * fewest + 1), *range(fewest - 1, 1, -1)]
-    for slices in nearest_first if fewest > 1 else []:
+    nearest_first = (
+        [*range(fewest, 2 * fewest + 1), *range(fewest - 1, 1, -1)] if fewest > 1 else []
+    )
+    for slices in nearest_first:
         setting = dataclasses.replace(whole, tp=slices)
         try:
             adapter.build(folder, setting)

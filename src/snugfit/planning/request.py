@@ -84,8 +84,10 @@ def read_language_model(values: dict[str, Any], where: str) -> ModelSpec:
     if has_towers(values):
         log.warning("Only the language model of %s is planned, not its other towers.", where)
     if find_family(values) is Unknown and isinstance(values.get("text_config"), dict):
-        values = values["text_config"] | {"dtype": stored_dtype(values)}
-    spec = read_spec(values, where)
+        spec = read_spec(values["text_config"] | {"dtype": stored_dtype(values)}, where)
+        spec.family.native = False  # `finetune` leaves the whole model to Transformers
+    else:
+        spec = read_spec(values, where)
     if type(spec.family) is Unknown:
         log.warning(
             f"The planner does not know {spec.family.model_type!r}, and takes its layers for "

@@ -29,8 +29,8 @@ class HessianSum:
             last = first + _PANEL
             self._lower[first:last, :last] += x[:, first:last].T @ x[:, :last]
         if error is not None:
-            product = error.to(self._dtype).T @ x
-            self.cross = product.float() if self.cross is None else self.cross.add_(product)
+            cross = error.to(self._dtype).T @ x
+            self.cross = cross.float() if self.cross is None else self.cross.add_(cross)
 
     def total(self) -> Tensor:
         return self._lower.tril().add_(self._lower.tril(-1).T)

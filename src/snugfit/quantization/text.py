@@ -78,8 +78,8 @@ class CalibrationText:
         examples, order = self.examples, self._order(self.examples)
         enough = np.searchsorted(examples.lengths[order].cumsum(), self._options.calibration_tokens)
         drawn = examples.subset(order[: enough + 1])
-        passes = split_by_tokens(drawn.lengths.tolist(), _TOKENS_AT_ONCE)
-        return [Batch.pack(drawn.subset(each), self._device) for each in passes]
+        micro_batches = split_by_tokens(drawn.lengths.tolist(), _TOKENS_AT_ONCE)
+        return [Batch.pack(drawn.subset(each), self._device) for each in micro_batches]
 
     @property
     def is_at_hand(self) -> bool:

@@ -1,1 +1,1 @@
-"""The trainer, and what a long run needs around it: batches, checkpoints and teams."""
+"""The trainer, and what a long run needs around it: batches, checkpoints and process groups."""

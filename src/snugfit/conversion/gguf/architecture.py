@@ -74,8 +74,10 @@ class GgufArchitecture:
         return self._family.norm_offset if name.endswith("norm.weight") else 0.0
 
     def _reordered(self, name: str, rows: Tensor, back: bool = False) -> Tensor:
-        is_rotated = name.split(".")[-2] in ("q_proj", "k_proj")
-        if not (is_rotated and self._family.gguf_interleaves_rope):
+        if not self._family.gguf_interleaves_rope:
+            return rows
+        query, key, _ = self._family.qkv_names  # so a fused QKV cannot pass unnoticed
+        if not name.rpartition(".")[0].endswith((query, key)):
             return rows
         pairs = self._attention.head_dim // 2
         by_head = rows.unflatten(0, (-1, pairs, 2) if back else (-1, 2, pairs))

@@ -34,9 +34,8 @@ class GgufLora(Target):
             )
         self._merged = Merged(stored.on_base(16))  # the base that llama.cpp will be given
         self.is_faithful = not stored.rounds_base
-        self._architecture = GgufArchitecture(
-            self._merged, lambda _: None
-        )  # its notes are the base's
+        # Its notes would be about the base.
+        self._architecture = GgufArchitecture(self._merged, lambda _: None)
         kind, settings = TYPES.get(source.options.dtype, TYPES["fp32"]), adapter.settings
         # llama.cpp scales by one alpha over each module's rank. B makes up any difference.
         self._alpha = settings.scale * settings.rank or 1.0

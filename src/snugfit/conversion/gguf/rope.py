@@ -46,7 +46,7 @@ def describe_rope(
     scaling: dict[str, Value] = {}
     tensors = {}
     if rope.long_inv_freq is not None:
-        if family.gguf not in ("llama", "phi3"):
+        if "longrope" not in family.gguf_ropes:
             raise refusal
         scaling = {"type": "longrope", "original_context_length": original}
         tensors["rope_factors_long.weight"] = plain / rope.long_inv_freq
@@ -58,12 +58,12 @@ def describe_rope(
     elif _same(rope.inv_freq, plain / factor):
         if not math.isclose(factor, 1, rel_tol=1e-5):
             scaling = {"type": "linear", "factor": factor}
-    elif family.gguf_has_yarn and _same(
+    elif "yarn" in family.gguf_ropes and _same(
         rope.inv_freq, read_rope(usual_yarn, channels, original).inv_freq
     ):
         scaling = {"type": "yarn", "factor": yarn, "original_context_length": original}
         gain /= 1 + 0.1 * math.log(yarn)  # llama.cpp applies this much by itself
-    elif family.gguf == "llama":
+    elif "rope_freqs" in family.gguf_ropes:
         tensors["rope_freqs.weight"] = plain / rope.inv_freq
     else:
         raise refusal

@@ -120,7 +120,7 @@ def _as_shown(cell: Any) -> str:
         if not (style := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or "")):
             return f"{value:.15g}"
         digits, decimals, percent = len(style[1]), len(style[2] or ""), style[3]
-        width = digits + decimals + bool(decimals)
+        width = digits + decimals + (1 if decimals else 0)
         return f"{value * (100 if percent else 1):0{width}.{decimals}f}{percent}"
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()

@@ -85,7 +85,7 @@ def pack(weight: Unpacked) -> Grouped:
     blocks = F.pad(codes, (0, -width % BLOCK)).view(rows, -1, BLOCK)
     parts = [blocks]
     if scheme.bits < 8:
-        low = 4 * (scheme.bits >= 4)
+        low = 4 if scheme.bits >= 4 else 0
         parts = [blocks[..., 0::2] << 4 | blocks[..., 1::2] & 15] if low else []
         for bit in range(low, scheme.bits):
             plane = (blocks >> bit & 1).unflatten(2, (-1, 8)) << _shifts(codes)
@@ -99,7 +99,7 @@ def unpack(weight: Grouped, rows: slice | Tensor = slice(None)) -> Unpacked:
     scheme = weight.scheme
     codes = blocks = weight.codes[rows].unflatten(1, (-1, BLOCK * scheme.bits // 8))
     if scheme.bits < 8:
-        low = 4 * (scheme.bits >= 4)
+        low = 4 if scheme.bits >= 4 else 0
         pairs, planes = blocks[..., : 8 * low], blocks[..., 8 * low :]
         codes = blocks.new_zeros((*blocks.shape[:2], BLOCK))
         if low:
