@@ -23,7 +23,7 @@ ROWS = [{"prompt": f"{x} {n}", "response": y} for n in range(12) for x, y in COL
 GENTLY = {"lr": 3e-4, "steps": 150, "eval_fraction": 0}
 BRIEFLY = {"steps": 1, "lr": 1e-9, "eval_data": "data.jsonl", "samples": 0}
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ def test_without_a_compiler_the_build_goes_on_and_says_so(tmp_path):
     assert done.returncode == 0 and b"need a C++ compiler" in done.stderr
 
 
+@pytest.mark.slow
 def test_without_its_kernels_a_command_works_and_warns_once(tiny_model):
     script = """
 import sys

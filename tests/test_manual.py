@@ -59,6 +59,7 @@ def desk(stock, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("desk")
 @pytest.mark.parametrize("block", list(blocks("sh")))
 def test_the_commands_run(block, capsys):
@@ -81,6 +82,7 @@ def test_the_commands_run(block, capsys):
         assert out and not re.search(r"[\r\x1b]| no effect ", out + err)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("desk")
 @pytest.mark.parametrize("block", list(blocks("python")))
 def test_the_programs_run(block):
@@ -115,6 +117,7 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles]
 
 
+@pytest.mark.slow
 def test_qlora_from_scratch_learns_on_a_frozen_base(capsys):
     runpy.run_path(str(ROOT / "examples/qlora_from_scratch.py"))
     shown = capsys.readouterr().out
@@ -123,6 +126,7 @@ def test_qlora_from_scratch_learns_on_a_frozen_base(capsys):
     assert shown.count("has rank 4") == 4
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("desk")
 def test_finetune_and_quantize(capsys):
     shutil.copy(ROOT / "examples/finetune_and_quantize.py", "examples")

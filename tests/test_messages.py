@@ -4,7 +4,11 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
+
 import snugfit
+
+pytestmark = pytest.mark.slow
 
 SPEAKERS = {"SnugfitError", "info", "warning", "note", "_warn"}
 # What is copied, or worded elsewhere, may end a message without a full stop.

@@ -12,6 +12,8 @@ from tiny_models import edit_json
 import snugfit
 from snugfit import SnugfitError
 
+pytestmark = pytest.mark.slow
+
 SECRET = "account 4711"
 QUICK = {"steps": 2, "rank": 2, "precision": "fp32"}
 

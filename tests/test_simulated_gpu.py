@@ -25,6 +25,7 @@ def run(*words, **variables):
     return done.stdout
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tests in gpu/ run on the real one")
 def test_the_gpus_tests_pass_on_a_simulated_one(tmp_path):
@@ -33,6 +34,7 @@ def test_the_gpus_tests_pass_on_a_simulated_one(tmp_path):
     assert " passed" in report and "skipped" not in report
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize(
     "target", ["80 bf16", "90 bf16 int3/64/zero_point iq4_nl/32 int8/channel/minimum", "75 fp16"]

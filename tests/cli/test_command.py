@@ -145,6 +145,7 @@ def test_a_mistake_gets_one_line(
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_no_network_gets_one_line(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     arguments = [*SNUGFIT, "finetune", "some/model", TICKETS, "-o", tmp_path / "run"]
@@ -153,6 +154,7 @@ def test_no_network_gets_one_line(tmp_path):
     assert re.fullmatch("error: some/model .*network.*\n", done.stderr)
 
 
+@pytest.mark.slow
 def test_each_command_prints_a_summary_or_one_json_object(command, tiny_model, tmp_path):
     run = tmp_path / "run"
     tune = ["finetune", tiny_model, TICKETS, "-o", run, "--steps", 2, "--overwrite"]
@@ -198,6 +200,7 @@ def test_a_closed_pipe_ends_quietly():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_exits_without_a_traceback(tiny_model, tmp_path):
     arguments = [*SNUGFIT, "finetune", tiny_model, TICKETS, "-o", tmp_path, "--steps", "100000"]
     process = subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True)

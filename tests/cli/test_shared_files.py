@@ -6,6 +6,8 @@ import pytest
 
 import snugfit
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"prompt": "sky", "response": "blue"}]
 
 

@@ -83,6 +83,7 @@ def test_what_megatron_would_compute_differently_is_said(model_of, tmp_path, fam
     assert caveat in " ".join(snugfit.convert(source, to="megatron", dry_run=True).caveats)
 
 
+@pytest.mark.slow
 def test_diff_finds_one_bit_across_formats(model_of, converted, run):
     def flip(content):
         content["model"]["decoder.layers.1.mlp.linear_fc1.weight"].view(torch.int32)[-1, 3] ^= 1

@@ -1,8 +1,11 @@
 """Key names that nothing here can load, as Megatron's and MindSpeed-MM's sources spell them."""
 
+import pytest
 import torch
 from convertible_models import assert_same_tensors, edit_ranks, load_rank, load_tensors
 from torch.distributed.checkpoint import FileSystemReader
+
+pytestmark = pytest.mark.slow
 
 VISION, AUDIO = "image_encoder.encoder.", "audio_encoder.encoder."
 

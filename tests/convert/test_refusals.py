@@ -174,6 +174,7 @@ def test_a_bias_that_training_filled_is_not_dropped(model_of, converted, refused
     refused("linear_fc2.bias' is no longer zero", checkpoint, "hf")
 
 
+@pytest.mark.slow
 def test_a_foreign_checkpoint_needs_the_right_config(model_of, converted, refused):
     checkpoint = as_foreign(converted(model_of()))
     refused("carries no config.*--hf-config", checkpoint, "hf")
@@ -185,6 +186,7 @@ def test_a_foreign_checkpoint_needs_the_right_config(model_of, converted, refuse
         snugfit.diff(larger, model_of())
 
 
+@pytest.mark.slow
 def test_a_given_config_is_compared_with_the_checkpoints_own(model_of, converted, refused):
     checkpoint = converted(model_of())
     same_shapes = model_of(num_attention_heads=8, num_key_value_heads=4, head_dim=6)
@@ -282,6 +284,7 @@ class MakesAFolder:
         return os.mkdir, (self.path,)
 
 
+@pytest.mark.slow
 def test_pickles_are_read_without_running_them(model_of, converted, refused, tmp_path):
     marker = MakesAFolder(tmp_path / "ran")
     args = argparse.Namespace(hook=marker, params_dtype=torch.bfloat16, num_layers=4)
@@ -294,6 +297,7 @@ def test_pickles_are_read_without_running_them(model_of, converted, refused, tmp
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["legacy", "torch_dist"])
 def test_damaged_headers_give_one_line_or_the_same_tensors(model_of, converted, layout):
     source = model_of(num_hidden_layers=1)
@@ -353,6 +357,7 @@ def test_a_tracker_or_record_that_cannot_be_followed(model_of, converted, refuse
     refused("upgrade Snugfit", checkpoint / "release", "hf")
 
 
+@pytest.mark.slow
 def test_only_an_untouched_earlier_output_is_replaced(source, converted):
     def again(origin, target, **options):
         snugfit.convert(origin, target, to="megatron", tp=2, **options)

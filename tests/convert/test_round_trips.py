@@ -25,6 +25,8 @@ from snugfit import SnugfitError
 from snugfit.checkpoints.streaming import safetensors_files
 from snugfit.families import families
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = [{}, {"tp": 2, "pp": 2}, {"pp": 2, "vpp": 2}, {"tp": 2, "pp": 3, "layers": (1, 0, 3)}]
 EXPERT_LAYOUTS = [{"ep": 4}, {"tp": 2, "pp": 2, "ep": 2}, {"tp": 2, "ep": 2, "etp": 1}]
 STYLES = [(layout, names) for layout in ("legacy", "torch_dist") for names in ("local", "te")]

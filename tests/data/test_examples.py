@@ -182,6 +182,7 @@ def test_an_unwritable_cache_costs_only_the_reuse(base, save, monkeypatch, caplo
     assert "SNUGFIT_CACHE" in caplog.text
 
 
+@pytest.mark.slow
 def test_reading_text_imports_nothing_heavy():
     code = "import sys, snugfit.data; print(*{'torch', 'pyarrow', 'openpyxl'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

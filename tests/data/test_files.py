@@ -224,6 +224,7 @@ def test_a_wrapper_names_the_records_that_are_not_read(save, pairs, caplog):
     assert "read the records under 'train', and not 'test'." in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_table_in_one_object_may_be_larger_than_a_record(indent, save, monkeypatch):
     texts = [f"{n} " + "x" * (MAX_RECORD_CHARACTERS // 16) for n in range(17)]
@@ -237,6 +238,7 @@ def test_a_table_in_one_object_may_be_larger_than_a_record(indent, save, monkeyp
         read_prompts(path)
 
 
+@pytest.mark.slow
 def test_a_record_in_a_table_keeps_its_limit(save):
     path = save("a.json", json.dumps({"data": [{}, {"text": "x" * MAX_RECORD_CHARACTERS}]}))
     with pytest.raises(SnugfitError, match="record 2: the record is over the limit"):

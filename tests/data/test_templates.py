@@ -257,6 +257,7 @@ def test_text_that_spells_a_special_token_stays_text(name, request):
     assert controls == [i for i in tokenizer.encode_prompt("hi") if i in tokenizer.stop_ids]
 
 
+@pytest.mark.slow
 def test_a_base_model_ends_on_its_pretrained_eos_and_the_run_keeps_the_format(base, base_folder):
     examples = load_examples([{"prompt": "my card", "response": "lost"}], base)
     ids = examples[0].ids.tolist()

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 FORMATS = ["hf", "pytorch", "peft", "bitsandbytes", "gguf"]
 
 
+@pytest.mark.slow
 def test_the_command_prints_types_and_distances(qlora, tmp_path, capsys):
     assert main(["export", str(qlora), "-o", str(tmp_path / "m.gguf"), "--dtype", "q8_0"]) == 0
     printed = capsys.readouterr().out
@@ -33,6 +34,7 @@ def test_the_command_prints_types_and_distances(qlora, tmp_path, capsys):
     assert (result["format"], result["check"]) == ("hf", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hf", "pytorch", "gguf"])
 def test_an_export_that_went_wrong_is_caught_and_the_old_one_stays(
     qlora, tmp_path, monkeypatch, kind
@@ -55,6 +57,7 @@ def test_a_full_disk_is_refused_first(qlora, tmp_path, monkeypatch, kind):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_overwrite_replaces_nothing_but_an_export(base, qlora, tmp_path):
     snugfit.export(qlora, tmp_path / "out")
     (tmp_path / "out/.DS_Store").touch()  # from a look in the Finder
@@ -150,6 +153,7 @@ def test_other_quantized_checkpoints_are_refused_by_name(tmp_path, settings, nam
         open_model(base)
 
 
+@pytest.mark.slow
 def test_an_adapter_that_added_tokens_keeps_them_through_training_and_export(base, train, tmp_path):
     adapter = tmp_path / "adapter"
     save_peft_adapter(base, adapter, 262, modules_to_save=["embed_tokens", "lm_head", "norm"])
@@ -172,6 +176,7 @@ def test_an_adapter_that_added_tokens_keeps_them_through_training_and_export(bas
     assert peer.apply_chat_template([{"role": "user", "content": "a"}])["input_ids"][-1] == 260
 
 
+@pytest.mark.slow
 def test_a_run_that_does_not_think_is_prompted_so(train, tmp_path):
     template = (
         "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
@@ -188,6 +193,7 @@ def test_a_run_that_does_not_think_is_prompted_so(train, tmp_path):
     assert peer.apply_chat_template(chat, **how, enable_thinking=True) == "a<|im_end|>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hf", "pytorch", "gguf"])
 def test_tensors_that_pass_in_many_pieces_give_the_same_export(qlora, tmp_path, monkeypatch, kind):
     options = {"format": kind, "dtype": "q4_0" if kind == "gguf" else "bf16"}
@@ -201,6 +207,7 @@ def test_tensors_that_pass_in_many_pieces_give_the_same_export(qlora, tmp_path, 
     assert (tmp_path / "a/out" / name).read_bytes() == (tmp_path / "b/out" / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_calibrated_export_may_have_shards_smaller_than_its_tensors(base, tmp_path):
     options = {"format": "bitsandbytes", "data": ROWS, "calibration_tokens": 256}
     snugfit.export(base, tmp_path / "one", **options)

@@ -49,6 +49,7 @@ def assert_holds(folder, tensors):
     assert all(torch.equal(found[name].float(), each) for name, each in tensors.items())
 
 
+@pytest.mark.slow
 def test_it_is_merged_quantized_and_exported(extra, tmp_path):
     snugfit.finetune(tmp_path / "base", ROWS, tmp_path / "run", steps=1, method="qlora", samples=0)
     for kind in ("hf", "bitsandbytes"):

@@ -156,6 +156,7 @@ def test_a_mixed_model_arrives_with_its_codes(base, tmp_path, each_backend):
     assert_llama_cpp_agrees(source, tmp_path / "m.gguf", tolerance=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "most"),
     [
@@ -189,6 +190,7 @@ def test_a_width_that_blocks_do_not_divide_stays_16_bit_and_is_printed(tmp_path)
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_llama_cpp_applies_a_lora_at_each_modules_scale(tmp_path, family):
     base = save_tiny_model(tmp_path / "base", family)
@@ -220,6 +222,7 @@ def test_the_older_layout_of_rope_gives_the_same_file(tmp_path):
     assert (tmp_path / "new/m.gguf").read_bytes() == (tmp_path / "old/m.gguf").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quant_type", ["iq4_nl", "int4"])
 def test_what_quantize_aims_at_gguf_is_not_rounded_again(qlora, tmp_path, quant_type):
     options = {"for_export": "gguf", "type": quant_type, "embeddings": "int8", "bits_per_weight": 5}

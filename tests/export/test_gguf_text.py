@@ -141,6 +141,7 @@ def test_a_space_before_only_the_first_text_is_right_where_it_is_used(tmp_path):
     assert assert_same_ids(chat, "<|im_start|>it<|im_end|> done", "chat.gguf").notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [GEMMA, MISTRAL], ids=["Gemma", "Mistral"])
 def test_the_plain_format_has_one_bos_in_transformers_and_llama_cpp(train, tmp_path, steps):
     tuned = train(save_with(tmp_path / "base", sentencepiece(**steps)), steps=1)
@@ -159,6 +160,7 @@ def test_the_plain_format_has_one_bos_in_transformers_and_llama_cpp(train, tmp_p
     )
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_smollm2s_own_tokenizer_survives(tmp_path):
     base = save_tiny_model(tmp_path / "base", vocab_size=49152, num_hidden_layers=1)
@@ -198,6 +200,7 @@ def taught(base, train, tmp_path_factory):
     return tuned, folder, answer.text
 
 
+@pytest.mark.slow
 def test_llama_cpp_prompts_a_plain_run_as_we_do_and_stops(taught):
     tuned, folder, answer = taught
     tokenizer, port = open_model(tuned).tokenizer(), free_port()
@@ -236,6 +239,7 @@ def assert_same_prompts(chat, model):
         assert rendered == tokenizer.decode(tokenizer.encode_prompt(messages))
 
 
+@pytest.mark.slow
 def test_ollama_prompts_a_plain_run_as_we_do_and_stops(taught, ollama):
     tuned, folder, answer = taught
     chat = ollama(folder)
@@ -244,6 +248,7 @@ def test_ollama_prompts_a_plain_run_as_we_do_and_stops(taught, ollama):
     assert (reply["message"]["content"], reply["done_reason"]) == (answer, "stop")
 
 
+@pytest.mark.slow
 def test_a_templates_text_stays_text_in_ollama(ollama, tmp_path):
     base = save_tiny_model(tmp_path / "base", chat_template=CHATML)
     assert not snugfit.export(base, tmp_path / "out", format="gguf").notes
@@ -260,6 +265,7 @@ DATED = (
 )
 
 
+@pytest.mark.slow
 def test_servers_prompt_with_the_tools_and_the_date_of_training(tmp_path):
     base = save_tiny_model(tmp_path / "base", chat_template=DATED)
     tools = [{"type": "function", "function": {"name": "stock", "description": "é"} | STOCK}]
@@ -286,6 +292,7 @@ def test_servers_prompt_with_the_tools_and_the_date_of_training(tmp_path):
     assert (tmp_path / "untuned/chat_template.jinja").read_text() == DATED
 
 
+@pytest.mark.slow
 def test_ollama_prompts_a_lora_in_its_own_format_rather_than_the_bases(ollama, train, tmp_path):
     thinks = CHATML + "{% if enable_thinking is false %}<think></think>{% endif %}"
     base = save_tiny_model(tmp_path / "base", chat_template=thinks)

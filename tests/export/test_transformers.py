@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 import torch
-from exporting import assert_same_logits, our_logits, save_quantized
+from exporting import ROWS, assert_same_logits, our_logits, save_quantized
 from peft import PeftModel
 from safetensors.torch import load_file
 from tiny_models import load_peer, save_peft_adapter, save_tiny_model
@@ -18,7 +18,7 @@ from snugfit.errors import SnugfitError
 from snugfit.model.opening import open_model
 from snugfit.ops.formats.grouped import unpack
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def load_packed(folder, **options):
@@ -74,7 +74,7 @@ def test_other_architectures_are_merged_too(train, tmp_path, family, kind):
     run = train(save_tiny_model(tmp_path / "base", family), method=method, steps=1)
     assert snugfit.export(run, tmp_path / "out", format=kind).check.kl < 1e-9
     assert_same_logits(run, load_peer(tmp_path / "out"))
-    snugfit.quantize(run, tmp_path / "q", type="int8")
+    snugfit.quantize(run, tmp_path / "q", type="int8", method="rtn", data=ROWS)
     assert snugfit.export(tmp_path / "q", tmp_path / "wide", format=kind).check.kl < 1e-9
     assert_same_logits(tmp_path / "q", load_peer(tmp_path / "wide"))
     with pytest.raises(SnugfitError, match=f"not supported for {family}"):

@@ -21,6 +21,7 @@ def peak_in_8_bits(tune, tmp_path, monkeypatch):
     return record["execution"]["predicted_peak_bytes"]
 
 
+@pytest.mark.slow
 def test_the_base_has_8_bits_where_they_fit_and_4_where_not(tune, peak_in_8_bits, tmp_path, caplog):
     caplog.set_level("INFO")
     for bits, memory in {8: peak_in_8_bits, 4: peak_in_8_bits - 1}.items():
@@ -30,6 +31,7 @@ def test_the_base_has_8_bits_where_they_fit_and_4_where_not(tune, peak_in_8_bits
     assert "held in 4 bits, as 8 bits need" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_machines_memory_decides_and_not_what_is_free(tune, peak_in_8_bits, monkeypatch):
     monkeypatch.setattr(hardware, "free_memory", lambda: peak_in_8_bits - 1)
     with pytest.raises(SnugfitError, match=r"is free.*--method qlora"):
@@ -38,6 +40,7 @@ def test_the_machines_memory_decides_and_not_what_is_free(tune, peak_in_8_bits, 
     assert tune(**LEANEST).base_bits == 4
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_bits(tune, peak_in_8_bits, before_step):
     before_step(3, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -48,6 +51,7 @@ def test_a_resumed_run_keeps_its_bits(tune, peak_in_8_bits, before_step):
         tune("eight", resume=True, method="lora", precision="int8")
 
 
+@pytest.mark.slow
 def test_examples_too_long_for_the_memory_are_counted(tune, rows, peak_in_8_bits):
     rows += [{"prompt": str(n), "response": "x" * 450} for n in range(3)]
     with pytest.raises(SnugfitError, match=r"3 of 27 examples are too long.*--max-length \d+ to"):
@@ -101,6 +105,7 @@ def test_an_8_bit_weight_is_within_half_a_step(seed):
         ops.quantize_base(weight, 8, "w")
 
 
+@pytest.mark.slow
 def test_auto_leaves_int8_for_a_model_whose_gradient_it_spoils(tune, tmp_path, outcome):
     model = save_tiny_model(tmp_path / "outliers")
     if tune("sound", model=model).precision != "int8":

@@ -10,6 +10,8 @@ from snugfit.checkpoints.run import read_record
 from snugfit.commands.cli import main
 from snugfit.data import hold_out
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_folders_test_file_is_held_out(tune, data, tmp_path):
     (folder := tmp_path / "splits").mkdir()

@@ -15,6 +15,8 @@ from snugfit.commands.report.run import update_sizes
 from snugfit.data import Tokenizer, load_examples
 from snugfit.model import LanguageModel
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def weightless(tiny_model, tmp_path):

@@ -9,7 +9,10 @@ from tiny_models import save_tiny_model
 
 from snugfit import ops
 
-pytestmark = pytest.mark.skipif(ops.kernels("cpu") == "reference", reason="no native kernels")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(ops.kernels("cpu") == "reference", reason="no native kernels"),
+]
 
 # Of the reference path in fp32, on an 8-bit base.
 CURVE = [6.6108, 5.0509, 3.9712, 3.2532, 2.6983, 2.4386, 2.1693, 1.9505, 1.7719, 1.7923]

@@ -5,6 +5,8 @@ from tiny_models import save_tiny_model
 
 from snugfit import SnugfitError, hardware, ops
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"prompt": str(n), "response": "x" * 400} for n in range(4)]
 
 

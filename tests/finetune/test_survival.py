@@ -19,6 +19,8 @@ from snugfit.families import families
 from snugfit.model import LanguageModel
 from snugfit.training import trainer_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")

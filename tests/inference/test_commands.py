@@ -43,6 +43,7 @@ def run(tiny_model, tmp_path_factory):
     return train(tiny_model, tmp_path_factory.mktemp("commands") / "run", steps=80, lr=5e-3)
 
 
+@pytest.mark.slow
 def test_a_run_answers_in_its_format_and_stops_with_no_flags(run, tmp_path):
     pieces = []
     [output] = generate(GenerateOptions(run, " sky\n"), pieces.append).outputs
@@ -72,6 +73,7 @@ def test_a_chat_remembers_its_turns_until_the_context_is_full(run, caplog):
     assert chat.history[0]["content"] == "y" * 300
 
 
+@pytest.mark.slow
 def test_eval_agrees_with_transformers_logits(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(scoring, "_TOKENS_AT_ONCE", 150)  # several uneven batches,
     monkeypatch.setattr(comparison, "_LOGITS_AT_ONCE", 260 * 7)  # each compared in pieces
@@ -97,6 +99,7 @@ def test_eval_agrees_with_transformers_logits(tiny_model, tmp_path, monkeypatch)
     assert second.bytes == 4 * load_peer(tiny_model).num_parameters()
 
 
+@pytest.mark.slow
 def test_eval_compares_a_run_with_its_base_and_counts_exact_answers(tiny_model, run):
     rows = [*ROWS, {"prompt": "sky", "response": "blu"}, ROWS[0]]
     result = evaluate(EvalOptions([tiny_model, run], rows, generate=True))
@@ -107,6 +110,7 @@ def test_eval_compares_a_run_with_its_base_and_counts_exact_answers(tiny_model, 
     json.dumps(dataclasses.asdict(result), allow_nan=False)
 
 
+@pytest.mark.slow
 def test_eval_tells_of_the_data_once(tiny_model, caplog):
     rows = iter([*ROWS, {"prompt": "sea"}])
     scores = snugfit.eval([tiny_model] * 3, rows, skip_bad_rows=True).models
@@ -114,6 +118,7 @@ def test_eval_tells_of_the_data_once(tiny_model, caplog):
     assert caplog.text.count("Broken rows skipped: 1.") == 1
 
 
+@pytest.mark.slow
 def test_eval_says_what_it_left_out(tiny_model, tmp_path):
     rows = [*ROWS, {"prompt": "sea " * 40, "response": "a"}, {"prompt": "a", "response": "b" * 99}]
     [whole] = snugfit.eval(tiny_model, rows).models
@@ -123,6 +128,7 @@ def test_eval_says_what_it_left_out(tiny_model, tmp_path):
     assert "--max-length 64: 1. Examples whose end is cut" in (tmp_path / "a.html").read_text()
 
 
+@pytest.mark.slow
 def test_models_that_read_other_tokens_are_not_compared(tiny_model, tmp_path):
     template = (
         "{% for m in messages %}{{ m.role }}> {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -160,6 +166,7 @@ def test_an_unfinished_run_is_described_but_not_used(run, tmp_path):
         generate(GenerateOptions(tmp_path, "sky"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "method"),
     [
@@ -190,6 +197,7 @@ def test_info_needs_only_a_config(tiny_model, tmp_path):
     assert info(InfoOptions()).model is None
 
 
+@pytest.mark.slow
 def test_a_run_prefers_its_columns_and_reads_data_that_has_others(tiny_model, tmp_path):
     own = [{"en": "sky", "fr": "ciel", "prompt": "other", "response": "longer text"}]
     columns = {"prompt_column": "en", "response_column": "fr"}
@@ -202,6 +210,7 @@ def test_a_run_prefers_its_columns_and_reads_data_that_has_others(tiny_model, tm
         evaluate(EvalOptions(run, ROWS, **columns))
 
 
+@pytest.mark.slow
 def test_errors_and_changes_follow_from_each_examples_losses(tiny_model, tmp_path):
     other = save_tiny_model(tmp_path, seed=1)
     rows = [{"text": "héllo wörld " * count} for count in (1, 9, 4, 2, 6)]
@@ -227,6 +236,7 @@ def test_errors_and_changes_follow_from_each_examples_losses(tiny_model, tmp_pat
     assert evaluate(EvalOptions(tiny_model, rows[:1])).models[0].loss_error is None
 
 
+@pytest.mark.slow
 def test_the_report_keeps_names_as_text_and_replaces_nothing_unasked(tiny_model, tmp_path):
     small, page = tmp_path / "<script>small", tmp_path / "report.html"
     snugfit.quantize(tiny_model, small, override="v_proj=int6")

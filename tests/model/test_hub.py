@@ -95,6 +95,7 @@ def cache_one_by_one(hub, *patterns):
             hf_hub_download(NAME, path.name)
 
 
+@pytest.mark.slow
 def test_only_needed_files_are_fetched_and_then_no_network_is_needed(hub):
     (hub.remote / "additional_chat_templates").mkdir()
     for file in ("LICENSE [v2].txt", "tokenizer.model", "additional_chat_templates/rag.jinja"):
@@ -128,6 +129,7 @@ def test_an_interrupted_download_is_completed(hub):
     assert shard.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_listing", [True, False])
 def test_a_chat_model_cached_without_its_template_is_never_a_base_model(hub, has_listing):
     (hub.remote / "chat_template.jinja").write_text(TEMPLATE)
@@ -180,6 +182,7 @@ def test_licences_are_found_in_their_usual_spellings(tmp_path):
     assert [path.name for path in licence_files(tmp_path)] == sorted(legal)
 
 
+@pytest.mark.slow
 def test_the_run_that_downloads_a_base_model_sees_that_its_chat_tokens_are_untrained(hub, tmp_path):
     edit_json(hub.remote / "tokenizer_config.json", chat_template=TEMPLATE)
     for shard in hub.remote.glob("model-*.safetensors"):
@@ -193,6 +196,7 @@ def test_the_run_that_downloads_a_base_model_sees_that_its_chat_tokens_are_untra
     assert read_record(tmp_path / "run").prompt_format["kind"] == "plain"
 
 
+@pytest.mark.slow
 def test_the_real_client_with_no_network_gives_one_line(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -143,6 +143,7 @@ def test_safetensors_agree_with_the_library_both_ways(tmp_path):
         torch.testing.assert_close({name: read(name) for name in tensors}, tensors, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_the_16_bit_model_is_never_in_memory_whole(tiny_model, tmp_path):
     shutil.copy(tiny_model / "config.json", tmp_path)

@@ -12,6 +12,8 @@ from programs import program
 
 from snugfit.ops.backends import native
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 on_x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs Linux on x86-64"

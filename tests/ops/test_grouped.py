@@ -44,6 +44,7 @@ def cases():
         yield pack(plain), plain.values()
 
 
+@pytest.mark.slow
 def test_packing_loses_nothing_and_takes_the_bytes_that_the_scheme_says():
     for weight, values in cases():
         assert torch.equal(unpack(weight).values(), values)
@@ -63,11 +64,13 @@ def test_the_bytes_are_those_of_the_documented_layout():
     assert packed.scales[0].tolist() == [0x00, 0x3C]
 
 
+@pytest.mark.slow
 def test_dequantizing_is_exact(isa):
     for weight, values in cases():
         assert torch.equal(ops.dequantize(weight), values), weight.scheme
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 13])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("int8", 3e-2)])
 def test_matmuls_and_their_gradients(isa, precision, tolerance, rows):
@@ -91,6 +94,7 @@ def test_the_largest_codes_do_not_saturate(isa, quant_type, rows):
     torch.testing.assert_close(y.float(), plain.values().sum(1).expand(rows, 2), rtol=1e-2, atol=0)
 
 
+@pytest.mark.slow
 def test_a_packed_head_gives_the_loss_of_its_values(isa):
     for weight, values in itertools.islice(cases(), 2, None, 9):
         x, targets = torch.randn(5, values.shape[1]), torch.randint(len(values), (5,))

@@ -57,6 +57,7 @@ def random_layer(rng, width):
     return LinearWeights(random_weight(rng, rows, width), bias, lora)
 
 
+@pytest.mark.slow
 @precisions
 def test_fused_linear(isa, precision, use_threads):
     for rng in draws(24, use_threads):
@@ -159,6 +160,7 @@ def random_attention(rng, tokens):
     return qkv, heads, Rotation(angles.cos(), angles.sin())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_attention(isa, precision, use_threads, monkeypatch):
     monkeypatch.setattr(reference, "_CPU_SCORES", 40_000)  # several blocks of queries
@@ -187,6 +189,7 @@ def test_scores_beyond_16_bits_do_not_spoil_attention(dtype, window):
     assert_near(ours, expected[:, 8:].transpose(0, 1).flatten(1).float(), 2e-2)
 
 
+@pytest.mark.slow
 def test_attention_in_steps_through_a_cache_equals_one_pass(isa, use_threads, monkeypatch):
     monkeypatch.setattr(reference, "_CPU_SCORES", 20_000)
     for rng in draws(6, use_threads):
@@ -200,6 +203,7 @@ def test_attention_in_steps_through_a_cache_equals_one_pass(isa, use_threads, mo
             assert_near(ours, expected[rows], 2e-5)
 
 
+@pytest.mark.slow
 @precisions
 def test_token_losses(isa, precision, use_threads):
     for rng in draws(10, use_threads):

@@ -1,6 +1,7 @@
 import random
 
 import psutil
+import pytest
 import torch
 
 from snugfit import ops
@@ -18,6 +19,7 @@ def test_a_block_is_reused_only_after_its_last_view_is_gone():
     assert pool.empty(500, 1024, torch.bfloat16).data_ptr() == address
 
 
+@pytest.mark.slow
 def test_live_tensors_never_share_memory():
     pool, rng, live = Pool(), random.Random(0), {}
     for mark in range(200):
@@ -41,6 +43,7 @@ def test_a_wide_tensor_keeps_its_block_from_narrow_ones():
     assert pool.empty(512, 256, torch.float32).data_ptr() not in (address, narrow.data_ptr())
 
 
+@pytest.mark.slow
 def test_a_job_gives_its_buffers_back():
     resident = psutil.Process().memory_info
     with ops.releasing_buffers():

@@ -50,6 +50,7 @@ torch.testing.assert_close(ops.attention(qkv, *rest), reference.attention(qkv, *
 """
 
 
+@pytest.mark.slow
 def test_the_first_call_on_new_worker_threads_is_right():
     """In a fresh process, since `torch.set_num_threads` changes what PyTorch tells its workers."""
     environment = os.environ | {"OMP_NUM_THREADS": "2"}

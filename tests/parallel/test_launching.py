@@ -15,6 +15,8 @@ import snugfit
 from snugfit.training.distributed import launch
 from snugfit.training.distributed.process_group import ProcessGroup
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"prompt": f"item {n}", "response": "ab"[n % 2] * (1 + n)} for n in range(12)]
 QUICK = {"steps": 40, "precision": "fp32", "samples": 0, "lr": 1e-3, "device": "cpu"}
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

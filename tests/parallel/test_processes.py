@@ -121,6 +121,7 @@ def run_group(size, models, folder):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_process_group_does_what_one_process_does(size, models, alone, tmp_path, subtests):
     """One test, since the processes take longer to start than all their jobs do to run."""

@@ -51,6 +51,7 @@ def tried():
     return set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", NATIVE_FAMILIES)
 @torch.no_grad()
 def test_no_key_that_we_ignore_changes_transformers_logits(family, tmp_path, tried):

@@ -12,7 +12,7 @@ from tiny_models import NATIVE_FAMILIES, USUAL, load_peer, save_tiny_model
 import snugfit
 from snugfit.families import read_spec
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 TICKETS = Path(__file__).parents[2] / "examples/tickets.csv"
 TEXT = "Pack my box with five dozen liquor jugs; 0123456789."

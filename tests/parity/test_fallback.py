@@ -103,6 +103,7 @@ def test_experts_are_quantized_too(tmp_path):
         torch.testing.assert_close(logits, peer_logits(peer, EXAMPLES), atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_the_real_gpt2():
     folder = find_model("openai-community/gpt2").folder

@@ -169,6 +169,7 @@ def test_weights_stay_in_their_stored_type(tmp_path, dtype, each_backend):
     assert {each.dtype for each in matrices} == {getattr(torch, dtype)}
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_the_real_smollm2():
     source = find_model("HuggingFaceTB/SmolLM2-135M")

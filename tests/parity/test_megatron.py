@@ -107,6 +107,7 @@ def logit_error(source, theirs):
     return (torch.load(theirs / "logits.pt")[..., :VOCABULARY] - wanted).abs().max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_megatron_computes_transformers_logits(folder, case):
     assert logit_error(folder / case / "hf", folder / case / "theirs") < 1e-4
@@ -121,6 +122,7 @@ def test_the_wrong_key_names_would_be_noticed(folder):
     assert logit_error(folder / "llama/hf", folder / "wrong/theirs") > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_what_megatron_saves_comes_back_bit_for_bit(folder, case, tmp_path):
     source = folder / case / "hf"

@@ -106,6 +106,7 @@ def test_lora_on_q_and_v_leaves_k_alone_also_after_merging(tiny_model, tmp_path)
         assert torch.equal(weight, linear.weight) != name.endswith(("q_proj", "v_proj"))
 
 
+@pytest.mark.slow
 def test_the_loss_curve_follows_peft_with_bitsandbytes(tmp_path, each_backend):
     # On a CPU, bitsandbytes dequantizes wrongly unless 64 divides the width.
     base = save_tiny_model(tmp_path / "base", intermediate_size=192)

@@ -11,6 +11,8 @@ from tiny_models import save_tiny_model
 
 import snugfit
 
+pytestmark = pytest.mark.slow
+
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
 REQUESTS = [
     ({}, {}),

@@ -19,6 +19,7 @@ CLUSTER = {"gpu": "a100-80gb", "gpus": 16, "batch_size": 64, "max_length": 4096}
 PINS = "tp pp vpp dp cp ep zero micro_batch sequence_parallel recompute layers_per_stage"
 
 
+@pytest.mark.slow
 def test_a_large_plan_imports_no_torch_and_its_output_is_a_plan_file(config, tmp_path):
     sizes = {"num_hidden_layers": 126, "hidden_size": 16384, "intermediate_size": 53248}
     model = config(**sizes, num_attention_heads=128)
@@ -44,6 +45,7 @@ def test_a_large_plan_imports_no_torch_and_its_output_is_a_plan_file(config, tmp
     assert list(layout.layers_per_chunk) == plan["strategies"][0]["layers_per_chunk"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["80GiB", "24GiB"])
 def test_pinning_a_listed_strategy_predicts_the_same(config, memory):
     model = config()
@@ -52,6 +54,7 @@ def test_pinning_a_listed_strategy_predicts_the_same(config, memory):
         assert snugfit.plan(model, **CLUSTER, memory=memory, **pins).strategies == [each]
 
 
+@pytest.mark.slow
 def test_a_strategy_that_does_not_fit_is_listed_with_remedies_that_work(config):
     model, pins = config(), {"tp": 1, "pp": 1, "cp": 1, "zero": 0, "micro_batch": 1}
     plan = snugfit.plan(model, **CLUSTER, **pins, recompute="none")
@@ -69,6 +72,7 @@ def test_a_strategy_that_does_not_fit_is_listed_with_remedies_that_work(config):
         assert best.fits == (count == gpus)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["qlora", "full"])
 def test_the_printed_command_runs_and_expects_the_same_memory(
     tmp_path, monkeypatch, capsys, method
@@ -92,6 +96,7 @@ def test_the_printed_command_runs_and_expects_the_same_memory(
     assert dry["predicted_peak_bytes"] == pytest.approx(best.peak_memory_bytes, rel=0.005)
 
 
+@pytest.mark.slow
 def test_a_hardware_file_says_what_flags_do(config, tmp_path):
     model, path = config(), tmp_path / "cluster.yaml"
     job = {"batch_size": 64, "max_length": 4096}
@@ -144,6 +149,7 @@ def test_this_machines_gpus_are_found(config, tmp_path, monkeypatch, caplog):
     assert "without NVLink" in caplog.text
 
 
+@pytest.mark.slow
 def test_precisions_are_those_of_the_gpu(config):
     arguments = snugfit.plan(config(), **CLUSTER | {"gpu": "v100"}).megatron_arguments
     assert "--fp16" in arguments and "--bf16" not in arguments
@@ -186,6 +192,7 @@ def test_an_impossible_request_is_explained(config, options, message):
         snugfit.plan(config(), **CLUSTER | options)
 
 
+@pytest.mark.slow
 def test_outputs_are_replaced_only_when_asked(config, tmp_path):
     model, path = config(), tmp_path / "plan.json"
     snugfit.plan(model, **CLUSTER, output=path)
@@ -203,6 +210,7 @@ def test_outputs_are_replaced_only_when_asked(config, tmp_path):
             read_plan(path)
 
 
+@pytest.mark.slow
 def test_the_summary_and_the_report_show_each_stage(config, tmp_path, capsys):
     model = config().rename(tmp_path / "<b>model")
     words = "--gpu h100 --gpus 4 --pp 4 --vpp 2 --micro-batch 1 --batch-size 8 --report"

@@ -25,6 +25,7 @@ def by_kind(profile, **setting):
     return {block.kind: block for block in blocks}
 
 
+@pytest.mark.slow
 def test_each_setting_is_measured_from_a_config_alone(config):
     lists = {"micro_batch": [1, 2], "tp": "1,2", "precision": "fp32,bf16"}
     profile = snugfit.profile(config(**SMALL), method="lora", **lists, **QUICK)
@@ -45,6 +46,7 @@ def test_each_setting_is_measured_from_a_config_alone(config):
         assert shard[kind].frozen_bytes == pytest.approx(one[kind].frozen_bytes / 2, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["qlora", "full"])
 @pytest.mark.parametrize(
     ("family", "settings", "kinds"),
@@ -67,6 +69,7 @@ def test_other_families_are_profiled_and_planned(tmp_path, method, family, setti
     assert snugfit.plan(model, profile=path).method == method
 
 
+@pytest.mark.slow
 def test_a_block_that_does_not_fit_is_recorded_and_the_others_are_measured(
     config, tmp_path, monkeypatch, capsys
 ):
@@ -110,6 +113,7 @@ def test_a_plan_adds_up_the_profiles_times(config, tmp_path):
             seconds(model)
 
 
+@pytest.mark.slow
 def test_the_adapter_in_the_manual_works(config, tmp_path, pytestconfig):
     manual = (pytestconfig.rootpath / "docs/plan.md").read_text()
     (tmp_path / "mine.py").write_text(manual.split("```python\n")[1].split("```")[0])
@@ -140,6 +144,7 @@ def test_a_model_that_does_not_run_in_blocks_is_explained(tmp_path, monkeypatch)
         snugfit.profile(save_tiny_model(tmp_path, "bloom"), **QUICK)
 
 
+@pytest.mark.slow
 def test_under_torchrun_collectives_are_measured_and_planned_with(config, tmp_path):
     model, path = config(**SMALL), tmp_path / "p.json"
     launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"

@@ -56,6 +56,7 @@ def every_strategy(job, layout):
                     yield describe(job, pipeline, counts)
 
 
+@pytest.mark.slow
 def test_the_search_equals_brute_force():
     seen = []
     for seed in range(24):

@@ -8,6 +8,8 @@ import snugfit
 from snugfit import SnugfitError, hardware
 from snugfit.commands.cli import main
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"hidden_size": 256, "intermediate_size": 1024, "tie_word_embeddings": True}
 JOB = {"batch_size": 1, "max_length": 64, "device": "cpu"}
 

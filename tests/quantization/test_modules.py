@@ -43,6 +43,7 @@ def test_each_method_packs_the_layers_and_ranks_as_it_should(network, inputs):
     assert torch.equal(pickle.loads(pickle.dumps(small))(inputs[0]), small(inputs[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [None, 4])
 @pytest.mark.parametrize(
     "options",

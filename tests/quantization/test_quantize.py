@@ -52,6 +52,7 @@ def peer_with_our_weights(original, folder):
     return peer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_computes_what_transformers_does_with_the_same_weights(family, prose, tmp_path):
     original = save_tiny_model(tmp_path / "original", family, **FAMILIES[family])
@@ -71,6 +72,7 @@ def test_each_family_computes_what_transformers_does_with_the_same_weights(famil
     assert {path.name: path.read_bytes() for path in original.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_weights_are_packed_on_disk_and_in_memory_and_a_tied_head_stays_tied(tmp_path, prose):
     original = save_tiny_model(tmp_path / "a", tie_word_embeddings=True, intermediate_size=192)
     result = snugfit.quantize(original, tmp_path / "b", type="int4", embeddings="int8/channel")
@@ -98,6 +100,7 @@ def test_dynamic_runs_in_integers_and_plain_int8_does_not(tiny_model, tmp_path):
     assert open_model(tmp_path / "b").load().precision != "int8"
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_answers_and_format_and_is_a_base_for_more(tiny_model, tmp_path):
     settings = {"eval_fraction": 0, "samples": 0, "lr": 5e-3, "steps": 60}
     snugfit.finetune(tiny_model, ROWS, tmp_path / "run", **settings)
@@ -113,6 +116,7 @@ def test_a_run_keeps_its_answers_and_format_and_is_a_base_for_more(tiny_model, t
         snugfit.finetune(tmp_path / "small", rows, tmp_path / "x", method="full")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_bits_go_to_the_layer_that_needs_them(family, prose, tmp_path):
     original = save_tiny_model(tmp_path / "original", family, intermediate_size=192)
@@ -130,6 +134,7 @@ def test_bits_go_to_the_layer_that_needs_them(family, prose, tmp_path):
     assert mixed < 0.7 * uniform
 
 
+@pytest.mark.slow
 def test_a_size_is_met_with_text_that_the_model_wrote(tiny_model, tmp_path):
     options = {"size": "160kB", "method": "gptq", "calibration_tokens": 600}
     result = snugfit.quantize(tiny_model, tmp_path / "out", **options)
@@ -137,6 +142,7 @@ def test_a_size_is_met_with_text_that_the_model_wrote(tiny_model, tmp_path):
     assert result.calibration_tokens >= 600 and result.embeddings == {"int8/32": 2}
 
 
+@pytest.mark.slow
 def test_overrides_apply_in_order_and_count_towards_the_budget(tiny_model, tmp_path, prose):
     override = "v_proj=int8/channel,layers.0.*=16"
     result = snugfit.quantize(
@@ -242,6 +248,7 @@ def test_a_damaged_description_is_refused(tiny_model, tmp_path, change, message)
         open_model(tmp_path / "out").load()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "rank"), [("llama", None), ("llama", 8), ("gpt2", None)])
 def test_distilling_improves_on_its_calibrated_start(family, rank, prose, tmp_path):
     original = save_tiny_model(tmp_path / "original", family)
@@ -252,6 +259,7 @@ def test_distilling_improves_on_its_calibrated_start(family, rank, prose, tmp_pa
     assert trained < 0.8 * start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [None, 4])
 def test_a_stopped_training_resumes_to_the_same_bytes(
     tiny_model, prose, tmp_path, monkeypatch, rank
@@ -282,6 +290,7 @@ def test_a_stopped_training_resumes_to_the_same_bytes(
     assert after.loss < before.loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [None, 8])
 def test_the_default_rate_does_not_spoil_a_fine_type(tiny_model, prose, tmp_path, rank):
     shared = {"type": "int8", "data": prose[:20], "calibration_tokens": 1024}
@@ -292,6 +301,7 @@ def test_the_default_rate_does_not_spoil_a_fine_type(tiny_model, prose, tmp_path
     assert trained < 1.5 * start
 
 
+@pytest.mark.slow
 def test_a_quantized_run_remembers_its_prompt_column(tiny_model, tmp_path):
     rows = [{"prompt": "unused", "mine": "sky", "response": "blue"}]
     columns = {"prompt_column": "mine", "response_column": "response"}
@@ -310,6 +320,7 @@ def test_the_command_prints_the_real_types_and_bits(tiny_model, tmp_path, capsys
     assert result["bytes"] == (tmp_path / "out" / "model.safetensors").stat().st_size
 
 
+@pytest.mark.slow
 def test_answers_that_qat_taught_are_asked_for_in_the_same_way(tiny_model, tmp_path):
     rows = [{"ask": f"sky {n}", "say": "blue"} for n in range(10)]
     options = {"method": "qat", "loss": "data", "steps": 30, "lr": 5e-3}
@@ -333,6 +344,7 @@ def test_qat_touches_no_file_that_lies_where_its_checkpoints_would(
     assert path.read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_checkpoint_outlives_a_restart_that_is_refused(tiny_model, prose, tmp_path, monkeypatch):
     options = {"method": "qat", "steps": 1, "save_minutes": 1e-9, "overwrite": True}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
@@ -345,6 +357,7 @@ def test_a_checkpoint_outlives_a_restart_that_is_refused(tiny_model, prose, tmp_
     assert [each.name for each in tmp_path.iterdir()] == ["out"]
 
 
+@pytest.mark.slow
 def test_qat_warns_of_what_may_spoil_it(tiny_model, prose, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("snugfit.hardware.free_memory", lambda: 1 << 20)
     options = {"method": "qat", "steps": 3, "lr": 10, "resume": True}
@@ -352,6 +365,7 @@ def test_qat_warns_of_what_may_spoil_it(tiny_model, prose, tmp_path, monkeypatch
     assert all(each in caplog.text for each in ("starts afresh", "--rank 32", "lower --lr"))
 
 
+@pytest.mark.slow
 def test_a_mixture_for_vllm_gives_the_layers_it_joins_one_scheme(tiny_model, prose, tmp_path):
     options = {"for_export": "compressed-tensors", "bits_per_weight": 6.5, "data": prose[:3]}
     assert len(snugfit.quantize(tiny_model, tmp_path / "out", **options).schemes) > 1
@@ -377,6 +391,7 @@ def test_a_matrix_that_fp16_cannot_hold_is_refused(tmp_path):
         snugfit.quantize(original, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_an_adapter_that_brought_a_chat_template_keeps_it(tmp_path):
     original = save_tiny_model(tmp_path / "original")
     weights = load_file(original / "model.safetensors")
@@ -392,12 +407,14 @@ def test_an_adapter_that_brought_a_chat_template_keeps_it(tmp_path):
     assert before == after and after.kind == "chat"
 
 
+@pytest.mark.slow
 def test_eval_says_why_a_larger_vocabulary_has_no_kl(tiny_model, prose, tmp_path, caplog):
     larger = save_tiny_model(tmp_path, vocab_size=264)
     assert kl(tiny_model, larger, data=prose[:1]) == [None]
     assert "vocabularies of different sizes" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", [each for each in ("avx2", "avx512-bw") if each in native.ISAS])
 def test_calibration_does_not_aim_at_7_bit_weights(isa, tiny_model, prose, tmp_path, monkeypatch):
     """Matmuls in int8 cost a quarter more KL on these ISAs, for SmolLM2-135M."""

@@ -22,6 +22,7 @@ def loss(model):
     return snugfit.eval(model, "data.jsonl", precision="fp32").models[0].loss
 
 
+@pytest.mark.slow
 def test_a_run():
     assert loss("run-1") == pytest.approx(LOSS_OF_THE_RUN, 1e-5)
     again = snugfit.finetune(
@@ -30,6 +31,7 @@ def test_a_run():
     assert (again.eval_loss_after, again.processes) == (pytest.approx(LOSS_OF_THE_RUN), 1)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_ends_as_its_unbroken_twin_did(caplog):
     caplog.set_level("INFO")
     snugfit.finetune(
@@ -39,10 +41,12 @@ def test_a_stopped_run_ends_as_its_unbroken_twin_did(caplog):
     assert loss("stopped-run-1") == pytest.approx(LOSS_OF_THE_RUN, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_quantized_model():
     assert loss("quantized-1") == pytest.approx(5.205311, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_stopped_quantization_aware_training(caplog):
     caplog.set_level("INFO")
     data = [{"text": f"parcel {n} is on its way"} for n in range(16)]
@@ -82,6 +86,7 @@ def test_a_profile(name, bits):
     assert (plan.profiled, plan.base_bits) == (True, bits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [("run-2", 3.764193), ("export-2", LOSS_OF_THE_RUN), ("quantized-2", 3.794616)],
@@ -90,6 +95,7 @@ def test_a_model_of_version_2(name, expected):
     assert loss(name) == pytest.approx(expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["run-1", "run-2"])
 def test_a_runs_data_is_found_again(name, caplog):
     caplog.set_level("INFO")

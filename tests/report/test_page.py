@@ -24,6 +24,7 @@ def page():
         browser.close()
 
 
+@pytest.mark.slow
 def test_a_browser_shows_the_run_and_users_text_stays_text(tiny_model, tmp_path, page):
     rows = [{"prompt": f"{MARKUP} {n}", "response": MARKUP} for n in range(8)]
     run = tmp_path / "a&lt;b"

@@ -9,6 +9,8 @@ import torch
 import snugfit
 from snugfit.training.objectives import Objective
 
+pytestmark = pytest.mark.slow
+
 ROWS = [
     {"prompt": f"item {n}", "response": answer * (1 + n)} for n in range(6) for answer in ("y", "n")
 ]

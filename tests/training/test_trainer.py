@@ -210,6 +210,7 @@ def test_bad_arguments_are_named(settings):
         trainer_of(network(), **settings)
 
 
+@pytest.mark.slow
 def test_a_step_does_not_import_dynamo():
     program = """
 import sys, torch, snugfit
