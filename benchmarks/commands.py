@@ -85,7 +85,7 @@ def ours(file: str, count: int, tokens: list[int]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SNUGFIT_CACHE"] = f"{folder}/cache"
         options = f"--limit {count} --epochs 1 --batch-size {BATCH} --lr {RATE} --warmup 0"
-        options += " --schedule constant --eval-fraction 0 --samples 0"
+        options += " --method qlora --schedule constant --eval-fraction 0 --samples 0"
         run = harness.snugfit("finetune", SMALL, file, "-o", f"{folder}/run", *options.split())
     tokens.append(run["tokens"])
 
