@@ -149,6 +149,17 @@ def test_granite_4_with_experts_or_mamba_is_left_to_transformers(tmp_path, other
     assert not read_model_info(save_tiny_model(tmp_path, "granitemoehybrid", **other)).native
 
 
+@pytest.mark.parametrize("family", ["olmo2", "granite"])
+@torch.no_grad()
+def test_a_setting_that_our_decoder_lacks_leads_these_to_transformers(tmp_path, family):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 300.0}
+    model = load_model(save_tiny_model(tmp_path, family, rope_parameters=rope))
+    examples = random_examples([9])
+    assert not model.info.native
+    theirs = peer_logits(load_peer(tmp_path), examples)
+    torch.testing.assert_close(model.logits(Batch.pack(examples)), theirs, atol=1e-4, rtol=1e-4)
+
+
 def test_gemma3_in_the_older_layout(tmp_path):
     save_tiny_model(tmp_path, "gemma3_text", num_hidden_layers=3, **GEMMA)
     edit_json(

@@ -42,6 +42,7 @@ class Family:
     native = True  # our decoder runs it; other families train through Transformers
     # Settings that our decoder does not implement, each with the value that turns it off.
     unsupported: Mapping[str, Any] = {}
+    falls_back = False  # a setting that our decoder lacks leads to Transformers, not to a refusal
     megatron = False  # `convert` knows it
     megatron_form: type[MegatronForm] = MegatronForm
 

@@ -10,6 +10,7 @@ from snugfit.families.sublayers import Attention, Sublayer
 
 class Granite(Family, model_type="granite"):
     defaults = {"attention_bias": False, "mlp_bias": False}
+    falls_back = True
     gguf, gguf_interleaves_rope, gguf_reads_biases = "granite", True, True
 
     def spec(self) -> ModelSpec:

@@ -9,6 +9,7 @@ from snugfit.families.sublayers import Attention, Sublayer
 
 class Olmo2(Family, model_type="olmo2"):
     defaults = {"attention_bias": False, "rms_norm_eps": 1e-5}
+    falls_back = True
     gguf, gguf_reads_head_dim = "olmo2", False
 
     def attention(self, layer: int) -> Attention:

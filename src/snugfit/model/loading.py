@@ -131,13 +131,23 @@ def _native_spec(checkpoint: Checkpoint) -> ModelSpec | None:
             f"read for {architecture}; use the 16-bit model that it was made from."
         )
     if native:
-        return read_spec(values, str(path))
+        spec = read_spec(values, str(path))
+        if not spec.family.falls_back or checkpoint.is_bitsandbytes or _can_run(spec):
+            return spec
     if find_spec("transformers") is None:
         raise SnugfitError(
             f"Snugfit's own decoder does not run the architecture {architecture!r}; "
             f"to use Transformers for it, run: {install_line('transformers')}"
         )
     return None
+
+
+def _can_run(spec: ModelSpec) -> bool:
+    try:
+        Decoder(spec)
+    except SnugfitError:
+        return False
+    return True
 
 
 def checked_spec(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
