@@ -9,6 +9,7 @@ import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from snugfit.quantization.rounding import round_to_nearest
 
 _NO_PROXY = urllib.request.ProxyHandler({})
 EXAMPLES = random_examples([11, 30])
+LONG_TEXT = "Pack my box with five dozen liquor jugs; 0123456789. " * 4
 ROWS = [
     {"text": f"parcel {n} is {word}", "label": word} for n in range(8) for word in ("late", "ok")
 ]
@@ -89,6 +91,13 @@ def llama_logits(file, text, *options):
         [tokens] = Path(folder).glob("*-tokens.bin")
         logits = np.fromfile(str(tokens).replace("-tokens.bin", ".bin"), np.float32)
         return np.fromfile(tokens, np.int32), torch.from_numpy(logits)
+
+
+def assert_llama_cpp_agrees(source, file, *options, tolerance=0.01):
+    ids, theirs = llama_logits(file, LONG_TEXT, *options)
+    assert len(ids) == len(LONG_TEXT)
+    ours = our_logits(source, [SimpleNamespace(ids=ids, trained=ids < 0)])[-1]
+    torch.testing.assert_close(theirs, ours, atol=tolerance, rtol=0)
 
 
 def free_port():

@@ -1,12 +1,10 @@
 """GGUF's weights and settings, as the `gguf` package and llama.cpp read them."""
 
-from types import SimpleNamespace
-
 import gguf
 import numpy as np
 import pytest
 import torch
-from exporting import llama_logits, our_logits, save_quantized
+from exporting import assert_llama_cpp_agrees, save_quantized
 from tiny_models import edit_json, save_peft_adapter, save_tiny_model
 
 import snugfit
@@ -19,7 +17,6 @@ from snugfit.options.scheme import Scheme
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-LONG_TEXT = "Pack my box with five dozen liquor jugs; 0123456789. " * 4
 SHORT, LONG = [1.0 + i / 10 for i in range(8)], [2.0 + i for i in range(8)]
 ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -64,13 +61,6 @@ MODELS = [
         ),
     ),
 ]
-
-
-def assert_llama_cpp_agrees(source, file, *options, tolerance=0.01):
-    ids, theirs = llama_logits(file, LONG_TEXT, *options)
-    assert len(ids) == len(LONG_TEXT)
-    ours = our_logits(source, [SimpleNamespace(ids=ids, trained=ids < 0)])[-1]
-    torch.testing.assert_close(theirs, ours, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(("family", "settings"), MODELS, ids=[family for family, _ in MODELS])

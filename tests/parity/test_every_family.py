@@ -1,11 +1,9 @@
 """Each family of our decoder goes all the way, with nothing but its file under families/."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
-from exporting import assert_same_logits, llama_logits, our_logits
+from exporting import assert_llama_cpp_agrees, assert_same_logits
 from safetensors import safe_open
 from tiny_models import NATIVE_FAMILIES, USUAL, load_peer, save_tiny_model
 
@@ -15,7 +13,6 @@ from snugfit.families import read_spec
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 TICKETS = Path(__file__).parents[2] / "examples/tickets.csv"
-TEXT = "Pack my box with five dozen liquor jugs; 0123456789."
 
 
 @pytest.fixture(scope="module", params=NATIVE_FAMILIES)
@@ -31,12 +28,6 @@ def run(base, tmp_path_factory):
     result = snugfit.finetune(base, TICKETS, run, base_bits=16, **options)
     assert result.eval_loss_after < result.eval_loss_before
     return run
-
-
-def assert_llama_cpp_agrees(source, file, *options):
-    ids, theirs = llama_logits(file, TEXT, *options)
-    ours = our_logits(source, [SimpleNamespace(ids=ids, trained=ids < 0)])[-1]
-    torch.testing.assert_close(theirs, ours, atol=0.02, rtol=0)
 
 
 def test_the_spec_declares_the_tensors_that_transformers_saves(base):

@@ -106,17 +106,19 @@ def logits_of(
             return ops.quantize_base(weight, 8, name)
         return weight
 
-    assert merged.spec
-    tensors = Tensors(read, merged.panels)
-    return streamed_logits(merged.spec, tensors, stored.adapter, batch, precision)
+    return logits_from(merged, Tensors(read, merged.panels), stored.adapter, batch, precision)
 
 
 def logits_from(
-    merged: Merged, tensors: Tensors, adapter: LoraAdapter | None, batch: Batch
+    merged: Merged,
+    tensors: Tensors,
+    adapter: LoraAdapter | None,
+    batch: Batch,
+    precision: Precision = "fp32",
 ) -> Tensor:
     """The logits of a model that has the shape of `merged`, and these tensors."""
     assert merged.spec
-    return streamed_logits(merged.spec, tensors, adapter, batch)
+    return streamed_logits(merged.spec, tensors, adapter, batch, precision)
 
 
 def log_probabilities(logits: Tensor, batch: Batch) -> Tensor:
